@@ -1,0 +1,136 @@
+"""Timing, peak memory and tables: what every benchmark shares."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import gc
+import multiprocessing
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+Call = Callable[[], Any]
+Key = TypeVar("Key")
+
+CPU_THREADS = 2
+_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """A command line with the options that all benchmarks take: `--device` and `--repeats`."""
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda")
+    result.add_argument("--repeats", type=int, default=5, help="timings behind each median")
+    return result
+
+
+def setup(device: torch.device) -> str:
+    """Fix the threads, the seed and the meaning of float32, and describe the machine."""
+    torch.set_num_threads(CPU_THREADS)
+    torch.manual_seed(0)
+    if device.type == "cuda":
+        torch.backends.cudnn.allow_tf32 = False
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}, float32"
+    return f"{_processor()}, {CPU_THREADS} threads, torch {torch.__version__}, float32"
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor()
+
+
+def _synchronise(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def timed(call: Call, device: torch.device) -> tuple[float, Any]:
+    """The seconds that one call takes, and its result."""
+    _synchronise(device)
+    start = time.perf_counter()
+    result = call()
+    _synchronise(device)
+    return time.perf_counter() - start, result
+
+
+def medians(
+    calls: Mapping[Key, Call], device: torch.device, repeats: int = 5, warm_up: bool = True
+) -> dict[Key, float]:
+    """Each call's median seconds. The calls take turns, so that drift touches all alike."""
+    if warm_up:
+        for call in calls.values():
+            call()
+    seconds: dict[Key, list[float]] = {name: [] for name in calls}
+    for _ in range(repeats):
+        for name, call in calls.items():
+            seconds[name].append(timed(call, device)[0])
+    return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def peak_memory(
+    build: Callable[..., Call], *args: Any, device: torch.device, preload: Sequence[str] = ()
+) -> int:
+    """The most bytes that `build(*args)()` holds at once, its result included, once it is warm.
+
+    What `build` itself allocates (the model, the inputs) is not counted. On CUDA this is the
+    allocator's peak. On a CPU it is the resident high-water mark of a fresh process (Linux only),
+    so `build` must be a top-level function and `args` picklable. Those processes are forked from
+    one that has only imported; the first call's `preload` names further modules for it to import.
+    """
+    if device.type == "cuda":
+        return _allocator_peak(build(*args), device)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo", "functional_grads", *preload])
+    with ProcessPoolExecutor(1, mp_context=context) as pool:
+        return pool.submit(_resident_peak, build, args).result()
+
+
+def _allocator_peak(call: Call, device: torch.device) -> int:
+    call()
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def _resident_peak(build: Callable[..., Call], args: tuple[Any, ...]) -> int:
+    gc.freeze()  # a collection would otherwise walk, and so copy, every inherited page
+    libc = ctypes.CDLL(None)
+    # Freed tensors go straight back to the system, so the warm-up leaves nothing to reuse.
+    libc.mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
+    setup(torch.device("cpu"))
+    call = build(*args)
+    call()
+    gc.collect()
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
+    before = _status_bytes("VmRSS")
+    call()
+    return max(_status_bytes("VmHWM") - before, 0)
+
+
+def _status_bytes(field: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """A Markdown table. Floats keep about three significant digits."""
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(cell, line)) + " |" for line in lines)
+
+
+def cell(value: Any) -> str:
+    """One value as it appears in a table."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return "" if value is None else str(value)

@@ -1,0 +1,140 @@
+"""The models that the per-sample and patch benchmarks run: random weights, no dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Parts = tuple[nn.Module, Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A classifier and one batch: `model(x)` gives logits, classes last, for the labels `y`."""
+
+    model: nn.Module
+    x: Tensor
+    y: Tensor
+
+    def one_pass(self) -> tuple[Tensor, ...]:
+        """An ordinary batched forward and backward pass: the unit of time and of memory."""
+        loss = mean_loss(self.model(self.x), self.y)
+        return torch.autograd.grad(loss, list(self.model.parameters()))
+
+
+def mean_loss(logits: Tensor, y: Tensor) -> Tensor:
+    """Cross-entropy, averaged over samples and tokens."""
+    return F.cross_entropy(logits.flatten(0, -2), y.flatten())
+
+
+def sample_losses(logits: Tensor, y: Tensor) -> Tensor:
+    """Each sample's `mean_loss`, shape `(B,)`."""
+    losses = F.cross_entropy(logits.flatten(0, -2), y.flatten(), reduction="none")
+    return losses.view(len(y), -1).mean(1)
+
+
+class LanguageModel(nn.Module):
+    """A Hugging Face causal model as a function from token ids to logits."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+        self.batched_positions = False  # libraries that hook modules need a batch axis on each
+
+    def forward(self, ids: Tensor) -> Tensor:
+        positions = None
+        if self.batched_positions:
+            positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
+        return self.inner(ids, position_ids=positions, use_cache=False).logits
+
+
+class Recurrent(nn.Module):
+    """An embedding, an LSTM, and a linear head on the last step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(5000, 128)
+        self.lstm = nn.LSTM(128, 256, batch_first=True)
+        self.head = nn.Linear(256, 10)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.lstm(self.embedding(ids))[0][:, -1])
+
+
+def _mlp(n: int) -> Parts:
+    model = nn.Sequential(
+        nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10)
+    )
+    return model, torch.randn(n, 784), torch.randint(10, (n,))
+
+
+def _cnn(n: int) -> Parts:
+    features = [nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)]
+    head = [nn.Flatten(), nn.Linear(9216, 128), nn.ReLU(), nn.Linear(128, 10)]
+    return nn.Sequential(*features, *head), torch.randn(n, 1, 28, 28), torch.randint(10, (n,))
+
+
+def _resnet18(n: int) -> Parts:
+    from torchvision.models import resnet18
+
+    model = resnet18(num_classes=10, norm_layer=partial(nn.GroupNorm, 32))
+    return model, torch.randn(n, 3, 64, 64), torch.randint(10, (n,))
+
+
+def _vit(n: int) -> Parts:
+    import timm
+
+    model = timm.create_model("vit_tiny_patch16_224", img_size=96, num_classes=10)
+    return model, torch.randn(n, 3, 96, 96), torch.randint(10, (n,))
+
+
+def _gpt2(n: int) -> Parts:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=4, n_embd=256, n_head=4, vocab_size=8192, n_positions=64)
+    config.update({"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0})
+    ids = torch.randint(8192, (n, 65))
+    return LanguageModel(GPT2LMHeadModel(config)), ids[:, :-1].clone(), ids[:, 1:].clone()
+
+
+def _lstm(n: int) -> Parts:
+    return Recurrent(), torch.randint(5000, (n, 32)), torch.randint(10, (n,))
+
+
+# name: (builder, batch on a CPU, batch on CUDA)
+PER_SAMPLE: dict[str, tuple[Callable[[int], Parts], int, int]] = {
+    "mlp": (_mlp, 128, 1024),
+    "cnn": (_cnn, 64, 1024),
+    "resnet18": (_resnet18, 32, 256),
+    "vit": (_vit, 32, 256),
+    "gpt2": (_gpt2, 16, 256),
+    "lstm": (_lstm, 32, 512),
+}
+LIBRARIES = ("torchvision", "timm", "transformers.models.gpt2.modeling_gpt2")
+
+
+def batch_size(name: str, device: torch.device) -> int:
+    """The usual batch of a per-sample workload."""
+    _, on_cpu, on_cuda = PER_SAMPLE[name]
+    return on_cuda if device.type == "cuda" else on_cpu
+
+
+def per_sample(name: str, device: torch.device, batch: int | None = None) -> Workload:
+    """The named workload, with the same weights and inputs at every call."""
+    torch.manual_seed(0)
+    model, x, y = PER_SAMPLE[name][0](batch or batch_size(name, device))
+    return Workload(model.to(device), x.to(device), y.to(device))
+
+
+def stem(device: torch.device | str = "cpu") -> nn.Module:
+    """ResNet-18 to the end of its first stage, in eval mode: field 43, stride 4."""
+    from torchvision.models import resnet18
+
+    torch.manual_seed(0)
+    net = resnet18()
+    return nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool, net.layer1).eval().to(device)

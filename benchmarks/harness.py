@@ -36,6 +36,7 @@ def setup(device: torch.device) -> str:
     """Fix the threads, the seed and the meaning of float32, and describe the machine."""
     torch.set_num_threads(CPU_THREADS)
     torch.manual_seed(0)
+    torch.func.grad(torch.sin)(torch.zeros((), device=device))  # torch's slow imports on first use
     if device.type == "cuda":
         torch.backends.cudnn.allow_tf32 = False
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}, float32"

@@ -96,8 +96,18 @@ def _vit(n: int) -> Parts:
 def _gpt2(n: int) -> Parts:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    config = GPT2Config(n_layer=4, n_embd=256, n_head=4, vocab_size=8192, n_positions=64)
-    config.update({"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0})
+    config = GPT2Config(
+        n_layer=4,
+        n_embd=256,
+        n_head=4,
+        n_positions=64,
+        vocab_size=8192,
+        bos_token_id=0,
+        eos_token_id=0,
+        resid_pdrop=0.0,
+        embd_pdrop=0.0,
+        attn_pdrop=0.0,
+    )
     ids = torch.randint(8192, (n, 65))
     return LanguageModel(GPT2LMHeadModel(config)), ids[:, :-1].clone(), ids[:, 1:].clone()
 

@@ -97,11 +97,11 @@ def enter(
     """Screen one contestant on each job that it offers."""
     entries: dict[str, Entry] = {}
     calls = None
-    for job in expected:
+    for job, answer in expected.items():
         try:
             calls = calls or CONTESTANTS[contestant](workloads.per_sample(name, device, batch))
             if job in calls:
-                entries[job] = screen(calls[job], job, expected[job], device)
+                entries[job] = screen(calls[job], job, answer, device)
         except ModuleNotFoundError as error:
             entries[job] = Entry(failure=f"not installed: {error.name}")
         except Exception as error:

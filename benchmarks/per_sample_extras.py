@@ -1,4 +1,4 @@
-"""Three more per-sample measurements: call overhead, scaling with the batch, and `torch.compile`."""
+"""More per-sample measurements: call overhead, scaling with the batch, and `torch.compile`."""
 
 from __future__ import annotations
 

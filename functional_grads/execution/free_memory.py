@@ -1,0 +1,67 @@
+"""How much memory a device has left."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+_UNKNOWN = 4 * 2**30
+# For each version of control groups: where it is mounted, and its limit, usage and cache fields.
+_GROUPS = (
+    ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    (
+        "sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+        used, reserved = (stats[f"{k}_bytes"]["all"]["current"] for k in ("allocated", "reserved"))
+        allowed = torch.cuda.get_per_process_memory_fraction(device) * total
+        return int(min(free + reserved, allowed) - used)
+    return free_on_host()
+
+
+def free_on_host(root: Path = Path("/")) -> int:
+    """What the system can give without swapping, or the container's limit allows if that is less."""
+    available = _fields(root / "proc/meminfo").get("MemAvailable:")
+    return min([_installed() // 2 if available is None else available * 1024, *_headrooms(root)])
+
+
+def _headrooms(root: Path) -> Iterator[int]:
+    lines = _text(root / "proc/self/cgroup").splitlines()
+    own = {Path(line.split(":", 2)[2].lstrip("/")) for line in lines if line.count(":") > 1}
+    for group in {Path(), *own, *(parent for path in own for parent in path.parents)}:
+        for mount, limit_file, usage_file, cache in _GROUPS:
+            folder = root / mount / group
+            limit = _text(folder / limit_file).strip()
+            if limit.isdigit() and (usage := _text(folder / usage_file).strip()).isdigit():
+                yield int(limit) - int(usage) + _fields(folder / "memory.stat").get(cache, 0)
+
+
+def _installed() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return 2 * _UNKNOWN
+
+
+def _fields(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

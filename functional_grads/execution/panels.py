@@ -1,0 +1,119 @@
+"""Inner products between rows that may not all fit in memory.
+
+A *panel* of rows is held, as factors where those are smaller, while the other rows stream past it.
+When the panel cannot hold every row, the rows after it are made again for the next one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..reduce.base import Chunk, Index
+from ..rows import Layout, Rows
+from .budget import refuse_if_too_large
+from .collect import Collector, length, numbers_of, shifted
+
+if TYPE_CHECKING:
+    from .runner import Runner
+
+_Held = tuple[Index, list[Rows]]
+
+
+class Panel:
+    """A collector that writes the inner products of the held rows with those that pass."""
+
+    def __init__(self, layout: Layout, out: Tensor, start: int, symmetric: bool) -> None:
+        self.layout, self.out, self.symmetric = layout, out, symmetric
+        self.end = start
+        """The held rows are those from `start` to here."""
+        self.filling = True
+        self.offset = 0
+        """The number, among all rows, of the passing job's first."""
+        self.held: list[_Held] = []
+        self._pending: list[_Held] = []
+        self._bytes = 0
+
+    def begin(self, rows: slice) -> None:
+        self._pending, self._rows = [], shifted(rows, self.offset)
+
+    def open(self, index: Index) -> Chunk:
+        return Chunk(self.layout, shifted(index, self.offset), length(index))
+
+    def _partners(self) -> list[_Held]:
+        return self.held + self._pending if self.symmetric or not self.filling else []
+
+    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
+        assert isinstance(self._rows, slice)
+        last = self._rows.stop == len(self.out) and chunk.count == length(self._rows)
+        keep = self.filling and not (self.symmetric and last)
+        if keep:
+            rows = chunk.pieces["rows", leaf] = rows.compact()
+        if self._partners():
+            rows = rows.explicit()
+        for number, (_, others) in enumerate(self._partners()):
+            chunk.accumulate(number, others[leaf].inner(rows))
+        if self.filling and self.symmetric:
+            chunk.accumulate("own", rows.inner(rows))
+
+    def close(self, chunk: Chunk) -> None:
+        for number, (index, _) in enumerate(self._partners()):
+            self._write(index, chunk.index, chunk.pieces[number])
+            if self.symmetric:
+                self._write(chunk.index, index, chunk.pieces[number].T)
+        if "own" in chunk.pieces:
+            self._write(chunk.index, chunk.index, (chunk.pieces["own"] + chunk.pieces["own"].T) / 2)
+        if ("rows", 0) in chunk.pieces:
+            leaves = range(len(self.layout.leaves))
+            self._pending.append((chunk.index, [chunk.pieces["rows", leaf] for leaf in leaves]))
+
+    def commit(self) -> None:
+        if self.filling:
+            assert isinstance(self._rows, slice)
+            self._bytes += sum(rows.nbytes for _, leaves in self._pending for rows in leaves)
+            self.held, self._pending, self.end = self.held + self._pending, [], self._rows.stop
+
+    def stop_if_full(self, room: int) -> None:
+        self.filling = self.filling and self._bytes < room
+
+    def _write(self, rows: Index, columns: Index, block: Tensor) -> None:
+        if not (isinstance(rows, slice) and isinstance(columns, slice)):
+            rows, columns = numbers_of(rows).unsqueeze(1), numbers_of(columns)
+        self.out[rows, columns] = block
+
+
+def inner_products(
+    left: Sequence[Runner], right: Sequence[Runner] | None = None, also: Sequence[Collector] = ()
+) -> Tensor:
+    """`rows(left) @ rows(right).T`, or with themselves. `also` share a lone job's first pass."""
+    layout, symmetric = left[0].layout, right is None
+    starts = [0, *accumulate(runner.layout.count for runner in left)]
+    columns = starts if right is None else [0, *accumulate(r.layout.count for r in right)]
+    shape = starts[-1], columns[-1]
+    refuse_if_too_large(left[0].settings.owner, shape[0] * shape[1] * 4, layout.device)
+    out = torch.empty(shape, dtype=layout.wide, device=layout.device)
+
+    done = 0
+    while done < len(out) and out.numel():
+        panel = Panel(layout, out, done, symmetric)
+        for runner, first in zip(left, starts, strict=False):
+            if not (symmetric or panel.filling):
+                break
+            panel.offset = first
+            rows = range(max(done - first, 0), runner.layout.count)
+            for span in runner.sweep([panel, *also], rows):
+                if first + span.stop < len(out):
+                    panel.stop_if_full(runner.room_to_hold())
+                if not (symmetric or panel.filling):
+                    break
+        panel.filling = False
+        for runner, first in zip(right or (), columns, strict=False):
+            panel.offset = first
+            for _ in runner.sweep([panel], range(runner.layout.count)):
+                pass
+        done, also = panel.end, ()
+    return out

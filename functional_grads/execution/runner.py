@@ -1,0 +1,188 @@
+"""Running a job: a route, a chunk size, and the chunks through the reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..reduce.base import Reduction
+from ..reduce.whole import Flat
+from ..rows import Layout, workspace
+from ..sandbox import Neutral
+from ..signals import final
+from .budget import Cost, refuse_if_too_large
+from .chunks import chunks
+from .collect import Collector, Fan, Values
+from .job import Job, Route
+from .ladder import Ladder
+from .panels import inner_products
+from .probe import measure
+
+_HELD_BESIDE_A_FIXED_CHUNK = 2**28
+
+
+class Runner:
+    """A `traced` runner keeps the graph of what it computes."""
+
+    def __init__(self, job: Job, reductions: Sequence[Reduction], traced: bool = False) -> None:
+        self.job, self.settings, self.asked, self.traced = job, job.settings, reductions, traced
+        self.ladder = Ladder(job.routes(reductions, traced), self.settings.owner, job.memo)
+        self.cost: Cost | None = None
+        self.keeps_rows = False
+        """Whether each chunk has a result of its own, which then counts against the budget."""
+        self._sizes: dict[Route, int] = {}
+
+    @property
+    def layout(self) -> Layout:
+        return self.job.layout
+
+    @cached_property
+    def reductions(self) -> list[Reduction]:
+        """The reductions, bound to this job."""
+        try:
+            return [reduction.bind(self.layout) for reduction in self.asked]
+        except (ValueError, TypeError) as error:
+            raise final(error) from None
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """The switches that routes and reductions run under."""
+        token = workspace.set(self.settings.workspace(self.job.device))
+        try:
+            with Neutral(self.job.ambient.grad or not self.traced):
+                yield
+        finally:
+            workspace.reset(token)
+
+    def values(self) -> list[list[Tensor]]:
+        """Each reduction's values for all the rows."""
+        with self.working():
+            whole = self.ladder.climb(self._start)
+            if whole is not None:
+                return whole
+            return self.values_of(slice(0, self.layout.count))
+
+    def _start(self, route: Route) -> list[list[Tensor]] | None:
+        if (whole := route.whole(self)) is None:
+            self.size(route, before_probe=self.require_room)
+            self.require_room()
+        return whole
+
+    def require_room(self) -> None:
+        nbytes = sum(reduction.result_bytes(self.layout) for reduction in self.reductions)
+        refuse_if_too_large(self.settings.owner, nbytes, self.layout.device)
+
+    def values_of(self, span: slice) -> list[list[Tensor]]:
+        """Each reduction's values for a span of rows; pairs only for all of them."""
+        pairs = any(reduction.kind == "pairs" for reduction in self.reductions)
+        own = [reduction for reduction in self.reductions if reduction.kind != "pairs"]
+        if pairs and self.traced:
+            own.append(Flat())
+        collectors = [Values(reduction, self.layout, span, self.traced) for reduction in own]
+        if pairs and not self.traced:
+            gram = inner_products([self], also=collectors)
+        else:
+            for _ in self.sweep(collectors, range(span.start, span.stop)):
+                pass
+        found = [collector.values() for collector in collectors]
+        if pairs and self.traced:
+            rows = real_rows(found.pop()[0])
+            gram = rows @ rows.T
+        return [[gram] if r.kind == "pairs" else found.pop(0) for r in self.reductions]
+
+    def sweep(
+        self, collectors: Sequence[Collector] | Callable[[slice], Sequence[Collector]], rows: range
+    ) -> Iterator[slice]:
+        """Make `rows` chunk by chunk, and yield each chunk's span once the collectors have it."""
+
+        def work(span: slice) -> None:
+            with self.working():
+                chosen = collectors(span) if callable(collectors) else collectors
+                for collector in chosen:
+                    collector.begin(span)
+                self.ladder.route.fill(span, Fan(chosen))
+                try:
+                    for collector in chosen:
+                        collector.commit()
+                except Exception as error:  # it cannot be done again: some of it has been added
+                    raise final(RuntimeError("Could not add a chunk to the result.")) from error
+
+        while rows:
+            with self.ladder.rung() as route:
+                with self.working():
+                    size = self.size(route)
+                for span, _ in chunks(rows, size, work, self.settings):
+                    rows = range(span.stop, rows.stop)
+                    if route.warning and self.layout.count > 1:
+                        final_warning(self.ladder, route.warning)
+                    yield span
+
+    def size(self, route: Route, before_probe: Callable[[], None] = lambda: None) -> int:
+        """Rows in a chunk of this route."""
+        if route not in self._sizes:
+            if self.settings.automatic:
+                cost = self.cost_of(route, before_probe)
+                if self.keeps_rows and self.layout.count:
+                    results = sum(r.result_bytes(self.layout) for r in self.reductions)
+                    # The caller still has one chunk while the next is made.
+                    cost = cost._replace(per_row=cost.per_row + 2 * results // self.layout.count)
+                share = 0.5 if any(r.kind == "pairs" for r in self.asked) else 1.0
+                size = self.settings.size(self.layout.count, cost, self.job.device, share)
+                if size < self.layout.count and size > route.rows_per_pass:
+                    size -= size % route.rows_per_pass
+            else:
+                route.prepare()
+                size = self.settings.fixed_size(self.layout.count)
+            self._sizes[route] = size
+        return self._sizes[route]
+
+    def cost_of(
+        self, route: Route, before_probe: Callable[[], None] = lambda: None, afresh: bool = False
+    ) -> Cost:
+        if self.traced:
+            route.prepare()
+            return self.job.traced_cost(self.cost)
+
+        def job_parts() -> tuple[Layout, Sequence[Reduction]]:
+            before_probe()
+            return self.layout, self.reductions
+
+        key = type(route), route.name, self.job.signature(), tuple(map(type, self.asked))
+        # What `fn` closes over may have grown, so a budget that must hold is measured each time.
+        if afresh or self.settings.memory is not None or key not in self.job.memo:
+            if len(self.job.memo) > 64:
+                self.job.memo.clear()
+            self.job.memo[key] = measure(route, job_parts)
+        route.prepare()
+        self.cost = self.job.memo[key]
+        return self.job.memo[key]
+
+    def peak_bytes(self, route: Route) -> int:
+        cost = self.cost if route in self._sizes and self.cost else self.cost_of(route, afresh=True)
+        device = self.job.device
+        return cost.peak(self.size(route), device, self.settings.workspace(device))
+
+    def room_to_hold(self) -> int:
+        """The bytes of rows that a panel may have, and still take in one more chunk."""
+        if not self.settings.automatic and self.settings.memory is None:
+            return _HELD_BESIDE_A_FIXED_CHUNK
+        with self.working():
+            peak = self.peak_bytes(self.ladder.route)
+        return int((self.settings.budget(self.job.device) - 2 * peak) / 1.3)
+
+
+def final_warning(ladder: Ladder[Route], cost: str) -> None:
+    try:
+        ladder.warn(cost)
+    except Warning as error:  # the user has turned warnings into errors
+        raise final(error) from None
+
+
+def real_rows(flat: Tensor) -> Tensor:
+    """Flat rows as real numbers, in float32 or better."""
+    flat = torch.view_as_real(flat).flatten(1) if flat.is_complex() else flat
+    return flat.to(torch.promote_types(flat.dtype, torch.float32))

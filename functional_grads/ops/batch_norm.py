@@ -1,0 +1,133 @@
+"""What BatchNorm means once a batch is split into samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import private
+from ..signals import NeedsStatistics, final
+from .registry import rule
+
+if TYPE_CHECKING:
+    from ..sandbox import Sandbox
+    from ..sandbox.modules import Loan
+
+
+class Statistics:
+    """The whole batch's mean and variance at each use of each BatchNorm, for `"batch"`."""
+
+    def __init__(self) -> None:
+        self.recorded: dict[tuple[int, int], tuple[Tensor, Tensor]] | None = None
+        self.recording = False
+
+
+@rule(F.batch_norm)
+def batch_norm(
+    box: Sandbox,
+    func: Callable[..., Any],
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if not training:
+        return NotImplemented
+    # With neither a layer nor running statistics, it is a way to standardise, say, a weight.
+    is_layer = running_mean is not None or isinstance(box.module, private.BatchNorm)
+    if box.statistics is None or not is_layer:
+        return func(input, None, None, weight, bias, True, momentum, eps)
+
+    loan = box.loans[-1] if box.loans else None
+    choice = loan.batch_norm if loan else "error"
+    if choice == "batch":
+        running_mean, running_var = _of_the_batch(box, box.statistics, input)
+    elif choice == "error" or running_mean is None:
+        raise _refusal(box.module, loan, has_running=running_mean is not None)
+    return box.run(func, input, running_mean, running_var, weight, bias, False, momentum, eps)
+
+
+@rule(torch.batch_norm)
+def builtin_batch_norm(
+    box: Sandbox, func: Callable[..., Any], input: Tensor, *rest: Any, **named: Any
+) -> Any:
+    names = ("weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
+    named = {**dict(zip(names, rest, strict=False)), **named}
+    return box.run(F.batch_norm, input, **{name: named[name] for name in names})
+
+
+@rule(F.instance_norm)
+def instance_norm(
+    box: Sandbox,
+    func: Callable[..., Any],
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if use_input_stats:  # the running statistics would only be updated
+        return func(input, None, None, weight, bias, True, momentum, eps)
+    return box.run(F.batch_norm, input, running_mean, running_var, weight, bias, False, 0.0, eps)
+
+
+def check_scripted(module: Any, loan: Loan) -> None:
+    """No mode sees inside a script, so its BatchNorms are dealt with before it runs."""
+    if "BatchNorm" not in module.original_name:
+        return
+    has_running = getattr(module, "running_mean", None) is not None
+    if getattr(module, "training", False) or not has_running:
+        if loan.batch_norm != "running" or not has_running:
+            raise _refusal(module, loan, has_running)
+        loan.set_scripted(module, "training", False)
+
+
+def _of_the_batch(box: Sandbox, statistics: Statistics, input: Tensor) -> tuple[Tensor, Tensor]:
+    if statistics.recorded is None:
+        raise NeedsStatistics
+    use = box.calls[id(box.module)] = box.calls.get(id(box.module), -1) + 1
+    key = id(box.module), use
+    if statistics.recording:
+        lanes = box.own_lanes()
+        whole = (lanes.unwrap(input).flatten(0, 1) if lanes else input).detach()
+        whole = whole.to(torch.promote_types(whole.dtype, torch.float32))
+        variance, mean = torch.var_mean(whole, [0, *range(2, whole.dim())], correction=0)
+        dtype = getattr(getattr(box.module, "weight", None), "dtype", input.dtype)
+        statistics.recorded[key] = mean.to(dtype), variance.to(dtype)
+    if key not in statistics.recorded:
+        raise final(
+            ValueError(
+                'batch_norm="batch": a sample reaches a BatchNorm that the whole batch does not, '
+                'so it has no statistics. Use batch_norm="running" or model.eval().'
+            )
+        )
+    return statistics.recorded[key]
+
+
+def _refusal(module: nn.Module | None, loan: Loan | None, has_running: bool) -> ValueError:
+    kind = getattr(module, "original_name", type(module).__name__)
+    name = loan.name_of(module) if loan and module is not None else None
+    layer = f"`{name}` is a {kind}" if name else f"`fn` runs a {kind if module else 'batch_norm'}"
+    if has_running:
+        cause = "in training mode"
+        remedy = 'Call model.eval(), or pass batch_norm="running" or "batch" to make_pure.'
+    else:
+        cause = "with no running statistics"
+        remedy = 'Pass batch_norm="batch" to make_pure ("running" needs stored statistics).'
+    return final(
+        ValueError(
+            f"{layer} {cause}, so each sample's result depends on the others. {remedy} "
+            "For the exact coupled gradients, take pixel_jacobian of the vector of losses."
+        )
+    )

@@ -1,0 +1,47 @@
+"""Classification losses on one-sample batches."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import private
+from .registry import rule
+
+if TYPE_CHECKING:
+    from ..sandbox import Sandbox
+
+
+@rule(F.cross_entropy, F.nll_loss)
+def classification(
+    box: Sandbox, func: Callable[..., Any], input: Tensor, target: Tensor, **options: Any
+) -> Any:
+    reduction, weight = options.get("reduction", "mean"), options.get("weight")
+    by_index = not target.is_floating_point()
+    split = box.statistics is not None and (box.lanes is not None or box.sample is not None)
+    if split and by_index and weight is not None and reduction == "mean":
+        warnings.warn(
+            f'{func.__name__} with `weight` and reduction="mean" divides by the weights of the '
+            'batch, which on a one-sample batch cancels them. Pass reduction="sum".',
+            stacklevel=1,
+        )
+    lanes = box.own_lanes()
+    legacy = options.get("size_average") is not None or options.get("reduce") is not None
+    if lanes is None or not by_index or weight is not None or legacy or input.dim() < 2:
+        return NotImplemented
+    if reduction not in ("none", "sum", "mean") or len(target.shape[:1]) != 1:
+        return NotImplemented
+    # One fused call for all the samples; `vmap` would take the loss apart in Python.
+    scores, labels = lanes.unwrap(input), lanes.unwrap(target)
+    with private.OneLevelDown():
+        unreduced = {**options, "reduction": "none"}
+        losses = func(scores.flatten(0, 1), labels.flatten(0, 1), **unreduced).view(labels.shape)
+        if reduction != "none":
+            losses = losses.flatten(1).sum(1)
+        if reduction == "mean":
+            losses = losses / (labels != options.get("ignore_index", -100)).flatten(1).sum(1)
+    return lanes.wrap(losses)

@@ -1,0 +1,40 @@
+"""LayerNorm where torch's own derivatives of it go wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .registry import rule
+
+if TYPE_CHECKING:
+    from ..sandbox import Sandbox
+
+
+@rule(F.layer_norm)
+def layer_norm(
+    box: Sandbox,
+    func: Callable[..., Any],
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    """Plain arithmetic: the derivative of the kernel's forward rule is wrong, and its batching
+    rule refuses the mixed dtypes of autocast."""
+    mixed = weight is not None and weight.dtype != input.dtype
+    if not (box.twice or (box.rewrite and mixed)):
+        return NotImplemented
+    axes = tuple(range(-len(normalized_shape), 0))
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    centred = wide - wide.mean(axes, keepdim=True)
+    out = centred * torch.rsqrt(centred.square().mean(axes, keepdim=True) + eps)
+    out = out if weight is None else out * weight
+    out = out if bias is None else out + bias
+    autocast_widens = input.device.type != "cpu" and torch.is_autocast_enabled(input.device.type)
+    return out if autocast_widens else out.to(input.dtype)

@@ -1,0 +1,56 @@
+"""The table of rules.
+
+A rule is `rule(box, func, *args, **kwargs)`: it gives the operation's result, or `NotImplemented`
+to leave it to the next rule. The sandbox's mode is off while a rule runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+RULES: dict[Callable[..., Any], list[Callable[..., Any]]] = {}
+
+_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
+_WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
+
+
+def rule(*funcs: Callable[..., Any]) -> Callable[[Rule], Rule]:
+    def register(handler: Rule) -> Rule:
+        for func in funcs:
+            RULES.setdefault(func, []).append(handler)
+        return handler
+
+    return register
+
+
+def name_of(func: Callable[..., Any]) -> str:
+    name = getattr(func, "__name__", repr(func))
+    if name in ("__get__", "__set__"):
+        return f"Tensor.{getattr(getattr(func, '__self__', None), '__name__', name)}"
+    return name
+
+
+def writes(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an operation writes to."""
+    if _in_place(func) or kwargs.get("inplace"):
+        target = args[0] if args else next(iter(kwargs.values()), None)
+    elif (target := kwargs.get("out")) is None:
+        return []
+    targets = target if isinstance(target, (list, tuple)) else [target]
+    return [tensor for tensor in targets if isinstance(tensor, Tensor)]
+
+
+@lru_cache(maxsize=4096)
+def _in_place(func: Callable[..., Any]) -> bool:
+    if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+        return True
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if name.endswith("__"):
+        return name in _WRITING_OPERATORS
+    return name.endswith("_") and name != "requires_grad_"

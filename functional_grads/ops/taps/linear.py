@@ -1,0 +1,112 @@
+"""Linear maps, however they are spelled: a row is `Σ_t g_t a_tᵀ`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...rows import Dense, Outer, Rows, widened
+from ..registry import rule
+from .tape import Site
+
+if TYPE_CHECKING:
+    from ...sandbox import Sandbox
+
+
+def _is_weight(box: Sandbox, tensor: Any) -> bool:
+    return box.tape is not None and box.tape.weight(tensor) is not None
+
+
+@rule(F.linear)
+def linear(
+    box: Sandbox,
+    func: Callable[..., Any],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+) -> Any:
+    if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        return NotImplemented
+    site = Site.of(box, weight, bias)
+    if site is None or not site.takes(input) or not input.numel():
+        return NotImplemented
+    outputs, inputs = weight.shape
+    shared: dict[str, Tensor] = {}
+
+    def of_weight(g: Tensor, a: Tensor) -> Rows:
+        return Outer(g.reshape(len(g), -1, outputs), a.reshape(len(a), -1, inputs), shared)
+
+    def of_bias(g: Tensor, *_: Tensor) -> Rows:
+        tokens = widened(g.reshape(len(g), -1, outputs))
+        return Dense((tokens[:, 0] if tokens.shape[1] == 1 else tokens.sum(1)).unsqueeze(-1))
+
+    with site:
+        x = site.enter(input)
+        out = F.linear(x, *site.values)
+        saved = [] if site.weights[0].leaf is None else [x.to(out.dtype)]
+        return site.leave(out, (of_weight, of_bias), *saved)
+
+
+@rule(torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm, torch.mv, Tensor.mv)
+def matmul(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if box.tape is None or kwargs or len(args) != 2:
+        return NotImplemented
+    left, right = args
+    if not (isinstance(left, Tensor) and isinstance(right, Tensor) and left.dim() and right.dim()):
+        return NotImplemented
+    if _is_weight(box, right) and right.dim() == 2:
+        return linear(box, func, left, box.run(Tensor.t, right))
+    if _is_weight(box, left) and left.dim() == 2:
+        if right.dim() == 1:
+            return linear(box, func, right, left)
+        out = linear(box, func, right.mT, left)
+        return out if out is NotImplemented else out.mT.contiguous()
+    return NotImplemented
+
+
+@rule(torch.addmm, Tensor.addmm)
+def addmm(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 3 or "out" in kwargs:
+        return NotImplemented
+    bias, input, weight = args
+    if not kwargs and bias.shape == weight.shape[1:] and input.dim() == weight.dim() == 2:
+        return linear(box, func, input, box.run(Tensor.t, weight), bias)
+    product = matmul(box, func, input, weight) if kwargs.get("beta", 1) else NotImplemented
+    if product is NotImplemented:
+        return product
+    return (kwargs.get("beta", 1) * bias + kwargs.get("alpha", 1) * product).to(product.dtype)
+
+
+@rule(torch.einsum)
+def einsum(box: Sandbox, func: Callable[..., Any], *args: Any) -> Any:
+    """Two operands, of which one is a weight whose every axis is either summed or new."""
+    if box.tape is None or not isinstance(args[0], str):
+        return NotImplemented
+    operands = args[1] if len(args) == 2 and isinstance(args[1], (list, tuple)) else args[1:]
+    given, arrow, result = args[0].replace(" ", "").partition("->")
+    if len(operands) != 2 or not arrow or given.count(",") != 1:
+        return NotImplemented
+    pairs = list(zip(given.split(","), operands, strict=True))
+    (x_axes, x), (w_axes, weight) = pairs if _is_weight(box, operands[1]) else pairs[::-1]
+    new = "".join(axis for axis in w_axes if axis not in x_axes)
+    summed = "".join(axis for axis in w_axes if axis in x_axes)
+    kept = "".join(axis for axis in x_axes if axis not in summed)
+    plain = w_axes.isalpha() and len(set(w_axes)) == len(w_axes) == weight.dim()
+    plain = plain and all(x_axes.count(axis) == 1 for axis in x_axes if axis != ".")
+    if not (_is_weight(box, weight) and plain and new and summed) or set(summed) & set(result):
+        return NotImplemented
+
+    x = torch.einsum(f"{x_axes}->{kept}{summed}", x)
+    weight = box.run(Tensor.permute, weight, [w_axes.index(axis) for axis in new + summed])
+    new_shape, summed_shape = weight.shape[: len(new)], weight.shape[len(new) :]
+    if x.shape[-len(summed) :] != summed_shape:
+        return NotImplemented
+    matrix = box.run(Tensor.reshape, weight, new_shape.numel(), summed_shape.numel())
+    out = linear(box, func, x.flatten(-len(summed)), matrix)
+    if out is NotImplemented:
+        return out
+    return torch.einsum(f"{kept}{new}->{result}", out.unflatten(-1, new_shape))

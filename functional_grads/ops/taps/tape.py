@@ -1,0 +1,164 @@
+"""The tape: which tensors are weights, and where their factors go in the backward pass.
+
+The function is given leaves that require grad, so any use that we do not know reaches them through
+autograd and makes dense rows. A tap only ever replaces a use that it has seen whole.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import private
+from ...rows import Rows, Window
+
+if TYPE_CHECKING:
+    from ...sandbox import Sandbox
+
+Factors = Callable[..., Rows]
+"""`(output gradient, *saved) -> rows` of the weight as the operation saw it. Every tensor has a
+leading axis: the rows, or 1 for what they share."""
+
+
+class Weight(NamedTuple):
+    leaf: int | None
+    """Which leaf it is, or is a view of; None for a tensor that is not differentiated."""
+    value: Any
+    """The tensor to compute with: shared by the samples, and detached if it is a leaf."""
+    window: Window | None = None
+
+
+class Tape:
+    def __init__(self, leaves: Sequence[tuple[int, Tensor]]) -> None:
+        """`leaves` are the shared leaves' numbers and detached values."""
+        self.anchor = torch.empty((), device="cpu", requires_grad=True)
+        """Every tap depends on this, so a backward pass to it runs them all."""
+        self.values = dict(leaves)
+        self.uses: Counter[int] = Counter()
+        self._known: dict[int, tuple[Tensor, Weight]] = {}
+        self.listener: Listener | None = None
+
+    def track(self, tensor: Tensor, weight: Weight) -> None:
+        self._known[id(tensor)] = tensor, weight
+
+    def weight(self, tensor: Any) -> Weight | None:
+        known = self._known.get(id(tensor))
+        return None if known is None else known[1]
+
+    def rewind(self) -> None:
+        self.uses.clear()
+
+    def close(self) -> None:
+        """Let go of the function's tensors, which refer back to us through the graph."""
+        self._known.clear()
+
+
+class Listener:
+    """Gathers one backward pass's factors, and hands each leaf on as soon as it is whole."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        also_dense: set[int],
+        hand_on: Callable[[int, list[tuple[Rows, Window | None]]], None],
+        physical: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.waiting = Counter(tape.uses)
+        self.waiting.update(also_dense)
+        self.terms: dict[int, list[tuple[Rows, Window | None]]] = defaultdict(list)
+        self.hand_on, self.physical = hand_on, physical
+
+    def hear(
+        self, grad: Tensor, saved: Sequence[Tensor], uses: list[tuple[Weight, Factors]]
+    ) -> None:
+        if self.physical is None:
+            self._gather(grad, saved, uses)
+        else:  # a backward pass under `vmap`, from one forward pass
+            grad = self.physical(grad)
+            with private.OneLevelDown():
+                self._gather(grad, saved, uses)
+
+    def _gather(self, grad: Tensor, saved: Any, uses: list[tuple[Weight, Factors]]) -> None:
+        for (leaf, _, window), factors in uses:
+            assert leaf is not None
+            self.terms[leaf].append((factors(grad, *saved), window))
+            self.waiting[leaf] -= 1
+            if not self.waiting[leaf]:
+                self.hand_on(leaf, self.terms.pop(leaf))
+
+
+class Site:
+    """One operation on weights, run on physical tensors. It is a context: outside `vmap`."""
+
+    def __init__(self, box: Sandbox, weights: list[Weight]) -> None:
+        self.tape, self.lanes, self.weights = box.tape, box.lanes, weights
+        self.values = [weight.value for weight in weights]
+        self.tapped = any(weight.leaf is not None for weight in weights)
+        self._down = None if self.lanes is None else private.OneLevelDown()
+
+    @staticmethod
+    def of(box: Sandbox, *tensors: Tensor | None) -> Site | None:
+        """The site for these weights, or None if one of them differs from sample to sample."""
+        lanes, tape = box.lanes, box.tape
+        if private.transform_level() != (lanes.level if lanes else None):
+            return None  # the function's own transform would use the weight again, unseen
+        if box.twice or not torch.is_grad_enabled():
+            tape = None
+        weights = []
+        for tensor in tensors:
+            weight = tape.weight(tensor) if tape is not None else None
+            if weight is None and lanes is not None and lanes.holds(tensor):
+                return None
+            weights.append(weight or Weight(None, tensor))
+        site = Site(box, weights)
+        return site if site.tapped or lanes is not None else None
+
+    def __enter__(self) -> Site:
+        if self._down is not None:
+            self._down.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._down is not None:
+            self._down.__exit__()
+
+    def takes(self, input: Tensor) -> bool:
+        """False where the samples share the input and nothing is tapped: once is enough then."""
+        return self.tapped or (self.lanes is not None and self.lanes.holds(input))
+
+    def enter(self, input: Tensor) -> Tensor:
+        """`(samples, *input.shape)`, with one sample where there are no lanes."""
+        return input.unsqueeze(0) if self.lanes is None else self.lanes.unwrap(input)
+
+    def leave(self, out: Tensor, factors: Sequence[Factors], *saved: Tensor) -> Tensor:
+        """The operation's result, from `(samples, ...)`; `factors` has an entry for each weight."""
+        if self.lanes is None:
+            out = out.squeeze(0)
+        if self.tapped:
+            assert self.tape is not None
+            pairs = zip(self.weights, factors, strict=True)
+            uses = [(weight, make) for weight, make in pairs if weight.leaf is not None]
+            self.tape.uses.update(weight.leaf for weight, _ in uses)  # type: ignore[misc]
+            out = _Tap.apply(out, self.tape.anchor, (self.tape, uses, saved))
+        return out if self.lanes is None else self.lanes.wrap(out)
+
+
+class _Tap(torch.autograd.Function):
+    bypasses_sandbox = True
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, anchor: Tensor, note: Any) -> Tensor:
+        ctx.tape, ctx.uses, saved = note
+        ctx.save_for_backward(*(tensor.detach() for tensor in saved))
+        ctx.set_materialize_grads(False)
+        return out.detach()  # not a view, so the function may change it in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
+        if grad is not None and ctx.tape.listener is not None:
+            ctx.tape.listener.hear(grad, ctx.saved_tensors, ctx.uses)
+        return grad if ctx.needs_input_grad[0] else None, None, None

@@ -1,0 +1,90 @@
+"""A slice, transpose or cast of a weight is still that weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ... import private, trees
+from ...rows import Window
+from ..registry import rule
+from .tape import Weight
+
+if TYPE_CHECKING:
+    from ...sandbox import Sandbox
+
+_METHODS = "t transpose swapaxes permute movedim reshape flatten unflatten squeeze unsqueeze "
+_METHODS += "chunk split tensor_split narrow select unbind"
+_VIEWS = [getattr(owner, name) for name in _METHODS.split() for owner in (Tensor, torch)]
+_VIEWS += [Tensor.view, Tensor.__getitem__, Tensor.T.__get__, Tensor.mT.__get__]  # type: ignore[attr-defined]
+_COPIES = [Tensor.to, Tensor.contiguous, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.double]
+
+
+def _weight(box: Sandbox, args: Any, kwargs: Any) -> Weight | None:
+    weight = box.tape.weight(args[0]) if box.tape is not None and args else None
+    level = box.lanes.level if box.lanes else None
+    if weight is None or not torch.is_grad_enabled() or private.transform_level() != level:
+        return None
+    others = trees.flatten((args[1:], kwargs))[0]
+    bounds = [b for s in others if isinstance(s, slice) for b in (s.start, s.stop, s.step)]
+    return None if any(isinstance(other, Tensor) for other in others + bounds) else weight
+
+
+@rule(*_VIEWS)
+def view(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    weight = _weight(box, args, kwargs)
+    if weight is None or weight.leaf is None or box.tape is None:
+        return NotImplemented
+    whole = box.tape.values[weight.leaf]
+    if not whole.is_contiguous() or private.storage_id(weight.value) != private.storage_id(whole):
+        return NotImplemented
+    result, values = func(*args, **kwargs), func(weight.value, *args[1:], **kwargs)
+    for tensor, value in zip(trees.tensors(result), trees.tensors(values), strict=True):
+        if private.storage_id(value) == private.storage_id(whole) and value.dtype == whole.dtype:
+            offset = value.storage_offset() - whole.storage_offset()
+            window = Window(tuple(value.shape), value.stride(), int(offset))
+            box.tape.track(tensor, Weight(weight.leaf, value, window))
+    return result
+
+
+@rule(*_COPIES)
+def copy(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    weight = _weight(box, args, kwargs)
+    if weight is None or box.tape is None:
+        return NotImplemented
+    value = func(weight.value, *args[1:], **kwargs)
+    if value is weight.value:
+        return args[0]
+    if value.device != weight.value.device or not value.is_floating_point():
+        return NotImplemented
+    # A view of the copy, for each sample: copying the expanded weight would cost a row each.
+    result = _Copied.of(box, args[0], value)
+    box.tape.track(result, weight._replace(value=value))
+    box.freeze([value], "a cast of a weight")
+    return result
+
+
+class _Copied(torch.autograd.Function):
+    """`value`, which is a copy of `source`, standing for it in the graph."""
+
+    bypasses_sandbox = True
+
+    @staticmethod
+    def of(box: Sandbox, source: Tensor, value: Tensor) -> Tensor:
+        if (lanes := box.lanes) is None:
+            return _Copied.apply(source, [value])
+        physical = lanes.unwrap(source)
+        with private.OneLevelDown():
+            return lanes.wrap(_Copied.apply(physical, [value.expand(physical.shape)]))
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, value: list[Tensor]) -> Tensor:
+        ctx.dtype = source.dtype
+        return value[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad.to(ctx.dtype), None

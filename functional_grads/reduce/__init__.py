@@ -1,0 +1,14 @@
+"""Reductions: what to keep of a transform's rows, so that the rows need not exist.
+
+`R` is the rows' shape, `(B,)` or that of the chosen pixels, and `N` is their number. Pass one
+reduction as `reduce=`, or a dict of them for a dict of results from one pass.
+"""
+
+from .mapped import map
+from .measures import dot, norm
+from .pairs import gram
+from .projection import project
+from .totals import clipped_sum, moments, sum
+from .whole import flat
+
+__all__ = ["clipped_sum", "dot", "flat", "gram", "map", "moments", "norm", "project", "sum"]

@@ -1,0 +1,218 @@
+"""Reductions over all the rows, which give trees shaped like one row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..rows import Layout, Rows, is_traced
+from .base import Chunk, Reduction
+from .measures import root
+
+
+class Total(Reduction):
+    kind = "total"
+
+    def close(self, chunk: Chunk) -> list[Tensor]:
+        return [chunk.pieces[leaf] for leaf in range(len(chunk.layout.leaves))]
+
+    def merge(self, a: list[Tensor], rows_a: int, b: list[Tensor], rows_b: int) -> list[Tensor]:
+        pairs = zip(a, b, strict=True)
+        return [x + y if is_traced(x) or is_traced(y) else x.add_(y) for x, y in pairs]
+
+    def finish(self, layout: Layout, values: list[Tensor]) -> Any:
+        return layout.tree([leaf.restore(v) for leaf, v in zip(layout.leaves, values, strict=True)])
+
+
+def _ones(chunk: Chunk, leaf: int) -> Tensor:
+    spec = chunk.layout.leaves[leaf]
+    return torch.ones(chunk.count, dtype=spec.wide, device=spec.device)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Sum(Total):
+    weights: Any
+    flat: Tensor | None = None
+    """Once bound: a weight for each of the job's rows."""
+
+    def __repr__(self) -> str:
+        return "sum()" if self.weights is None else "sum(weights=...)"
+
+    def tensors(self) -> list[Tensor]:
+        return trees.tensors(self.weights)
+
+    def bind(self, layout: Layout) -> Reduction:
+        if self.weights is None:
+            return self
+        flat = self._all_weights(layout)
+        if layout.offset is not None:
+            flat = flat[layout.offset : layout.offset + layout.count]
+        if len(flat) != layout.count:
+            raise self._mismatch(layout)
+        return replace(self, flat=flat)
+
+    def _all_weights(self, layout: Layout) -> Tensor:
+        if not self.tensors():
+            return torch.as_tensor(self.weights, dtype=layout.wide, device=layout.device).flatten()
+        if isinstance(self.weights, Tensor):
+            parts = [self.weights]
+            if self.weights.dim() != 1 and [self.weights.shape] != list(layout.shapes):
+                raise self._mismatch(layout)
+        else:
+            outputs = layout.by_output([torch.empty(s, device="meta") for s in layout.shapes])
+            given = trees.mirror(self.weights, outputs, "weights")
+            places = zip(given, trees.flatten(outputs)[0], strict=True)
+            parts = [part for part, output in places if output is not None]
+        return torch.cat([part.flatten().to(layout.device, layout.wide) for part in parts])
+
+    def _mismatch(self, layout: Layout) -> ValueError:
+        arrived = [tuple(t.shape) for t in self.tensors()] or f"{len(self.weights)} numbers"
+        return ValueError(
+            f"sum: `weights` has {arrived}, but the rows have the shape "
+            f"{[tuple(shape) for shape in layout.shapes]}. Pass one weight for each row."
+        )
+
+    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
+        unweighted = self.flat is None or not len(self.flat)
+        weights = _ones(chunk, leaf) if unweighted else self.flat[chunk.index]  # type: ignore[index]
+        chunk.pieces[leaf] = rows.weighted(weights)
+
+
+@dataclass(frozen=True, repr=False)
+class ClippedSum(Total):
+    holds = True
+    needs_independent_samples = True
+    max_norm: float
+
+    def __repr__(self) -> str:
+        return f"clipped_sum({self.max_norm})"
+
+    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
+        rows = chunk.pieces[leaf] = rows.compact()
+        chunk.accumulate("squares", rows.squares())
+
+    def close(self, chunk: Chunk) -> list[Tensor]:
+        norms = root(chunk.pieces["squares"])
+        # A hair under the limit, so that rounding in the norm cannot carry a row over it.
+        limit = self.max_norm * (1 - 8 * torch.finfo(norms.dtype).eps)
+        scales = torch.where(norms > limit, limit / norms.clamp_min(limit), 1)
+        scales = torch.where(norms.isfinite(), scales, torch.nan)  # 1/inf would drop the row
+        leaves = range(len(chunk.layout.leaves))
+        return [chunk.pieces.pop(leaf).weighted(scales) for leaf in leaves]
+
+
+class Moments(NamedTuple):
+    """Statistics of the rows, element by element. Each is a tree shaped like one row."""
+
+    mean: Any
+    second: Any
+    variance: Any
+
+
+class MomentsOf(Total):
+    """Its values are every leaf's `Σ row`, then every `Σ row²`, then every `Σ (row - mean)²`."""
+
+    def __repr__(self) -> str:
+        return "moments()"
+
+    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
+        rows = rows.compact()
+        total = rows.weighted(_ones(chunk, leaf))
+        mean = total / chunk.count
+        spread = rows.spread(mean)
+        chunk.pieces[leaf] = total, torch.addcmul(spread, total, mean), spread.detach()
+
+    def close(self, chunk: Chunk) -> list[Tensor]:
+        return [value for kind in zip(*super().close(chunk), strict=True) for value in kind]
+
+    def additive(self, values: list[Tensor]) -> int:
+        return len(values) // 3 * 2
+
+    def merge(self, a: list[Tensor], rows_a: int, b: list[Tensor], rows_b: int) -> list[Tensor]:
+        if not rows_a or not rows_b:
+            return a if rows_a else b
+        b, spreads = list(b), self.additive(a)
+        for leaf in range(len(a) // 3):  # Chan's rule, which subtracts means and never squares
+            gap = (a[leaf] / rows_a - b[leaf] / rows_b).detach()
+            share = rows_a * rows_b / (rows_a + rows_b)
+            b[spreads + leaf] = torch.addcmul(b[spreads + leaf], gap, gap, value=share)
+        return super().merge(a, rows_a, b, rows_b)
+
+    def finish(self, layout: Layout, values: list[Tensor]) -> Any:
+        leaves, means, seconds, variances = len(layout.leaves), [], [], []
+        for number, leaf in enumerate(layout.leaves):
+            mean, second, variance = (
+                value / layout.count if is_traced(value) else value.div_(layout.count)
+                for value in values[number::leaves]
+            )
+            if is_traced(second):  # the stable value, with the plain formula's derivatives
+                plain = second - mean.square()
+                variance = variance + (plain - plain.detach())
+            means.append(leaf.restore(mean))
+            seconds.append(_magnitude(leaf.restore(second)))
+            variances.append(_magnitude(leaf.restore(variance)))
+        return Moments(*map(layout.tree, (means, seconds, variances)))
+
+
+def _magnitude(squares: Tensor) -> Tensor:
+    return squares.real + squares.imag if squares.is_complex() else squares
+
+
+def sum(weights: Any = None) -> Reduction:
+    """`sum(weight * row for weight, row in zip(weights, rows))`, at the cost of one backward pass.
+
+    The result is a tree shaped like one row.
+
+    Example:
+        >>> import torch, functional_grads as fg
+        >>> x = torch.tensor([[3.0, 4.0], [0.0, 1.0]])
+        >>> total = fg.reduce.sum(torch.tensor([1.0, 10.0]))
+        >>> fg.per_sample_grad(lambda x: x.square().sum() / 2, reduce=total)(x)
+        tensor([ 3., 14.])
+
+    Args:
+        weights: One for each row, of shape `R` or `(N,)`; or a tree of them that mirrors the
+            outputs. None weighs every row by 1.
+    """
+    return Sum(weights)
+
+
+def clipped_sum(max_norm: float) -> Reduction:
+    """`sum(row * min(1, max_norm / row.norm()) for row in rows)`: the heart of DP-SGD.
+
+    The result is a tree shaped like one row. A row that is not finite makes it NaN.
+
+    Example:
+        >>> import torch, functional_grads as fg
+        >>> x = torch.tensor([[3.0, 4.0], [0.0, 0.5]])
+        >>> fg.per_sample_grad(lambda x: x.square().sum() / 2, reduce=fg.reduce.clipped_sum(1.0))(x)
+        tensor([0.6000, 1.3000])
+
+    Args:
+        max_norm: The largest norm, over all leaves together, that a row may add.
+    """
+    constant = isinstance(max_norm, Tensor) and max_norm.numel() == 1 and not max_norm.requires_grad
+    if isinstance(max_norm, bool) or not (isinstance(max_norm, Real) or constant):
+        raise TypeError(f"clipped_sum: `max_norm` is {max_norm!r}. Pass one plain number.")
+    if not max_norm > 0:
+        raise ValueError(f"clipped_sum: `max_norm` is {max_norm}. Pass a number above zero.")
+    return ClippedSum(float(max_norm))
+
+
+def moments() -> Reduction:
+    """The rows' `.mean`, their mean square `.second` (the Fisher diagonal), and `.variance`.
+
+    Each is a tree shaped like one row. The variance divides by `N`.
+
+    Example:
+        >>> import torch, functional_grads as fg
+        >>> x = torch.tensor([[3.0, 4.0], [1.0, 4.0]])
+        >>> fg.per_sample_grad(lambda x: x.square().sum() / 2, reduce=fg.reduce.moments())(x)
+        Moments(mean=tensor([2., 4.]), second=tensor([ 5., 16.]), variance=tensor([1., 0.]))
+    """
+    return MomentsOf()

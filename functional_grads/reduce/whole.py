@@ -1,0 +1,98 @@
+"""Reductions that keep everything. Rows are written once, straight into the result."""
+
+from __future__ import annotations
+
+import functools
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..rows import Layout, Leaf, Rows
+from .base import Chunk, Reduction
+
+
+class Whole(Reduction):
+    """`reduce=None`: the rows, as a tree."""
+
+    writes_rows = True
+
+    def __repr__(self) -> str:
+        return "None"
+
+    def result_bytes(self, layout: Layout) -> int:
+        return layout.count * layout.row_bytes
+
+    def allocate(self, layout: Layout, count: int) -> list[Tensor] | None:
+        return [
+            torch.empty((count, *leaf.shape), dtype=leaf.dtype, device=leaf.device)
+            for leaf in layout.leaves
+        ]
+
+    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
+        spec = chunk.layout.leaves[leaf]
+        if chunk.out is None:
+            chunk.pieces[leaf] = spec.restore(rows.dense()).to(spec.dtype)
+        else:
+            _write(chunk, spec, chunk.out[leaf], rows)
+
+    def close(self, chunk: Chunk) -> list[Tensor]:
+        return chunk.out or [chunk.pieces[leaf] for leaf in range(len(chunk.layout.leaves))]
+
+    def finish(self, layout: Layout, values: list[Tensor]) -> Any:
+        return layout.per_row(values, layout.tree)
+
+
+class Flat(Whole):
+    def __repr__(self) -> str:
+        return "flat()"
+
+    def allocate(self, layout: Layout, count: int) -> list[Tensor] | None:
+        dtype = functools.reduce(torch.promote_types, {leaf.dtype for leaf in layout.leaves})
+        width = sum(leaf.shape.numel() for leaf in layout.leaves)
+        return [torch.empty((count, width), dtype=dtype, device=layout.device)]
+
+    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
+        if chunk.out is None:
+            return super().step(chunk, leaf, rows)
+        leaves, (out,) = chunk.layout.leaves, chunk.out
+        if "starts" not in chunk.pieces:
+            chunk.pieces["starts"] = [0, *accumulate(spec.shape.numel() for spec in leaves)]
+        spec, starts = leaves[leaf], chunk.pieces["starts"]
+        columns = out[:, starts[leaf] : starts[leaf + 1]].view(len(out), *spec.shape)
+        _write(chunk, spec, columns, rows)
+
+    def close(self, chunk: Chunk) -> list[Tensor]:
+        if chunk.out is not None:
+            return chunk.out
+        parts = zip(super().close(chunk), chunk.layout.leaves, strict=True)
+        flat = [part.reshape(chunk.count, leaf.shape.numel()) for part, leaf in parts]
+        return [torch.cat([part.to(chunk.layout.device) for part in flat], 1)]
+
+    def finish(self, layout: Layout, values: list[Tensor]) -> Any:
+        return Reduction.finish(self, layout, values)
+
+
+def _write(chunk: Chunk, leaf: Leaf, out: Tensor, rows: Rows) -> None:
+    place = chunk.place
+    if isinstance(place, slice) and not out.is_complex() and out.device == leaf.device:
+        return rows.write(out[place].view(rows.count, leaf.height, leaf.width))
+    if isinstance(place, slice):
+        place = torch.arange(place.start, place.stop, device="cpu")
+    for span, part in rows.parts(rows.scratch):
+        out[place[span]] = leaf.restore(part.dense()).to(out)
+
+
+def flat() -> Reduction:
+    """Each row as one vector: `torch.cat([leaf.flatten() for leaf in row])`.
+
+    The result is `(*R, n_params)`, in the order of `params`.
+
+    Example:
+        >>> import torch, functional_grads as fg
+        >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
+        >>> fg.per_sample_grad(f, reduce=fg.reduce.flat())(params, torch.randn(5, 3)).shape
+        torch.Size([5, 4])
+    """
+    return Flat()

@@ -1,0 +1,1 @@
+"""Ways to make rows. Each gives the numbers of the transform's reference, or steps down."""

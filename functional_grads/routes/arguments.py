@@ -1,0 +1,95 @@
+"""A call's arguments: which leaves are differentiated, and which are split into samples."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..rows import Leaf
+
+Axis = int | str | None
+"""Where a leaf has its samples: on an axis, as the `"items"` of a list, or nowhere."""
+
+
+class Arguments:
+    """`(args, kwargs)`, flattened. A list of items is one leaf."""
+
+    def __init__(
+        self,
+        values: list[Any],
+        specs: list[trees.Spec],
+        keywords: list[str],
+        axes: list[Axis],
+        chosen: list[int | None],
+        chosen_spec: trees.Spec,
+        count: int | None,
+    ) -> None:
+        self.values, self.specs, self.keywords, self.axes = values, specs, keywords, axes
+        self.count = count
+        """The number of samples, or None if the call is not split."""
+        self.wrt = [place for place in chosen if place is not None]
+        """The places, among `values`, of the differentiated leaves."""
+        self._chosen, self._chosen_spec = chosen, chosen_spec
+
+    def tree(self, leaves: Sequence[Any]) -> Any:
+        """One value for each differentiated leaf, in the tree of the differentiated arguments."""
+        own = iter(leaves)
+        return self._chosen_spec.unflatten([None if p is None else next(own) for p in self._chosen])
+
+    def leaves(self) -> list[Leaf]:
+        """A row's leaves: a batched one has lost its batch axis."""
+        found = []
+        for place in self.wrt:
+            tensor, axis = self.values[place], self.axes[place]
+            shape = tensor.shape
+            if isinstance(axis, int):
+                shape = shape[:axis] + shape[axis + 1 :]
+            found.append(Leaf(shape, tensor.dtype, tensor.device))
+        return found
+
+    def unflatten(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        start, parts = 0, []
+        for spec in self.specs:
+            parts.append(spec.unflatten(values[start : start + spec.num_leaves]))
+            start += spec.num_leaves
+        positional = len(parts) - len(self.keywords)
+        return parts[:positional], dict(zip(self.keywords, parts[positional:], strict=True))
+
+    def tensors(self) -> list[Tensor]:
+        if "items" in self.axes:
+            return trees.tensors(self.values)
+        return [value for value in self.values if isinstance(value, Tensor)]
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Arguments:
+        twin, own = copy.copy(self), iter(tensors)
+        twin.values = trees.map_tensors(lambda _: next(own), self.values)
+        return twin
+
+    def obstacle(self) -> str | None:
+        """Why the samples cannot go under `vmap`, if they cannot."""
+        for value, axis in zip(self.values, self.axes, strict=True):
+            if axis == "items":
+                return 'an argument is a list of "items"'
+            if axis is not None and not isinstance(value, Tensor):
+                return "an argument is a NumPy array"
+            if axis is not None and (value.layout != torch.strided or value.is_nested):
+                return "a batched argument is sparse or nested"
+        return None
+
+    def take(self, place: int, samples: Sequence[int]) -> Any:
+        """A batched leaf's entries for these samples, in its own form."""
+        value, axis = self.values[place], self.axes[place]
+        if not isinstance(axis, int):
+            return type(value)(value[sample] for sample in samples)
+        if not isinstance(value, Tensor):
+            return value.take(list(samples), axis)
+        if not self.count:  # a blank sample, to show the shapes of an empty result
+            return value.new_zeros(*value.shape[:axis], 1, *value.shape[axis + 1 :])
+        if value.layout == torch.strided and samples[-1] - samples[0] + 1 == len(samples):
+            return value.narrow(axis, samples[0], len(samples))
+        return value.index_select(axis, torch.tensor(samples, device=value.device))

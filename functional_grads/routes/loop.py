@@ -1,0 +1,57 @@
+"""The loop: one plain backward pass for each row. It is the reference, and the last resort."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..execution.job import Route, Sink
+from ..rows import assemble
+from .passes import Pass
+from .problem import Problem
+
+
+class Loop(Route):
+    name = "loop"
+    warning = "runs one row at a time, which is slow"
+
+    def __init__(self, problem: Problem, traced: bool = False, reason: str | None = None) -> None:
+        self.problem, self.traced, self.reason = problem, traced, reason
+        self._last: Pass | None = None
+
+    def notes(self) -> list[str]:
+        return ["one backward pass for each row" + (f": {self.reason}" if self.reason else "")]
+
+    def prepare(self) -> None:
+        if not self.problem.split:
+            self._forward(0)
+
+    def _forward(self, sample: int) -> Pass:
+        if self._last is None or self._last.samples[0] != sample:
+            self._last = None
+            self._last = Pass(self.problem, [sample], traced=self.traced)
+        return self._last
+
+    def fill(self, rows: slice, sink: Sink) -> None:
+        specs, count = self.problem.leaves, rows.stop - rows.start
+        columns: list[list[Tensor | None]] = [[] for _ in specs]
+        for segment in self.problem.segments(rows):
+            for sample in segment.samples:
+                for pixel in segment.pixels:
+                    seed = torch.zeros_like(self._forward(sample).outputs[segment.output])
+                    seed[pixel].fill_(1)
+                    grads = self._forward(sample).gradients(segment.output, seed)
+                    for column, grad in zip(columns, grads, strict=True):
+                        column.append(
+                            grad.to_dense() if grad is not None and grad.is_sparse else grad
+                        )
+        fold = sink.open(rows)
+        for leaf, spec in enumerate(specs):
+            column, columns[leaf] = columns[leaf], []
+            like = next((grad for grad in column if grad is not None), None)
+            if like is None:
+                fold.add(leaf, assemble([], spec.zeros(count)))
+            else:
+                filled = [torch.zeros_like(like) if grad is None else grad for grad in column]
+                fold.add(leaf, spec.rows(torch.stack(filled)))
+        fold.close()

@@ -1,0 +1,189 @@
+"""Rows, and what every form of them can do by making a few dense rows at a time."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .. import private
+
+if TYPE_CHECKING:
+    from .sketch import Sketch
+
+workspace: ContextVar[int] = ContextVar("workspace", default=2**23)
+"""The bytes that one temporary tensor may take. On a CPU, a size that stays in cache is fastest."""
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In float32 or better."""
+    return tensor if tensor.element_size() >= 4 else tensor.float()
+
+
+def spans(count: int, elements_each: int) -> Iterator[slice]:
+    """Slices of `range(count)` whose temporaries fit in the workspace."""
+    most = max(1, workspace.get() // max(1, 4 * elements_each))
+    step = -(-count // -(-count // most)) if count else 1
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+class Rows(ABC):
+    """`count` gradients of a leaf, each seen as a real `(height, width)` matrix.
+
+    Results are in float32 or better. Only `Dense` is differentiable.
+    """
+
+    count: int
+    height: int
+    width: int
+
+    @abstractmethod
+    def __getitem__(self, rows: slice | Tensor) -> Rows: ...
+
+    @abstractmethod
+    def dense(self) -> Tensor:
+        """`(count, height, width)`. It may share memory with the rows: do not write to it."""
+
+    @abstractmethod
+    def tensors(self) -> list[Tensor]:
+        """What holding on to these rows keeps alive."""
+
+    @property
+    def size(self) -> int:
+        return self.height * self.width
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors())
+
+    @property
+    def scratch(self) -> int:
+        """The elements that making one dense row takes."""
+        return self.size
+
+    def parts(self, elements_each: int) -> Iterator[tuple[slice, Rows]]:
+        for span in spans(self.count, elements_each):
+            yield span, self if span == slice(0, self.count) else self[span]
+
+    def per_row(self, measure: Callable[[Rows], Tensor], elements_each: int) -> Tensor:
+        return joined([measure(part) for _, part in self.parts(elements_each)])
+
+    def densified(self) -> Dense:
+        out = self.tensors()[-1]
+        out = out.new_empty((self.count, self.height, self.width), dtype=widened(out[:0]).dtype)
+        self.write(out)
+        return Dense(out)
+
+    def compact(self) -> Rows:
+        """The form to hold, if the rows are to be used again."""
+        return self.densified() if 4 * self.count * self.size <= self.nbytes else self
+
+    def write(self, out: Tensor) -> None:
+        """Fill `out`, which is `(count, height, width)`."""
+        for span, part in self.parts(self.scratch):
+            out[span] = part.dense()
+
+    def band(self, span: slice) -> Tensor:
+        """`dense()[:, span]`."""
+        return self.per_row(lambda part: part.dense()[:, span].clone(), self.scratch)
+
+    def squares(self) -> Tensor:
+        """`(count,)`: each row's squared norm."""
+        return self.per_row(lambda part: Dense(part.dense()).squares(), self.scratch)
+
+    def dot(self, matrix: Tensor) -> Tensor:
+        """`(count,)`: each row's inner product with a `(height, width)` matrix."""
+        return self.per_row(lambda part: Dense(part.dense()).dot(matrix), self.scratch)
+
+    def sketch(self, sketch: Sketch) -> Tensor:
+        """`(count, sketch.dim)`."""
+        return self.per_row(lambda part: sketch.of_dense(part.dense()), self.scratch + self.size)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        """`(height, width)`: the sum of the rows, each times its weight."""
+        parts = self.parts(self.scratch)
+        return total(Dense(part.dense()).weighted(weights[span]) for span, part in parts)
+
+    def spread(self, mean: Tensor) -> Tensor:
+        """`(height, width)`: `Σ (row - mean)²`, element by element."""
+        parts = self.parts(self.scratch + self.size)
+        return total(_sum_of_squares(part.dense() - mean) for _, part in parts)
+
+    def inner(self, other: Rows) -> Tensor:
+        """`(count, other.count)`: every pair's inner product."""
+        from .pairs import inner
+
+        return inner(self, other)
+
+    def explicit(self) -> Rows:
+        """A form whose `band` is cheap."""
+        return self
+
+
+def total(terms: Iterator[Tensor]) -> Tensor:
+    """The sum of new tensors, in place where no graph needs them."""
+    result = next(terms)
+    for term in terms:
+        result = result + term if is_traced(term) else result.add_(term)
+    return result
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether autograd or a `torch.func` transform is following a tensor."""
+    return tensor.requires_grad or private.transform_level() is not None
+
+
+def _sum_of_squares(rows: Tensor) -> Tensor:
+    squares = rows.square() if is_traced(rows) else rows.square_()
+    return squares[0] if len(rows) == 1 else squares.sum(0)
+
+
+class Dense(Rows):
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self.count, self.height, self.width = values.shape
+
+    def __getitem__(self, rows: slice | Tensor) -> Rows:
+        return Dense(self.values[rows])
+
+    def dense(self) -> Tensor:
+        return widened(self.values)
+
+    def tensors(self) -> list[Tensor]:
+        return [self.values]
+
+    def compact(self) -> Rows:
+        return self
+
+    def write(self, out: Tensor) -> None:
+        out.copy_(self.values)
+
+    def band(self, span: slice) -> Tensor:
+        return widened(self.values[:, span])
+
+    def squares(self) -> Tensor:
+        values = self.dense()
+        if self.size <= 2**12 or is_traced(values):
+            return values.square().sum((1, 2))
+        # In two stages: the kernel adds one element after another, which loses digits.
+        if values.is_contiguous() and self.size % 256 == 0:
+            values = values.view(self.count, -1, 256)
+        elif not 32 <= self.width <= 2**13:
+            return self.per_row(lambda part: part.dense().square().sum((1, 2)), self.size)
+        return torch.linalg.vector_norm(values, dim=2).square_().sum(1)
+
+    def dot(self, matrix: Tensor) -> Tensor:
+        values = self.dense().flatten(1)
+        return values @ matrix.flatten().to(values.dtype)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        values = self.dense().flatten(1)
+        return (weights.to(values) @ values).view(self.height, self.width)

@@ -1,0 +1,141 @@
+"""The gradients of a convolution's weight, held as its input and its output's gradient."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from .base import Rows, widened
+from .outer import Outer
+from .sketch import Sketch
+
+_CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
+_WEIGHT_GRADIENT = (
+    torch.nn.grad.conv1d_weight,
+    torch.nn.grad.conv2d_weight,
+    torch.nn.grad.conv3d_weight,
+)
+
+
+class Geometry(NamedTuple):
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+class Convolved(Rows):
+    """From `grad`, `(count, batch, out, *space)`, and `input`, `(count or 1, batch, in, *space)`.
+
+    Unfolded, the input makes these `Outer` rows with a token for each output position.
+    """
+
+    def __init__(
+        self,
+        grad: Tensor,
+        input: Tensor,
+        geometry: Geometry,
+        shared: dict[str, Tensor] | None = None,
+    ) -> None:
+        self.grad, self.input, self.geometry = grad, input, geometry
+        self.count, self.height = len(grad), grad.shape[2]
+        self.width = input.shape[2] // geometry.groups * math.prod(geometry.kernel)
+        self.tokens = grad.shape[1] * math.prod(grad.shape[3:])
+        self.shares = len(input) < self.count
+        self.shared = shared if self.shares and shared is not None else {}
+
+    def __getitem__(self, rows: slice | Tensor) -> Convolved:
+        input = self.input if self.shares else self.input[rows]
+        return Convolved(self.grad[rows], input, self.geometry, self.shared)
+
+    def tensors(self) -> list[Tensor]:
+        return [self.input, self.grad]
+
+    @property
+    def unfolded_size(self) -> int:
+        return 0 if self.shares else self.tokens * self.width * self.geometry.groups
+
+    @property
+    def scratch(self) -> int:
+        if self.geometry.groups > 1:
+            return self.size + 2 * (self.input[0].numel() + self.grad[0].numel())
+        return self.size + self.unfolded_size
+
+    def unfolded(self) -> Outer:
+        """For one group only."""
+        kernel, stride, padding, dilation, _ = self.geometry
+        patches = self.input
+        if any(padding):
+            patches = F.pad(patches, [side for p in reversed(padding) for side in (p, p)])
+        for axis, (k, s, d) in enumerate(zip(kernel, stride, dilation, strict=True)):
+            patches = patches.unfold(3 + axis, d * (k - 1) + 1, s)[..., ::d]
+        space, taps = " ".join("xyz"[: len(kernel)]), " ".join("ijk"[: len(kernel)])
+        right = rearrange(patches, f"n b c {space} {taps} -> n (c {taps}) (b {space})")
+        left = rearrange(self.grad, f"n b o {space} -> n o (b {space})")
+        return Outer(left.mT, right.mT, self.shared)
+
+    def _few_tokens(self) -> bool:
+        """Whether the unfolded factors are smaller than the dense rows."""
+        sides = self.height + (0 if self.shares else self.width)
+        return self.geometry.groups == 1 and self.tokens * sides < self.size
+
+    def dense(self) -> Tensor:
+        if self.geometry.groups == 1:
+            return self.unfolded().dense()
+        # Each row's channels become groups of their own.
+        input = self.input.expand(self.count, *self.input.shape[1:])
+        grad, input = (rearrange(t, "n b c ... -> b (n c) ...") for t in (self.grad, input))
+        rows = self._weight_gradient(grad, input, self.count * self.geometry.groups)
+        return rows.reshape(self.count, self.height, self.width)
+
+    def _weight_gradient(self, grad: Tensor, input: Tensor, groups: int) -> Tensor:
+        kernel, stride, padding, dilation, _ = self.geometry
+        grad = widened(grad)
+        shape = (grad.shape[1], input.shape[1] // groups, *kernel)
+        gradient = _WEIGHT_GRADIENT[len(kernel) - 1]
+        return gradient(input.to(grad.dtype), shape, grad, stride, padding, dilation, groups)
+
+    def write(self, out: Tensor) -> None:
+        if self.geometry.groups > 1:
+            return super().write(out)
+        for span, part in self.parts(self.unfolded_size + 1):
+            part.unfolded().write(out[span])  # type: ignore[attr-defined]
+
+    def explicit(self) -> Rows:
+        return self.unfolded() if self._few_tokens() else self.densified()
+
+    def squares(self) -> Tensor:
+        if not self._few_tokens():
+            return super().squares()
+        return self.per_row(lambda part: part.unfolded().squares(), self.unfolded_size + 1)  # type: ignore[attr-defined]
+
+    def sketch(self, sketch: Sketch) -> Tensor:
+        if self.geometry.groups > 1 or not sketch.prefers_factors(self.tokens, self.shares):
+            return super().sketch(sketch)
+        return self.per_row(lambda part: part.unfolded().sketch(sketch), self.unfolded_size + 1)  # type: ignore[attr-defined]
+
+    def dot(self, matrix: Tensor) -> Tensor:
+        kernel, stride, padding, dilation, groups = self.geometry
+        input = widened(self.input)
+        weight = matrix.to(input.dtype).reshape(self.height, -1, *kernel)
+        convolve = _CONVOLVE[len(kernel) - 1]
+        moved = convolve(input.flatten(0, 1), weight, None, stride, padding, dilation, groups)
+        return (self.grad * moved.unflatten(0, input.shape[:2])).flatten(1).sum(1)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        grad, input = widened(self.grad), widened(self.input)
+        weights = weights.to(grad).view(-1, *[1] * (grad.dim() - 1))
+        if self.shares:
+            grad = (grad * weights).sum(0, keepdim=True)
+        elif grad.numel() <= input.numel():
+            grad = grad * weights
+        else:
+            input = input * weights
+        total = self._weight_gradient(grad.flatten(0, 1), input.flatten(0, 1), self.geometry.groups)
+        return total.reshape(self.height, self.width)

@@ -1,0 +1,96 @@
+"""TensorSketch: one random linear map that applies to dense rows and to factors alike.
+
+Element `(i, j)` of a leaf's matrix goes to bucket `(h(i) + k(j)) mod dim` with the sign
+`s(i)·t(j)`. The sketch of an outer product is then the circular convolution of its factors'.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import private
+
+
+class Hash(NamedTuple):
+    buckets: Tensor
+    signs: Tensor
+
+    @staticmethod
+    def draw(length: int, dim: int, generator: torch.Generator) -> Hash:
+        """Buckets are dealt out evenly, so that as few entries collide as can be."""
+        order = torch.randperm(max(length, dim), generator=generator, device="cpu")[:length]
+        signs = torch.randint(2, (length,), generator=generator, device="cpu") * 2 - 1
+        shift = torch.randint(dim, (), generator=generator, device="cpu")
+        return Hash((order + shift) % dim, signs.float())
+
+    def apply(self, vectors: Tensor, dim: int) -> Tensor:
+        """`(..., length) -> (..., dim)`."""
+        out = vectors.new_zeros(*vectors.shape[:-1], dim)
+        return out.scatter_add_(-1, self.buckets.expand(vectors.shape), vectors * self.signs)
+
+
+@dataclass(frozen=True)
+class Sketch:
+    dim: int
+    down: Hash
+    across: Hash
+
+    @staticmethod
+    def draw(height: int, width: int, dim: int, seed: int, device: torch.device) -> Sketch:
+        """Drawn on the CPU, so it is the same on every device."""
+        with private.outside_transforms():
+            generator = torch.Generator("cpu").manual_seed(seed)
+            down, across = (Hash.draw(length, dim, generator) for length in (height, width))
+            return Sketch(dim, *(Hash(*(t.to(device) for t in h)) for h in (down, across)))
+
+    def band(self, span: slice) -> Sketch:
+        return Sketch(self.dim, Hash(self.down.buckets[span], self.down.signs[span]), self.across)
+
+    def prefers_factors(self, tokens: int, shares_right: bool = False) -> bool:
+        """Whether transforming each token costs less than making and scattering a dense row."""
+        size = len(self.down.buckets) * len(self.across.buckets)
+        per_token = (1 if shares_right else 2) * 8 * self.dim * math.log2(self.dim + 1)
+        return tokens * per_token < size * (tokens + 40)
+
+    def of_factors(self, left: Tensor, right: Tensor) -> Tensor:
+        """`Σ_t left_t right_tᵀ`, from `(n, T, height)` and `(n or 1, T, width)`."""
+        spectra = torch.fft.rfft(self.down.apply(left, self.dim))
+        spectra *= torch.fft.rfft(self.across.apply(right, self.dim))
+        return torch.fft.irfft(spectra.sum(1), self.dim)
+
+    def of_dense(self, rows: Tensor) -> Tensor:
+        """From `(n, height, width)`."""
+        from .base import spans, total
+
+        def of_band(span: slice) -> Tensor:
+            buckets = self.down.buckets[span, None] + self.across.buckets
+            values = rows[:, span] * (self.down.signs[span, None] * self.across.signs)
+            return self._scatter(buckets.view(1, -1), values.flatten(1))
+
+        if not rows.shape[1:].numel():
+            return rows.new_zeros(len(rows), self.dim)
+        return total(map(of_band, spans(rows.shape[1], (len(rows) + 3) * rows.shape[2])))
+
+    def of_entries(self, index: Tensor, values: Tensor) -> Tensor:
+        """`Σ_t onehot(index_t) values_tᵀ`, from `(n, T)` and `(n, T, width)`."""
+        buckets = self.down.buckets[index].unsqueeze(-1) + self.across.buckets
+        signed = values * self.down.signs[index].unsqueeze(-1) * self.across.signs
+        return self._scatter(buckets.flatten(1), signed.flatten(1))
+
+    def columns(self, span: slice, dtype: torch.dtype) -> Tensor:
+        """`(len(span), height, width)`: the matrices whose inner products with a row give
+        `span` of its sketch."""
+        buckets = (self.down.buckets[:, None] + self.across.buckets) % self.dim
+        wanted = torch.arange(span.start, span.stop, device=buckets.device).view(-1, 1, 1)
+        return (buckets == wanted) * (self.down.signs[:, None] * self.across.signs).to(dtype)
+
+    def _scatter(self, buckets: Tensor, values: Tensor) -> Tensor:
+        # Buckets run to 2·dim and are wrapped afterwards, which saves a division for each element.
+        out = values.new_zeros(len(values), 2 * self.dim)
+        out = out.scatter_add(1, buckets.expand(values.shape), values)
+        return out[:, : self.dim] + out[:, self.dim :]

@@ -1,0 +1,22 @@
+"""Running the user's function so that it changes nothing, and so that we see its operations."""
+
+from .ambient import Ambient, Neutral
+from .box import Habits, Sandbox, substituted, substitutes_of
+from .draws import Draws
+from .graph import Survey
+from .intercept import LOCK, current
+from .lanes import Lanes
+
+__all__ = [
+    "LOCK",
+    "Ambient",
+    "Draws",
+    "Habits",
+    "Lanes",
+    "Neutral",
+    "Sandbox",
+    "Survey",
+    "current",
+    "substituted",
+    "substitutes_of",
+]

@@ -1,0 +1,54 @@
+"""The caller's switches: the function runs under them, and our own arithmetic does not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
+
+
+class Ambient:
+    """Autocast, grad mode and the modules' train/eval modes, as they were when a call began."""
+
+    def __init__(self) -> None:
+        self.grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        self.autocast = {
+            kind: torch.get_autocast_dtype(kind)
+            for kind in _DEVICE_TYPES
+            if torch.is_autocast_enabled(kind)
+        }
+        # Filled as modules are met. A pass that comes later, for a stream or for the backward
+        # pass of a result, then runs the same function whatever has been switched since.
+        self.training: dict[int, tuple[nn.Module, bool]] = {}
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """The caller's autocast. Its cache would keep each chunk's weights alive."""
+        with ExitStack() as stack:
+            for kind, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            yield
+
+
+class Neutral:
+    """Autocast and inference mode off, and grad mode on unless `grad` is False."""
+
+    def __init__(self, grad: bool = True) -> None:
+        self.grad = grad
+
+    def __enter__(self) -> None:
+        self.stack = ExitStack()
+        if torch.is_inference_mode_enabled():
+            self.stack.enter_context(torch.inference_mode(False))
+        if torch.is_grad_enabled() != self.grad:
+            self.stack.enter_context(torch.set_grad_enabled(self.grad))
+        for kind in _DEVICE_TYPES:
+            if torch.is_autocast_enabled(kind):
+                self.stack.enter_context(torch.autocast(kind, enabled=False))
+
+    def __exit__(self, *_: object) -> None:
+        self.stack.close()

@@ -1,0 +1,152 @@
+"""Random draws that repeat in every pass of one call."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import private
+from ..signals import final
+
+
+class _State(NamedTuple):
+    torch: list[Tensor]
+    python: Any
+    numpy: Any
+
+
+class Draws:
+    """The random state of one call.
+
+    Every pass starts from the state that the call began with, and leaves the caller's alone
+    until `commit`. Under `randomness="different"` each sample has a stream of its own, so its
+    masks do not depend on the chunk or the route that it falls in.
+    """
+
+    def __init__(self, devices: Iterable[torch.device] = (), randomness: str = "same") -> None:
+        self.randomness = randomness
+        self.offset = 0
+        """Samples that came before this call's, in earlier batches of the same job."""
+        self.generators = {torch.device("cpu"): torch.default_generator}
+        if torch.cuda.is_initialized():
+            for device in (torch.device("cuda", torch.cuda.current_device()), *devices):
+                if device.type == "cuda":
+                    self.generators[device] = torch.cuda.default_generators[device.index]
+        self._start = self._pass_start = self._capture()
+        self._after: _State | None = None
+        self._committed = False
+        self._seed: tuple[int, _State] | None = None
+
+    @property
+    def used(self) -> bool:
+        return self._after is not None
+
+    @contextmanager
+    def replay(self, sample: int | None = None) -> Iterator[None]:
+        """One pass over the function, or over one sample of it."""
+        caller = self._capture()
+        separate = sample is not None and self.randomness == "different"
+        try:
+            if sample is not None and separate:
+                self._seed_all(self._base()[0] + self.offset + sample)
+                start = self._capture()
+            else:
+                start = self._start
+                self._restore(start, caller)
+            self._pass_start = start
+            yield
+        finally:
+            end = self._capture()
+            self._restore(caller, end)
+        if any(_differences(start, end)):
+            self._after = self._base()[1] if separate else end
+            if self.randomness == "error":
+                raise final(
+                    RuntimeError(
+                        "`fn` draws random numbers (dropout in training mode, perhaps), and "
+                        'randomness="error" forbids that. Call model.eval(), or pass '
+                        'randomness="different" or "same".'
+                    )
+                )
+
+    def shared_draw_made(self) -> bool:
+        """Inside `replay()`: whether anything has drawn from the global generators."""
+        return any(_differences(self._start, self._capture()))
+
+    def rewind(self) -> None:
+        """Inside `replay()`: go back to the start of the pass."""
+        self._restore(self._pass_start, self._capture())
+
+    def peek(self, sample: int, device: torch.device) -> torch.Generator:
+        """A new generator in the state that `replay(sample)` starts from."""
+        return torch.Generator(device).manual_seed(self._base()[0] + self.offset + sample)
+
+    def stream(self, sample: int, device: torch.device) -> torch.Generator:
+        """The same, to draw from."""
+        self._after = self._base()[1]
+        return self.peek(sample, device)
+
+    def commit(self) -> None:
+        """Move the caller's generators on, if the function drew from them."""
+        if self._after is not None and not self._committed:
+            moved = list(_differences(self._start, self._after))
+            self._write(self._after, moved)
+        self._committed = self.used
+
+    def _base(self) -> tuple[int, _State]:
+        """The first sample's seed, and the state after drawing it."""
+        if self._seed is None:
+            with private.outside_transforms(), private.without_function_modes():
+                source = torch.Generator("cpu").set_state(self._start.torch[0])
+                seed = int(torch.randint(2**62, (), generator=source, device="cpu"))
+                after = [source.get_state(), *self._start.torch[1:]]
+            self._seed = seed, self._start._replace(torch=after)
+        return self._seed
+
+    def _seed_all(self, seed: int) -> None:
+        for generator in self.generators.values():
+            generator.manual_seed(seed)
+        random.seed(seed)
+        if self._start.numpy is not None:
+            sys.modules["numpy.random"].seed(seed % 2**32)
+
+    def _capture(self) -> _State:
+        numpy = sys.modules.get("numpy.random")
+        with private.outside_transforms():
+            states = [generator.get_state() for generator in self.generators.values()]
+        return _State(states, random.getstate(), numpy and numpy.get_state(legacy=False))
+
+    def _restore(self, state: _State, now: _State) -> None:
+        self._write(state, list(_differences(state, now)))
+
+    def _write(self, state: _State, which: list[bool]) -> None:
+        *in_torch, in_python, in_numpy = which
+        for generator, value, write in zip(
+            self.generators.values(), state.torch, in_torch, strict=True
+        ):
+            if write:
+                generator.set_state(value)
+        if in_python:
+            random.setstate(state.python)
+        if in_numpy:
+            sys.modules["numpy.random"].set_state(state.numpy)
+
+
+def _differences(a: _State, b: _State) -> Iterator[bool]:
+    """For each of torch's generators, then Python's and NumPy's, whether the states differ."""
+    with private.outside_transforms(), private.without_function_modes():
+        differ = [not torch.equal(x, y) for x, y in zip(a.torch, b.torch, strict=True)]
+    yield from differ
+    yield a.python != b.python
+    yield a.numpy is not None and b.numpy is not None and _bytes(a.numpy) != _bytes(b.numpy)
+
+
+def _bytes(state: dict[str, Any]) -> list[Any]:
+    values = state["state"].values()
+    return [state.get("has_gauss"), *(v.tobytes() if hasattr(v, "tobytes") else v for v in values)]

@@ -1,0 +1,89 @@
+"""Calls that no mode sees: modules, custom `autograd.Function`s, checkpoints, backward hooks.
+
+The patches are process-wide, so they go in under one re-entrant lock, come out when the outermost
+sandbox closes, and pass other threads' calls straight through.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from .. import private
+from ..ops import custom
+
+if TYPE_CHECKING:
+    from .box import Sandbox
+
+LOCK = threading.RLock()
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.boxes: list[Sandbox] = []
+
+
+OPEN = _Open()
+_originals: dict[tuple[Any, str], Any] = {}
+_FUNCTION_APPLY = (torch.autograd.Function, "apply")
+
+
+def current() -> Sandbox | None:
+    """The sandbox whose function this thread is running."""
+    for box in reversed(OPEN.boxes):
+        if box.running:
+            return box
+    return None
+
+
+def install() -> None:
+    for (owner, name), patch in _PATCHES.items():
+        _originals[owner, name] = vars(owner)[name]
+        setattr(owner, name, patch)
+
+
+def remove() -> None:
+    for (owner, name), original in _originals.items():
+        setattr(owner, name, original)
+
+
+def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    call, box = _originals[private.MODULE_CALL], current()
+    if box is None:
+        return call(module, *args, **kwargs)
+    box.meet(module)
+    return call(module, *args, **kwargs)
+
+
+def _apply_function(function: type[torch.autograd.Function], /, *args: Any, **kwargs: Any) -> Any:
+    apply, box = _originals[_FUNCTION_APPLY].__get__(None, function), current()
+    if box is None or getattr(function, "bypasses_sandbox", False):
+        return apply(*args, **kwargs)
+    if function is CheckpointFunction:
+        # Its second run would come after the module has its own parameters back.
+        block, _, *inputs = args
+        return block(*inputs)
+    return custom.apply_function(box, function, apply, args, kwargs)
+
+
+def _checkpoint_steps(*args: Any, **kwargs: Any) -> Iterator[None]:
+    if current() is None:
+        return _originals[private.CHECKPOINT_STEPS](*args, **kwargs)
+    return (None for _ in range(1))
+
+
+def _backward_hook(*args: Any) -> Any:
+    make, box = _originals[private.BACKWARD_HOOK], current()
+    return make(*args) if box is None else custom.module_hooks(box, lambda: make(*args))
+
+
+_PATCHES = {
+    private.MODULE_CALL: _call_module,
+    _FUNCTION_APPLY: classmethod(_apply_function),  # type: ignore[arg-type]
+    private.CHECKPOINT_STEPS: _checkpoint_steps,
+    private.BACKWARD_HOOK: _backward_hook,
+}

@@ -1,0 +1,121 @@
+"""The one `TorchFunctionMode` that the user's function runs under."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import private, trees
+from ..ops import RULES, name_of, writes
+from ..signals import Again, Unsupported, is_final, is_out_of_memory
+
+if TYPE_CHECKING:
+    from .box import Sandbox
+
+
+class Mode(TorchFunctionMode):
+    """For each operation: swap in stand-ins, guard the user's tensors, and try our rules."""
+
+    def __init__(self, box: Sandbox) -> None:
+        super().__init__()
+        self.box = box
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        box = self.box
+        if func in _METADATA and id(args[0]) not in box.aliases:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        args = box.resolve(args)
+        if kwargs:
+            kwargs = dict(zip(kwargs, box.resolve(tuple(kwargs.values())), strict=True))
+        else:
+            kwargs = {}
+        try:
+            return run(box, func, args, kwargs)
+        except Exception as error:
+            box.failed_at = error.__dict__.setdefault("operation", name_of(func))
+            raise
+
+
+def run(box: Sandbox, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """One operation, by the first rule that takes it or else as it stands."""
+    targets = writes(func, args, kwargs)
+    for target in targets:
+        box.before_write(target)
+    for rule in RULES.get(func, ()):
+        result = rule(box, func, *args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    lanes = box.own_lanes()
+    if lanes is None:
+        return func(*args, **kwargs)
+    try:
+        result = func(*args, **kwargs)
+    except RuntimeError as error:
+        if is_out_of_memory(error) or is_final(error):
+            raise
+    else:
+        if box.habits.spread and not targets:
+            return _spread_if_new(box, result, (args, kwargs))
+        return result
+    return _loop_over_samples(box, func, args, kwargs, targets)
+
+
+def _loop_over_samples(
+    box: Sandbox, func: Callable[..., Any], args: Any, kwargs: Any, targets: list[Tensor]
+) -> Any:
+    """What `vmap` refuses: `.item()`, branches, shapes that depend on values, random draws."""
+    lanes, name = box.lanes, name_of(func)
+    assert lanes is not None
+    box.looped.add(name)
+
+    def plain(_: int, own: Any) -> Any:
+        result = func(*own[0], **own[1])
+        inputs = set(map(private.storage_id, trees.tensors(own)))
+        viewed.extend(t for t in trees.tensors(result) if private.storage_id(t) in inputs)
+        return result
+
+    def on_a_copy(_: int, own: Any) -> Tensor:
+        (target, *rest), options = own
+        target = target.clone()
+        func(target, *rest, **options)
+        return target
+
+    if not targets:
+        viewed: list[Tensor] = []
+        result = lanes.each(name, plain, (args, kwargs))
+        if viewed:  # the joined result is a copy, so a write to either would miss the other
+            box.freeze([*viewed, *trees.tensors(result)], name)
+        return result
+    if not args or len(targets) > 1 or targets[0] is not args[0]:
+        raise Unsupported(f"`{name}` writes its result through `out=`")
+    target = targets[0]
+    if not lanes.holds(target):
+        if target.dtype in box.habits.spread:
+            raise Unsupported(f"`{name}` writes each sample's values into one shared tensor")
+        box.habits.spread.add(target.dtype)
+        raise Again
+    target.copy_(lanes.each(name, on_a_copy, (args, kwargs)))
+    return None if name == "__setitem__" else target
+
+
+def _spread_if_new(box: Sandbox, result: Any, arguments: Any) -> Any:
+    """Give each sample its own copy of a new tensor, since the function may write into it."""
+    lanes = box.lanes
+    assert lanes is not None
+    if type(result) is not Tensor or result.dtype not in box.habits.spread or lanes.holds(result):
+        return result
+    storage = private.storage_id(result)
+    if not storage or storage in map(private.storage_id, trees.tensors(arguments)):
+        return result
+    return lanes.spread(result)
+
+
+_METADATA = frozenset(
+    [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")]
+    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
+)

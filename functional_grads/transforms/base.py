@@ -1,0 +1,79 @@
+"""What every transform is: a small callable object that binds its arguments into a `Call`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .. import private
+from ..execution import Settings, memo_for
+from .reports import Check, Plan
+
+
+class Call(ABC):
+    """A transform and its arguments."""
+
+    @abstractmethod
+    def run(self) -> Any: ...
+
+    @abstractmethod
+    def plan(self) -> Plan: ...
+
+    @abstractmethod
+    def check(self) -> Check: ...
+
+    @abstractmethod
+    def stream(self) -> Iterator[tuple[slice, Any]]: ...
+
+
+class Transform(ABC):
+    """`options` are those of its arguments that are not at their defaults, for the `repr`."""
+
+    def __init__(self, fn: Callable[..., Any], settings: Settings, **options: Any) -> None:
+        if not callable(fn):
+            raise TypeError(
+                f"{settings.owner}: `fn` is a {type(fn).__name__}, which cannot be called. Pass the "
+                f"function, and then its arguments: {settings.owner}(fn)(params, x)."
+            )
+        self.fn, self.settings, self.memo = fn, settings, memo_for(fn)
+        self.__name__ = settings.owner
+        self._options = {
+            **options,
+            "chunk_size": None if settings.automatic else settings.chunk_size or "None",
+            "memory": settings.memory,
+        }
+
+    @abstractmethod
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call: ...
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return uncompiled(self._run)(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        return self.bind(args, kwargs).run()
+
+    def __repr__(self) -> str:
+        fn = self.fn
+        name = type(fn).__name__ if isinstance(fn, torch.nn.Module) else getattr(fn, "__name__", fn)
+        shown = [
+            f"{key}={_brief(value)}"
+            for key, value in self._options.items()
+            if value is not None and value is not False
+        ]
+        return f"{self.settings.owner}({', '.join([str(name), *shown])})"
+
+
+def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Routes choose their work from what they see as they run, so they cannot be traced."""
+    compiling = torch.compiler.is_compiling() or private.compiler_is_watching()
+    return torch.compiler.disable(fn) if compiling else fn
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"<tensor {tuple(value.shape)}>"
+    text = "None" if isinstance(value, str) and value == "None" else repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."

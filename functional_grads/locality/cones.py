@@ -1,0 +1,225 @@
+"""Running a trace on windows: forward for the values that a gradient needs, then backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import private
+from ..ops.footprints import Cut, Step
+from ..ops.footprints import windows as w
+from ..ops.footprints.windows import Block, Window
+from .graph import Node, last_uses, working_bytes
+
+Windows = dict[Node, Window]
+Blocks = dict[Node, Block]
+
+
+def reach(nodes: Sequence[Node], root: Node, window: Window) -> Windows:
+    """For each node, the window outside which no gradient gets to `window` of `root`."""
+    found = {root: window}
+    for node in nodes:
+        if (reached := reach_of(node, found)) is not None:
+            found[node] = reached
+    return found
+
+
+def reach_of(node: Node, found: Windows) -> Window | None:
+    total = None
+    for place, operand in enumerate(node.inputs if node.live else ()):
+        if operand in found:
+            window = _step(node).reach(place, found[operand])
+            total = w.union(total, window, node.shape) if w.volume(window) else total
+    return total
+
+
+def full_work(nodes: Sequence[Node]) -> float:
+    """The cost of one pass over `nodes` at full size, in pointwise operations."""
+    return sum(_step(node).work * node.shape.numel() for node in nodes)
+
+
+class Values:
+    """The forward pass that gives each node's values on a `wanted` window, and no more."""
+
+    def __init__(self, nodes: Sequence[Node], wanted: Windows, known: Container[Node] = ()) -> None:
+        """`known` are nodes that have no value yet, but will have before it runs."""
+        self.wanted, self.windows = wanted, dict(wanted)
+        self.cuts: dict[Node, Cut] = {}
+        for node in reversed(nodes):
+            if node in self.windows and node.value is None and node not in known:
+                cut = self.cuts[node] = _cut(node, self.windows[node])
+                for operand, need in zip(node.inputs, cut.needs, strict=True):
+                    _demand(self.windows, operand, need)
+        self.order = list(reversed(self.cuts))
+
+    def work(self) -> float:
+        return sum(_step(node).work * _elements(cut.cover) for node, cut in self.cuts.items())
+
+    def kept_bytes(self) -> int:
+        return sum(_bytes(node, self.wanted[node]) for node in self.wanted if node in self.cuts)
+
+    def peak_bytes(self) -> int:
+        passing = working_bytes(self.order, lambda node: _bytes(node, self.cuts[node].cover))
+        return max(passing + self.kept_bytes() // 2, self.kept_bytes())
+
+    def run(self) -> Blocks:
+        blocks = {node: w.dense(node.value) for node in self.windows if node.value is not None}
+        kept = {node: blocks[node] for node in self.wanted if node in blocks}
+        sources, last = [block.data for block in blocks.values()], last_uses(self.order)
+        for node in self.order:
+            step, cut = _step(node), self.cuts[node]
+            operands = [blocks.get(operand) or _nothing(operand) for operand in node.inputs]
+            for operand in node.inputs:
+                if last[operand] is node:
+                    blocks.pop(operand, None)
+            if _is_whole(node, cut.window) and all(map(_holds_all, node.inputs, operands)):
+                values = {n: block.data[0] for n, block in zip(node.inputs, operands, strict=True)}
+                others = [block.data for block in (*blocks.values(), *kept.values())]
+                block = w.dense(node.run(values, sources + others))
+                del values, others
+            else:
+                data = step.forward(step.crops(operands, cut), cut)
+                block = Block(w.move(Block(data, cut.cover), cut.window), cut.window)
+            blocks[node] = block
+            if node in self.wanted:
+                kept[node] = _kept(block, self.wanted[node])
+        return kept
+
+
+class Visit(NamedTuple):
+    """One step of a backward pass."""
+
+    node: Node
+    cut: Cut
+    wanted: list[int]
+
+
+class Cone:
+    """The backward pass from gradients on `seeds` windows, kept `within` some others."""
+
+    def __init__(
+        self, nodes: Sequence[Node], seeds: Windows, within: Windows | None = None
+    ) -> None:
+        self.windows: Windows = {}
+        self.visits: list[Visit] = []
+        self._within = within
+        for node, window in seeds.items():
+            self._admit(node, window)
+        for node in reversed(nodes):
+            if node in self.windows:
+                cut = _cut(node, self.windows[node])
+                pairs = enumerate(zip(node.inputs, cut.needs, strict=True))
+                wanted = [place for place, (operand, need) in pairs if self._admit(operand, need)]
+                self.visits.append(Visit(node, cut, wanted))
+
+    def _admit(self, node: Node, window: Window) -> bool:
+        if not node.live or (self._within is not None and node not in self._within):
+            return False
+        if self._within is not None:
+            window = w.overlap(window, self._within[node], node.shape)
+        return _demand(self.windows, node, window)
+
+    def reads(self, also: Callable[[Node], bool] | None = None) -> Windows:
+        """The values that the pass needs: the operands of steps that are not linear."""
+        found: Windows = {}
+        for node, cut, wanted in self.visits:
+            if (wanted and not _step(node).linear) or (also is not None and also(node)):
+                for operand, need in zip(node.inputs, cut.needs, strict=True):
+                    _demand(found, operand, need)
+        return found
+
+    def work(self) -> float:
+        return sum(max(_step(n).work, 1) * _elements(cut.cover) for n, cut, _ in self.visits)
+
+    def peak_bytes(self) -> int:
+        """A step holds its gradient, its operands and their gradients, and copies of some."""
+        steps = [
+            2 * _bytes(node, cut.cover)
+            + (2 if _step(node).linear else 3) * sum(map(_bytes, node.inputs, cut.needs))
+            for node, cut, _ in self.visits
+            if _step(node).work
+        ]
+        return max(steps, default=0)
+
+    def pull(
+        self,
+        seeds: Blocks,
+        values: Blocks,
+        visit: Callable[[Node, Cut, Tensor], None] | None = None,
+    ) -> Blocks:
+        """The gradients of the nodes that have no step. `visit` sees each step's, on its cover."""
+        grads: dict[Node, Tensor] = {}
+
+        def add(node: Node, block: Block) -> None:
+            grad = w.move(block, self.windows[node])
+            grads[node] = grads[node] + grad if node in grads else grad
+
+        for node in self.windows.keys() & seeds.keys():
+            add(node, seeds[node])
+        for node, cut, wanted in self.visits:
+            step, grad = _step(node), w.move(Block(grads.pop(node), cut.window), cut.cover)
+            if visit is not None:
+                visit(node, cut, grad)
+            if wanted:
+                crops = [] if step.linear else crops_of(node, cut, values)
+                for place, part in zip(
+                    wanted, step.backward(grad, crops, cut, wanted), strict=True
+                ):
+                    add(node.inputs[place], Block(part, cut.needs[place]))
+        return {node: Block(grad, self.windows[node]) for node, grad in grads.items()}
+
+
+def crops_of(node: Node, cut: Cut, values: Blocks) -> list[Tensor]:
+    """A step's operands on the windows that it reads."""
+    return _step(node).crops([values.get(n) or _nothing(n) for n in node.inputs], cut)
+
+
+def _step(node: Node) -> Step:
+    assert node.step is not None
+    return node.step
+
+
+def _cut(node: Node, window: Window) -> Cut:
+    return _step(node).cut(window, [operand.shape for operand in node.inputs])
+
+
+def _demand(windows: Windows, node: Node, window: Window) -> bool:
+    """Add to a node's window the part of `window` that is inside the node, if there is any."""
+    inside = tuple(map(w.fit, window, node.shape))
+    if not w.volume(inside):
+        return False
+    windows[node] = w.union(windows.get(node), inside, node.shape)
+    return True
+
+
+def _nothing(node: Node) -> Block:
+    """For a step that reads only the padding around an operand."""
+    return w.dense(torch.empty([0] * len(node.shape), dtype=node.dtype, device=node.device))
+
+
+def _kept(block: Block, window: Window) -> Block:
+    """The block, or a copy of a window of it if that frees most of its memory."""
+    if 2 * _elements(window) > block.data.numel():
+        return block
+    data = w.move(block, window)
+    shared = private.storage_id(data) == private.storage_id(block.data)
+    return Block(data.clone() if shared else data, window)
+
+
+def _is_whole(node: Node, window: Window) -> bool:
+    return w.volume(window) == node.shape.numel()
+
+
+def _holds_all(node: Node, block: Block) -> bool:
+    return len(block.data) == 1 and _is_whole(node, block.window)
+
+
+def _elements(window: Window) -> int:
+    return w.count(window) * w.volume(window)
+
+
+def _bytes(node: Node, window: Window) -> int:
+    return _elements(window) * node.dtype.itemsize

@@ -1,0 +1,117 @@
+"""The operations that a function applied to its input, and running them at full size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import private
+from ..ops.footprints import Step
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A tensor: the result of a step or, with no step, the input or a constant."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    live: bool
+    """Whether gradients flow through it to what is being differentiated."""
+    value: Tensor | None = None
+    """The whole tensor, if it has been computed. Nothing writes to it."""
+    step: Step | None = None
+    inputs: Sequence[Node] = ()
+    call: tuple[Callable[..., Any], Any, Any] | None = None
+    """The call as the function made it, with nodes in place of traced tensors."""
+    in_place: bool = False
+
+    @classmethod
+    def of(cls, tensor: Tensor, live: bool = False) -> Node:
+        return cls(tensor.shape, tensor.dtype, tensor.device, live, tensor)
+
+    @property
+    def name(self) -> str:
+        return "the input" if self.call is None else name_of(self.call[0])
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+    def run(self, values: Mapping[Node, Tensor], guarded: Iterable[Tensor]) -> Tensor:
+        """Make the original call. If it would write to a `guarded` tensor, it gets a copy."""
+        assert self.call is not None
+        func, args, kwargs = self.call
+        args, kwargs = substitute((args, kwargs), Node, values.__getitem__)
+        if self.in_place and private.storage_id(args[0]) in map(private.storage_id, guarded):
+            args = (args[0].clone(), *args[1:])
+        return func(*args, **kwargs)
+
+
+def name_of(func: Callable[..., Any]) -> str:
+    name = getattr(func, "__name__", repr(func))
+    return func.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
+
+
+def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """An operation's arguments, with each instance of `kind` replaced."""
+    if isinstance(value, kind):
+        return replace(value)
+    if type(value) in (tuple, list):
+        return type(value)([substitute(part, kind, replace) for part in value])
+    if type(value) is dict:
+        return {key: substitute(part, kind, replace) for key, part in value.items()}
+    return value
+
+
+def last_uses(nodes: Sequence[Node]) -> dict[Node, Node]:
+    """For each operand, the last of `nodes` that reads it."""
+    return {operand: node for node in nodes for operand in node.inputs}
+
+
+def missing(nodes: Sequence[Node], wanted: Collection[Node]) -> list[Node]:
+    """In order, the steps that must run before all of `wanted` have values."""
+    needed, found = set(wanted), []
+    for node in reversed(nodes):
+        if node in needed and node.value is None:
+            needed.update(node.inputs)
+            found.append(node)
+    return found[::-1]
+
+
+def compute(nodes: Sequence[Node], wanted: Collection[Node], *, graph: bool = False) -> None:
+    """Give each of `wanted` its value. Every other result is dropped after its last use."""
+    todo = missing(nodes, wanted)
+    last = last_uses(todo)
+    values = {node: node.value for node in last if node.value is not None}
+    guarded = list(values.values())
+    for node in todo:
+        with torch.set_grad_enabled(graph and node.live):
+            values[node] = node.run(values, guarded)
+        if values[node].shape != node.shape or values[node].dtype != node.dtype:
+            raise RuntimeError(f"the footprint of `{node.name}` gave the wrong shape or dtype")
+        if node in wanted:
+            node.value = values[node]
+            guarded.append(values[node])
+        for operand in node.inputs:
+            if last[operand] is node:
+                values.pop(operand, None)
+
+
+def working_bytes(nodes: Sequence[Node], size: Callable[[Node], int]) -> int:
+    """The most that `nodes` hold at once when each result goes after its last use."""
+    last, held, peak = last_uses(nodes), dict[Node, int](), 0
+    for node in nodes:
+        assert node.step is not None
+        held[node] = size(node)
+        # A kernel that is more than pointwise may copy its input and output into its own layout.
+        scratch = held[node] + held.get(node.inputs[0], 0) if node.step.work > 1 else 0
+        peak = max(peak, sum(held.values()) + scratch)
+        for operand in node.inputs:
+            if last[operand] is node:
+                held.pop(operand, None)
+    return peak

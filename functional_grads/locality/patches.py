@@ -1,0 +1,157 @@
+"""The gradient on boxes of the input, from gradients on nodes of a trace."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..ops.footprints import windows as w
+from ..ops.footprints.windows import Block, Span, Window
+from .cones import Cone, Values, reach
+from .graph import Node
+from .patch import support
+from .trace import Trace
+
+_SIZE_CLASS = 1.25
+"""Boxes whose sides differ by less than this factor may be grown to share a batch."""
+
+
+class PatchCone:
+    """The two passes for one window of the input.
+
+    Args:
+        seeds: The gradients on the nodes where the trace ends; None while they are unknown.
+        sparse: The seeds that are worth searching for zeros.
+        known: For a plan that will not be run: nodes to count as computed.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        window: Window,
+        seeds: Mapping[Node, Tensor | None],
+        sparse: Collection[Node] = (),
+        known: Collection[Node] = (),
+    ) -> None:
+        self.trace, self.window, self.seeds, self.sparse = trace, window, seeds, sparse
+        within = reach(trace.nodes, trace.root, window)
+        starts = {node: within[node] for node in seeds if node in within}
+        self.cone = Cone(trace.nodes, starts, within)
+        self.values = Values(trace.nodes, self.cone.reads(), known)
+        narrow = {n: self._nonzero(n, own) if n in sparse else own for n, own in starts.items()}
+        if narrow != starts and self._reads_finite_input():
+            self.cone = Cone(trace.nodes, narrow, within)
+            self.values = Values(trace.nodes, self.cone.reads(), known)
+
+    def _nonzero(self, node: Node, window: Window) -> Window:
+        seed, around = self.seeds[node], w.hull(window)
+        assert seed is not None
+        bounds = support(w.move(w.dense(seed), around)[0]) or [(0, 0)] * len(window)
+        box = tuple(
+            Span((span.starts[0] + low,), high - low)
+            for span, (low, high) in zip(around, bounds, strict=True)
+        )
+        return w.overlap(window, box, node.shape)
+
+    def _reads_finite_input(self) -> bool:
+        """Zero times NaN is NaN, so zeros in a cotangent do not hide a NaN in the input."""
+        root = self.trace.root
+        if root not in self.values.windows or root.value is None:
+            return True
+        return bool(w.move(w.dense(root.value), self.values.windows[root]).isfinite().all())
+
+    def work(self) -> float:
+        return self.values.work() + self.cone.work()
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        return max(self.values.peak_bytes(), self.values.kept_bytes() + self.cone.peak_bytes())
+
+    def halves(self, out: Tensor) -> list[tuple[PatchCone, Tensor]]:
+        """The two halves of the work, each with its part of the result."""
+        window, boxes = self.window, len(out)
+        if boxes > 1:
+            axis, cuts = 0, (slice(boxes // 2), slice(boxes // 2, None))
+            windows = [
+                tuple(w.spanning(s.intervals()[cut]) if s.starts[1:] else s for s in window)
+                for cut in cuts
+            ]
+        else:
+            # Samples share nothing, so they part first; channels share all, so they part last.
+            ranks: list[float] = [span.size for span in window]
+            if len(window) > 2:
+                ranks[0], ranks[1] = (ranks[0] - 1) * sum(ranks), min(ranks[1], 2) - 0.5
+            axis = 1 + ranks.index(max(ranks))
+            (start,), size = window[axis - 1]
+            spans = Span((start,), size // 2), Span((start + size // 2,), size - size // 2)
+            windows = [(*window[: axis - 1], span, *window[axis:]) for span in spans]
+        parts = out.tensor_split([out.shape[axis] // 2], axis)
+        cones = [PatchCone(self.trace, own, self.seeds, self.sparse) for own in windows]
+        return list(zip(cones, parts, strict=True))
+
+    def least_bytes(self) -> int:
+        """What it takes when the window is cut into single elements."""
+        middle = tuple(Span((starts[0] + size // 2,), 1) for starts, size in self.window)
+        return PatchCone(self.trace, middle, self.seeds).peak_bytes
+
+    def run(self, budget: float = math.inf) -> Tensor:
+        """The gradient on the window, `(P, *sizes)`, in as many tiles as the budget takes."""
+        root, shape = self.trace.root, (w.count(self.window), *w.sizes(self.window))
+        out = torch.empty(shape, dtype=root.dtype, device=root.device)
+        with torch.no_grad():
+            self._write(out, budget)
+        return out
+
+    def _write(self, out: Tensor, budget: float) -> None:
+        # Tiles cannot get below one element's cone, and ever smaller ones would take for ever.
+        if self.peak_bytes > budget and self.peak_bytes > 1.25 * self.least_bytes():
+            for cone, part in self.halves(out):
+                cone._write(part, budget)
+            return
+        seeds = {node: w.dense(seed) for node, seed in self.seeds.items() if seed is not None}
+        grad = self.cone.pull(seeds, self.values.run()).get(self.trace.root)
+        if grad is None:
+            out.zero_()
+        else:
+            out.copy_(w.move(grad, self.window))
+
+
+def size_classes(boxes: Sequence[Window]) -> list[list[int]]:
+    """The boxes' numbers, in groups of about one shape, each in reading order."""
+    groups = defaultdict(list)
+    for number, box in enumerate(boxes):
+        groups[tuple(math.ceil(math.log(span.size, _SIZE_CLASS)) for span in box)].append(number)
+    return [sorted(group, key=boxes.__getitem__) for group in groups.values()]
+
+
+def around(boxes: Sequence[Window]) -> Window:
+    """One box that holds them all."""
+    return tuple(
+        w.spanning([(min(s.starts[0] for s in spans), max(s.starts[0] + s.size for s in spans))])
+        for spans in zip(*boxes, strict=True)
+    )
+
+
+def stacked(boxes: Sequence[Window], shape: Sequence[int]) -> Window:
+    """One window with a box around each of `boxes`."""
+    return tuple(
+        w.fit(w.spanning([box[axis].intervals()[0] for box in boxes]), extent)
+        for axis, extent in enumerate(shape)
+    )
+
+
+def unstacked(block: Block, boxes: Sequence[Window]) -> list[Tensor]:
+    """Each box's own part of a block over `stacked(boxes)`, or over one box around them all."""
+    parts = []
+    for number, box in enumerate(boxes):
+        index = []
+        for (starts, _), ((start,), size) in zip(block.window, box, strict=True):
+            first = start - starts[number % len(starts)]
+            index.append(slice(first, first + size))
+        parts.append(block.data[(number % len(block.data), *index)])
+    return parts

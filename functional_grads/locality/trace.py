@@ -1,0 +1,298 @@
+"""Recording a function's operations without running them, for as long as that is exact.
+
+An operation with a footprint becomes a node. Any other gets real tensors: the nodes so far are
+computed, and what the function does with the results is ordinary autograd, from leaves that we
+call the frontier. Where even that would change the function's meaning, the trace gives up.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from .. import private
+from ..ops.footprints import FOOTPRINTS, OUT_OF_PLACE, Step
+from ..sandbox import Neutral
+from ..sandbox.graph import survey
+from ..signals import Unsupported
+from .graph import Node, compute, name_of, substitute
+from .traced import Memory, Traced, tensors_in
+
+_ABOUT_AUTOGRAD = frozenset(
+    [Tensor.register_hook, Tensor.retain_grad, Tensor.backward, Tensor.detach_, torch.detach_]
+    + [Tensor.requires_grad_, Tensor.is_leaf.__get__, Tensor.grad.__get__]  # type: ignore[attr-defined]
+    + [torch.autograd.grad, torch.autograd.backward, Tensor.data.__set__]  # type: ignore[attr-defined]
+)
+_EXPORTS = frozenset(
+    [Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage]
+)
+DECLINED = (TypeError, ValueError, IndexError, KeyError, RuntimeError, ZeroDivisionError)
+
+
+class Crossing(NamedTuple):
+    """Where gradients pass from ordinary autograd to the trace."""
+
+    node: Node
+    leaf: Tensor
+    operation: str
+
+
+class Trace:
+    """`with Trace(x) as trace: out = fn(trace.input())`.
+
+    Args:
+        x: The tensor whose uses are recorded.
+        weights: The constants that are differentiated. With none, `x` is.
+    """
+
+    def __init__(self, x: Tensor, weights: Collection[Tensor] = ()) -> None:
+        self.root = Node.of(x.detach(), live=not weights)
+        self.weights = {id(weight): weight for weight in weights}
+        self.nodes: list[Node] = []
+        self.frontier: list[Crossing] = []
+        self.open, self.recording = True, True
+        self.failure: str | None = None
+        self.constants: dict[int, tuple[Tensor, int]] = {id(x): (x, private.version_of(x))}
+        self._level = private.transform_level()
+        self._made: list[weakref.ref[Traced]] = []
+        self._exported: list[tuple[Tensor, Tensor]] = []
+
+    def __enter__(self) -> Any:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.open = False
+
+    def input(self) -> Tensor:
+        return self._new(self.root, Memory())
+
+    def give_up(self, reason: str) -> NoReturn:
+        self.failure = self.failure or reason  # remembered, since the function may catch anything
+        raise Unsupported(self.failure)
+
+    def verify(self) -> None:
+        """Once the function has returned: check that nothing went behind the trace's back."""
+        if self.failure is not None:
+            self.give_up(self.failure)
+        if not self.constants_unchanged():
+            self.give_up("the function writes to a tensor that it has already used")
+        if not all(torch.equal(copy, value) for copy, value in self._exported):
+            self.give_up("the function writes to an activation from outside torch")
+
+    def node_of(self, tensor: Tensor) -> Node | None:
+        """The node that holds a tensor's present value; None if it has real values of its own."""
+        if type(tensor) is not Traced or tensor.trace is not self:
+            return None
+        with private.without_function_modes():
+            function = tensor.grad_fn
+        if function is not None:
+            self.met_function(function.name().removesuffix("Backward"))
+        written = [copy for copy in tensor.memory.copies if private.version_of(copy)]
+        if tensor.writes != tensor.memory.writes or any(c is not tensor.copy for c in written):
+            self.give_up("the function reads a tensor after writing to a view of it")
+        return None if written else tensor.node
+
+    def resolved(self, tensor: Tensor) -> Node | Tensor:
+        """One of the function's results: a node, or a real tensor."""
+        node = self.node_of(tensor)
+        if node is not None:
+            return node
+        return tensor.copy if type(tensor) is Traced and tensor.copy is not None else tensor
+
+    def crossings(self, tensors: Iterable[Tensor]) -> list[Crossing]:
+        """The part of the frontier that some real tensors depend on."""
+        leaves = [crossing.leaf for crossing in self.frontier]
+        found = survey(tensors, leaves, {})
+        if any(type(end) is Traced and end.trace is self for end in found.closed):
+            name = found.functions[-1].__name__ if found.functions else "a custom function"
+            self.give_up(f"`{name}` has a backward of its own")
+        return [crossing for crossing in self.frontier if id(crossing.leaf) in found.reached]
+
+    # What a subclass may decide
+
+    def met_function(self, name: str) -> None:
+        self.give_up(f"`{name}` has a backward of its own")
+
+    def bypassed(self, func: Any, args: Any) -> Any:
+        self.give_up(f"`{func}` is called from outside Python, by a script, a hook or a transform")
+
+    def check_context(self, func: Callable[..., Any]) -> None:
+        if torch.is_autocast_enabled(_autocast_kind(self.root.device)):
+            self.give_up("the function runs under autocast")
+        if func in _ABOUT_AUTOGRAD or private.transform_level() != self._level:
+            self.give_up(f"the function uses autograd itself, through `{name_of(func)}`")
+
+    def step_for(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        rule = FOOTPRINTS.get(func) if self.recording else None
+        try:
+            return None if rule is None else rule(func, *args, **kwargs)
+        except DECLINED:  # the real operation will raise the real error, if there is one
+            return None
+
+    def unknown_step(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Step | None:
+        return None
+
+    def tracks_gradients(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def carries_gradients(self, dtype: torch.dtype) -> bool:
+        return dtype.is_floating_point
+
+    def accepts(self, node: Node) -> bool:
+        return True
+
+    def fill(self, wanted: Collection[Node], operation: str) -> None:
+        compute(self.nodes, wanted)
+
+    # Operations
+
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        if func is Tensor.requires_grad_ and args[0].requires_grad and all(args[1:]):
+            if all(kwargs.values()):
+                return args[0]
+        traced = [tensor for tensor in tensors if type(tensor) is Traced]
+        if any(tensor.trace is not self for tensor in traced):
+            self.give_up("the function takes patch gradients itself")
+        current = all([self.node_of(tensor) is not None for tensor in traced])
+        self.check_context(func)
+        step = self.step_for(func, args, kwargs)
+        if isinstance(step, Step):
+            if current and (result := self.record(step, func, args, kwargs, tensors)) is not None:
+                return result
+        elif step is not None:
+            return step
+        writes = _writes(func, kwargs)
+        fixed = [t for t in traced if not t.requires_grad and not (writes and t is args[0])]
+        if func in FOOTPRINTS and self.recording and 0 < len(fixed) < len(traced):
+            # Statistics or weights that the function detached from its input are just constants.
+            real = {id(tensor): self.real(tensor, name_of(func)) for tensor in fixed}
+            args, kwargs = substitute((args, kwargs), Traced, lambda t: real.get(id(t), t))
+            return func(*args, **kwargs)
+        if current and (step := self.unknown_step(func, args, kwargs)) is not None:
+            if (result := self.record(step, func, args, kwargs, tensors)) is not None:
+                return result
+        return self._run(func, args, kwargs, traced)
+
+    def record(
+        self, step: Step, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> Tensor | None:
+        operands, step.operands = step.operands, ()
+        traced = [operand for operand in operands if type(operand) is Traced]
+        constants = [tensor for tensor in tensors if type(tensor) is not Traced]
+        if len(traced) + len(constants) != len(tensors) or not all(map(self._constant, constants)):
+            return None
+        if step.dtype.is_complex or not step.shape.numel():
+            return None
+        inputs = [
+            t.node if type(t) is Traced else Node.of(t, id(t) in self.weights) for t in operands
+        ]
+        fed = any([node.live for node in inputs] + [id(t) in self.weights for t in constants])
+        tracked, in_place, first = self.tracks_gradients(), _writes(func, kwargs), operands[0]
+        live = fed and tracked and self.carries_gradients(step.dtype) and not step.detaches
+        keeps_history = in_place or (step.view and not step.detaches and step.shape == first.shape)
+        if keeps_history and inputs[0].live and not tracked:
+            return None
+        if in_place and not (
+            type(first) is Traced
+            and first is args[0]
+            and not first.memory.exposed
+            and (first.shape, first.dtype) == (step.shape, step.dtype)
+        ):
+            return None
+        call = (func, *substitute((args, kwargs), Traced, lambda tensor: tensor.node))
+        node = Node(
+            step.shape, step.dtype, self.root.device, live, None, step, inputs, call, in_place
+        )
+        if not self.accepts(node):
+            return None
+        self.nodes.append(node)
+        for tensor in constants:
+            self.constants.setdefault(id(tensor), (tensor, private.version_of(tensor)))
+        if not in_place:
+            return self._new(node, traced[0].memory if step.view else Memory())
+        target = traced[0]
+        target.memory.writes += 1
+        target.memory.copies.clear()
+        target.node, target.writes, target.copy = node, target.memory.writes, None
+        return target
+
+    def _constant(self, tensor: Tensor) -> bool:
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            return False
+        return tensor.grad_fn is None or not self.crossings([tensor])
+
+    def _new(self, node: Node, memory: Memory) -> Traced:
+        tensor = Traced(self, node, memory)
+        self._made.append(weakref.ref(tensor))
+        return tensor
+
+    # Real values
+
+    def held(self) -> list[Traced]:
+        """The traced tensors that the function still holds."""
+        tensors = [tensor for ref in self._made if (tensor := ref()) is not None]
+        self._made = [weakref.ref(tensor) for tensor in tensors]
+        return [tensor for tensor in tensors if tensor.writes == tensor.memory.writes]
+
+    def real(self, tensor: Traced, operation: str) -> Tensor:
+        """A copy of a traced tensor's values, for the function to do with as it likes."""
+        if tensor.copy is None:
+            with Neutral():
+                if tensor.node.value is None:
+                    self.verify()
+                    self.fill({other.node for other in self.held()}, operation)
+                value = tensor.node.value
+                assert value is not None
+                if tensor.node.live and value.is_floating_point() and not value.requires_grad:
+                    value = value.detach().requires_grad_()
+                    self.frontier.append(Crossing(tensor.node, value, operation))
+                tensor.copy = (value if tensor.node.live else value.detach()).clone()
+            tensor.memory.copies.append(tensor.copy)
+        return tensor.copy
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any], traced: list[Traced]) -> Any:
+        name = name_of(func)
+        args, kwargs = substitute((args, kwargs), Traced, lambda tensor: self.real(tensor, name))
+        result = func(*args, **kwargs)
+        storages = [private.storage_id(output) for output in tensors_in([result], {})]
+        for tensor in traced:
+            copy = self.real(tensor, name)
+            if copy.shape != tensor.shape:
+                self.give_up(f"`{name}` changes a tensor's shape in place")
+            if func in _EXPORTS and tensor.node.value is not None:
+                self._exported.append((copy, tensor.node.value))
+            if result is copy:  # so that hooks and later writes still come through us
+                return tensor
+            tensor.memory.exposed |= func in _EXPORTS or private.storage_id(copy) in storages
+        return result
+
+    def afterwards(self, tensor: Traced) -> Tensor:
+        """The values of a traced tensor that outlived the call."""
+        if tensor.copy is None:
+            if tensor.writes != tensor.memory.writes or not self.constants_unchanged():
+                raise RuntimeError(
+                    "This activation was kept from inside a patch or receptive-field transform, "
+                    "which never computed it, and its inputs have changed since. Return it with "
+                    "has_aux=True, or take it from an ordinary call of the model."
+                )
+            with Neutral():
+                compute(self.nodes, [tensor.node])
+            tensor.copy = tensor.node.value
+        assert tensor.copy is not None
+        tensor.copy = tensor.copy.detach()
+        return tensor.copy
+
+    def constants_unchanged(self) -> bool:
+        return all(private.version_of(tensor) == seen for tensor, seen in self.constants.values())
+
+
+def _writes(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
+    return func in OUT_OF_PLACE or bool(kwargs.get("inplace"))
+
+
+def _autocast_kind(device: torch.device) -> str:
+    return "cpu" if device.type == "meta" else device.type

@@ -1,0 +1,222 @@
+"""Operations that mix some axes whole and leave the others alone: norms, linear maps, sums."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .links import Link, aligned
+from .pointwise import pointwise
+from .step import FOOTPRINTS, Cut, Step, axes_of, folded, footprint
+from .windows import sizes
+
+PRODUCTS_PER_ELEMENT = 50
+"""Multiply-adds of a dense kernel that take as long as one element of a pointwise operation."""
+
+
+class BatchNorm(Step):
+    """With stored statistics: a scale and a shift for each channel."""
+
+    def __init__(
+        self,
+        input: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+    ) -> None:
+        super().__init__([input], input.shape, [aligned(input.ndim, but=(1,))], linear=True)
+        self.mean, self.variance, self.eps = mean, variance, eps
+        self.weight, self.bias = weight, bias
+
+    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+        state = self.mean, self.variance, self.weight, self.bias
+        return folded(lambda x: F.batch_norm(x, *state, eps=self.eps), crops[0], len(self.shape))
+
+    def backward(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        scale = (self.variance + self.eps).rsqrt()
+        scale = scale if self.weight is None else scale * self.weight
+        return [(grad * scale.view(-1, *[1] * (grad.ndim - 3))).to(grad.dtype)]
+
+
+def batch_norm(
+    func: Any,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Step | None:
+    if training or running_mean is None or running_var is None:
+        return None
+    if running_mean.shape != input.shape[1:2]:
+        return None
+    return BatchNorm(input, running_mean, running_var, weight, bias, eps)
+
+
+def _torch_batch_norm(
+    func: Any, input: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any
+) -> Step | None:
+    return batch_norm(func, input, mean, variance, weight, bias, *rest[:3])
+
+
+def _instance_norm(func: Any, input: Tensor, use_input_stats: bool = True, **kwargs: Any) -> Any:
+    return None if use_input_stats else batch_norm(func, input, **kwargs)
+
+
+FOOTPRINTS[F.batch_norm] = batch_norm
+FOOTPRINTS[torch.batch_norm] = _torch_batch_norm
+FOOTPRINTS[F.instance_norm] = _instance_norm
+
+
+class Linear(Step):
+    def __init__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        if weight.shape[1:] != input.shape[-1:] or weight.dtype != input.dtype:
+            raise ValueError("not a matrix that fits the last axis")
+        super().__init__(
+            [input],
+            (*input.shape[:-1], len(weight)),
+            [(*aligned(input.ndim - 1), None)],
+            lambda crop: F.linear(crop, weight, bias),
+            linear=True,
+            work=1 + weight.shape[1] / PRODUCTS_PER_ELEMENT,
+        )
+        self.weight, self.bias = weight, bias
+
+    def backward(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        return [grad @ self.weight]
+
+
+@footprint("linear")
+def linear(func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Step | None:
+    return Linear(input, weight, bias) if bias is None or bias.ndim == 1 else None
+
+
+@footprint("matmul mm __matmul__")
+def matmul(func: Any, input: Tensor, other: Tensor) -> Step | None:
+    plain = type(other) in (Tensor, torch.nn.Parameter)
+    return Linear(input, other.t(), None) if plain and other.ndim == 2 else None
+
+
+@footprint("layer_norm rms_norm")
+def layer_norm(func: Any, input: Tensor, normalized_shape: Any, *args: Any, **kwargs: Any) -> Any:
+    shape = tuple(normalized_shape)
+    if input.shape[-len(shape) :] != shape:
+        return None
+    links = aligned(input.ndim, but=tuple(range(input.ndim - len(shape), input.ndim)))
+    return Step([input], input.shape, [links], lambda x: func(x, shape, *args, **kwargs), work=3)
+
+
+@footprint("softmax log_softmax softmin cumsum cumprod logcumsumexp")
+def along(func: Any, input: Tensor, dim: int, *, dtype: Any = None, **kwargs: Any) -> Step | None:
+    if dtype not in (None, input.dtype) or not input.dtype.is_floating_point or "out" in kwargs:
+        return None
+    (axis,) = axes_of(dim, input.ndim)
+    links = [aligned(input.ndim, but=(axis,))]
+    return Step([input], input.shape, links, lambda crop: func(crop, axis + 1), work=3)
+
+
+@footprint("normalize")
+def normalize(
+    func: Any, input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Any = None
+) -> Step | None:
+    axes = axes_of(dim, input.ndim)
+    links, shifted = [aligned(input.ndim, but=axes)], [axis + 1 for axis in axes]
+    step = Step([input], input.shape, links, lambda crop: func(crop, p, shifted, eps), work=3)
+    return step if out is None else None
+
+
+@footprint("local_response_norm")
+def local_response_norm(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Step:
+    ndim = input.ndim
+
+    def run(crop: Tensor) -> Tensor:
+        return folded(lambda images: func(images, *args, **kwargs), crop, ndim)
+
+    return Step([input], input.shape, [aligned(ndim, but=(1,))], run, work=8)
+
+
+@footprint("glu")
+def glu(func: Any, input: Tensor, dim: int = -1) -> Tensor | None:
+    if input.shape[dim] % 2:
+        return None
+    value, gate = input.chunk(2, dim)
+    return value * gate.sigmoid()
+
+
+class _Total(Step):
+    """A sum or a mean. Its gradient is an expanded view, so a global pooling costs no memory."""
+
+    axes: tuple[int, ...]
+    divisor: int
+
+    def backward(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        shape = sizes(cut.needs[0])
+        kept = [1 if axis in self.axes else size for axis, size in enumerate(shape)]
+        return [(grad / self.divisor).reshape(len(grad), *kept).expand(-1, *shape)]
+
+
+@footprint("sum mean amax amin logsumexp")
+def reduction(
+    func: Any, input: Tensor, dim: Any = None, keepdim: bool = False, **kwargs: Any
+) -> Step | None:
+    if not input.dtype.is_floating_point or not input.ndim:
+        return None
+    if kwargs.keys() - {"correction", "unbiased", "p", "ord", "axis"}:
+        return None
+    dim = kwargs.pop("axis", dim)
+    axes = tuple(range(input.ndim)) if dim in (None, (), []) else axes_of(dim, input.ndim)
+    kept = [axis for axis in range(input.ndim) if keepdim or axis not in axes]
+    shape = [1 if axis in axes else input.shape[axis] for axis in kept]
+    links = tuple(None if axis in axes else Link(kept.index(axis)) for axis in range(input.ndim))
+    pooled, shifted = math.prod(input.shape[axis] for axis in axes), [axis + 1 for axis in axes]
+
+    def run(crop: Tensor) -> Tensor:
+        return func(crop, dim=shifted, keepdim=keepdim, **kwargs)
+
+    if func.__name__ not in ("sum", "mean"):
+        return Step([input], shape, [links], run, work=pooled)
+    step = _Total([input], shape, [links], run, linear=True, work=0)
+    step.axes, step.divisor = axes, pooled if func.__name__ == "mean" else 1
+    return step
+
+
+@footprint("var std")
+def spread(func: Any, input: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Step | None:
+    kwargs.update(zip(("unbiased", "keepdim"), args, strict=False))
+    return None if isinstance(dim, bool) else reduction(func, input, dim, **kwargs)
+
+
+@footprint("norm")
+def norm(func: Any, input: Tensor, p: Any = "fro", dim: Any = None, **kwargs: Any) -> Step | None:
+    given = {name: value for name, value in kwargs.items() if value is not None}
+    return None if p == "nuc" else reduction(func, input, dim, p=2 if p == "fro" else p, **given)
+
+
+def _vector_norm(func: Any, input: Tensor, ord: Any = 2, *args: Any, **kwargs: Any) -> Step | None:
+    return reduction(func, input, *args, ord=ord, **kwargs)
+
+
+FOOTPRINTS[torch.linalg.vector_norm] = _vector_norm
+
+
+@footprint("max min")
+def extreme(func: Any, input: Tensor, other: Any = None) -> Step | None:
+    if other is None:  # as `amax`, it shares the gradient between ties
+        return reduction(torch.amax if func.__name__ == "max" else torch.amin, input)
+    return pointwise(func, input, other) if isinstance(other, Tensor) else None

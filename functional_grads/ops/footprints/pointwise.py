@@ -1,0 +1,198 @@
+"""Operations in which each element depends on the same element of the operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .links import Link, aligned
+from .step import FOOTPRINTS, Cut, Step, each, footprint, functions
+
+_LINEAR = "add sub subtract rsub __rsub__ __radd__ neg negative positive"
+_SCALING = "mul multiply __rmul__ div divide true_divide __truediv__"
+_OTHERS = """
+    abs absolute acos acosh addcdiv addcmul asin asinh atan atan2 atanh ceil celu clamp clamp_max
+    clamp_min clip copysign cos cosh elu erf erfc erfinv exp exp2 expit expm1 floor floor_divide
+    fmax fmin fmod frac gelu hardshrink hardsigmoid hardswish hardtanh hypot leaky_relu lerp log
+    log10 log1p log2 logaddexp logit logsigmoid masked_fill maximum minimum mish nan_to_num pow
+    reciprocal relu6 remainder round rsqrt selu sgn sigmoid sign silu sin sinc sinh softplus
+    softshrink softsign sqrt square tan tanh tanhshrink threshold trunc where xlogy
+    __pow__ __rpow__ __rdiv__ __rtruediv__ __floordiv__ __mod__
+    eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ isfinite isinf isnan
+    logical_and logical_not logical_or logical_xor __and__ __or__ __xor__ __invert__
+"""
+_ADDITIONS = frozenset(functions("add __radd__"))
+_ALWAYS_LINEAR = frozenset(functions(_LINEAR))
+_LINEAR_IN_ONE = frozenset(functions(_SCALING))
+
+OUT_OF_PLACE: dict[Callable[..., Any], Callable[..., Any]] = {
+    in_place: getattr(Tensor, name, None) or getattr(F, name)
+    for name in f"{_LINEAR} {_SCALING} {_OTHERS} relu".split()
+    for in_place in functions(name + "_")
+} | {Tensor.__ipow__: Tensor.pow, Tensor.__itruediv__: Tensor.div}
+"""The in-place operations that we know, each with the one that returns a new tensor."""
+
+
+@footprint(f"{_LINEAR} {_SCALING} {_OTHERS}")
+def pointwise(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Step | None:
+    if "out" in kwargs or (func is torch.where and len(args) + len(kwargs) == 1):
+        return None
+    func = OUT_OF_PLACE.get(func, func)
+    if kwargs.get("inplace"):
+        kwargs["inplace"] = False
+    values, names = [*args, *kwargs.values()], list(kwargs)
+    # A tensor with no axes promotes dtypes as a number does, so it stays one.
+    places = [i for i, value in enumerate(values) if isinstance(value, Tensor) and value.ndim]
+    operands = [values[place] for place in places]
+    if not operands:
+        return None
+    for place in places:
+        values[place] = None
+    positional, ndim = len(args), max(operand.ndim for operand in operands)
+
+    def run(*crops: Tensor) -> Tensor:
+        given = list(values)
+        for place, crop in zip(places, crops, strict=True):
+            while crop.ndim <= ndim:  # broadcasting aligns from the right, past the boxes' axis
+                crop = crop.unsqueeze(1)
+            given[place] = crop
+        return func(*given[:positional], **dict(zip(names, given[positional:], strict=True)))
+
+    if any(isinstance(value, Tensor) and not _is_plain(value) for value in values):
+        return None
+    shapes = [operand.shape for operand in operands]
+    shape = _broadcast(shapes)
+    with torch.no_grad():
+        dtype = run(*[_probe(operand, ndim) for operand in operands]).dtype
+    uniform = all(o.dtype == dtype and s == shape for o, s in zip(operands, shapes, strict=True))
+    links = [
+        tuple(
+            Link(axis) if extent == shape[axis] else None
+            for axis, extent in enumerate(own, ndim - len(own))
+        )
+        for own in shapes
+    ]
+    if uniform and func in _ADDITIONS and len(values) == 2:
+        return _Sum(operands, shape, links, run, linear=True)
+    linear = uniform and (
+        func in _ALWAYS_LINEAR or (func in _LINEAR_IN_ONE and places == [0] and not names)
+    )
+    return Step(operands, shape, links, run, dtype=dtype, linear=linear)
+
+
+FOOTPRINTS.update(dict.fromkeys(OUT_OF_PLACE, pointwise))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter)
+
+
+def _probe(tensor: Tensor, ndim: int) -> Tensor:
+    return torch.empty((0,) + (1,) * ndim, dtype=tensor.dtype, device=tensor.device)
+
+
+def _broadcast(shapes: Sequence[torch.Size]) -> torch.Size:
+    if shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
+    scalar = torch.empty((), device="cpu")
+    return torch.broadcast_tensors(*[scalar.expand(shape) for shape in shapes])[0].shape
+
+
+class _Sum(Step):
+    def backward(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        return [grad] * len(wanted)
+
+
+class _ReLU(Step):
+    def backward(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        boxes = max(len(grad), len(crops[0]))
+        return [torch.ops.aten.threshold_backward(each(grad, boxes), each(crops[0], boxes), 0)]
+
+
+@footprint("relu relu_")
+def relu(func: Any, input: Tensor, inplace: bool = False) -> Step:
+    return _ReLU([input], input.shape, [aligned(input.ndim)], torch.relu)
+
+
+def identity(input: Tensor, *, view: bool) -> Step:
+    return _Sum([input], input.shape, [aligned(input.ndim)], _same, linear=True, view=view, work=0)
+
+
+def _same(crop: Tensor) -> Tensor:
+    return crop
+
+
+@footprint("clone contiguous")
+def copy(func: Any, input: Tensor, memory_format: Any = None) -> Step:
+    return identity(input, view=func is Tensor.contiguous)
+
+
+@footprint("detach data")
+def detach(func: Any, input: Tensor) -> Step:
+    step = identity(input, view=True)
+    step.detaches = True
+    return step
+
+
+class _Cast(Step):
+    source: torch.dtype
+
+    def backward(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        return [grad.to(self.source)]
+
+
+@footprint("to type type_as float double half bfloat16 bool int long cpu cuda")
+def cast(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    others = [_probe(arg, 0) if isinstance(arg, Tensor) else arg for arg in args]
+    if _is_plain(input):  # only its dtype and device come from the traced tensor
+        return func(input, *others, **kwargs)
+    probe = _probe(input, input.ndim - 1)
+    result = func(probe, *others, **kwargs)
+    if not isinstance(result, Tensor):  # `x.type()` names the type
+        return result
+    if result.device != probe.device or any(isinstance(arg, Tensor) for arg in kwargs.values()):
+        return None
+    if any(isinstance(arg, Tensor) for arg in args):
+        return input.to(result.dtype, copy=result is not probe)
+    if result is probe and "memory_format" not in kwargs:
+        return input
+    dtype, links = result.dtype, [aligned(input.ndim)]
+    step = _Cast([input], input.shape, links, lambda crop: crop.to(dtype), dtype=dtype, linear=True)
+    step.source, step.view = input.dtype, dtype == input.dtype
+    return step
+
+
+@footprint("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
+def dropout(func: Any, input: Tensor, p: float = 0.5, *args: Any, **kwargs: Any) -> Any:
+    training = args[0] if args else kwargs.get("training", kwargs.get("train"))
+    if training is False or p == 0:
+        return input
+    if func not in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d) or args:
+        return None
+    # The same kernel on the same layout draws the same mask.
+    mask = func(torch.ones_like(input.detach(), memory_format=torch.preserve_format), p, True)
+    return input.mul_(mask) if kwargs.get("inplace") else input * mask
+
+
+@footprint("prelu")
+def prelu(func: Any, input: Tensor, weight: Tensor) -> Tensor:
+    slope = weight.view(-1, *[1] * (input.ndim - 2))
+    return torch.where(input > 0, input, slope * input)
+
+
+@footprint("new_zeros new_ones new_full new_empty new_tensor zeros_like ones_like full_like")
+def constant(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if "memory_format" in kwargs:  # the caller cares for the layout, which only a real run has
+        return None
+    blank = torch.empty((), dtype=input.dtype, device=input.device).expand(input.shape)
+    return None if _is_plain(input) else func(blank, *args, **kwargs)

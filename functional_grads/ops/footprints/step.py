@@ -1,0 +1,176 @@
+"""One call of an operation, in a form that runs on any window of its output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .links import Link, Links, Spread
+from .windows import Block, Span, Window, count, fit, move, sizes, spanning
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+FOOTPRINTS: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""For each operation, `rule(func, *args, **kwargs)`. It sees shapes, never values, and returns
+
+- a `Step`,
+- the result itself, made of simpler operations, or
+- None, where it does not know this use of the operation.
+"""
+
+
+def functions(names: str) -> list[Callable[..., Any]]:
+    """Every spelling of the named operations: function, method and functional."""
+    owners = (torch, Tensor, F, torch.special)
+    found = [getattr(owner, name, None) for name in names.split() for owner in owners]
+    return [f.__get__ if hasattr(f, "__set__") else f for f in found if _is_operation(f)]  # type: ignore[misc, union-attr]
+
+
+def _is_operation(candidate: object) -> bool:
+    return callable(candidate) or hasattr(candidate, "__set__")
+
+
+def footprint(names: str) -> Callable[[Rule], Rule]:
+    """Register a rule for the operations of these names."""
+
+    def register(rule: Rule) -> Rule:
+        FOOTPRINTS.update(dict.fromkeys(functions(names), rule))
+        return rule
+
+    return register
+
+
+class Cut(NamedTuple):
+    """A step on one window: the windows that it reads, and the larger one that it then fills."""
+
+    window: Window
+    needs: tuple[Window, ...]
+    cover: Window
+
+
+class Step:
+    """An operation's footprint, and how to run it on crops.
+
+    Args:
+        operands: The tensors that are cut to windows. The trace takes them over.
+        shape: The whole output's.
+        links: For each operand, how its axes line up with the output's.
+        run: The operation on crops, each with a leading axis `P`, that already hold any padding.
+        linear: Whether the gradient is the same whatever the operands' values are.
+        view: Whether the output may share the first operand's memory.
+        fill: What the operation reads past an operand's edges.
+        work: The cost of one output element, where a pointwise operation costs 1.
+    """
+
+    detaches = False
+
+    def __init__(
+        self,
+        operands: Sequence[Tensor],
+        shape: Iterable[int],
+        links: Sequence[Links],
+        run: Callable[..., Tensor] | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        linear: bool = False,
+        view: bool = False,
+        fill: float = 0.0,
+        work: float = 1.0,
+    ) -> None:
+        self.operands, self.shape, self.links = operands, torch.Size(shape), links
+        self.dtype = operands[0].dtype if dtype is None else dtype
+        self.run, self.linear, self.view, self.fill, self.work = run, linear, view, fill, work
+
+    def reach(self, operand: int, window: Window) -> Window:
+        """The outputs that read something in a window of an operand."""
+        spans = [Span((0,), extent) for extent in self.shape]
+        for link, span in zip(self.links[operand], window, strict=True):
+            if type(link) is Link:
+                spans[link.axis] = span
+            elif link is not None:
+                reached = spanning([link.reach(*interval) for interval in span.intervals()])
+                spans[link.axis] = fit(reached, self.shape[link.axis])
+        return tuple(spans)
+
+    def cut(self, window: Window, shapes: Sequence[Sequence[int]]) -> Cut:
+        """Plan a window of the output, given the operands' whole shapes."""
+        cover = [Span((0,), extent) for extent in self.shape]
+        needs = []
+        for links, shape in zip(self.links, shapes, strict=True):
+            need = []
+            for link, extent in zip(links, shape, strict=True):
+                if link is None:
+                    need.append(Span((0,), extent))
+                    continue
+                span = cover[link.axis] = window[link.axis]
+                if type(link) is not Link:
+                    span = spanning([link.need(*interval) for interval in span.intervals()])
+                if type(link) is Spread:
+                    cover[link.axis] = spanning([link.reach(*part) for part in span.intervals()])
+                need.append(span)
+            needs.append(tuple(need))
+        return Cut(window, tuple(needs), tuple(cover))
+
+    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+        """The output on `cut.cover`, from the operands on `cut.needs`."""
+        assert self.run is not None
+        return self.run(*crops)
+
+    def backward(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        """The `wanted` operands' gradients on `cut.needs`. A linear step gets no `crops`."""
+        if self.linear:
+            crops = [grad.new_zeros(()).expand(1, *sizes(need)) for need in cut.needs]
+        boxes = max(len(grad), count(cut.window), *map(len, crops))
+        crops = [each(crop, boxes) for crop in crops]
+        for place in wanted:
+            crops[place] = crops[place].detach().requires_grad_()
+        with torch.enable_grad():
+            output = self.forward(crops, cut)
+        return torch.autograd.grad(output, [crops[place] for place in wanted], each(grad, boxes))
+
+    def crops(self, blocks: Sequence[Block], cut: Cut) -> list[Tensor]:
+        return [move(block, need, self.fill) for block, need in zip(blocks, cut.needs, strict=True)]
+
+
+def each(data: Tensor, boxes: int) -> Tensor:
+    """A block's data with a row for each box, shared or not."""
+    return data if len(data) == boxes else data.expand(boxes, *data.shape[1:])
+
+
+def folded(run: Callable[[Tensor], Tensor], data: Tensor, ndim: int) -> Tensor:
+    """Run a batched operation on `ndim`-dimensional tensors, with the boxes among its samples."""
+    lead = data.ndim - ndim + 1
+    output = run(data.flatten(0, lead - 1))
+    return output.unflatten(0, data.shape[:lead])
+
+
+def channels_last(images: Tensor) -> Tensor:
+    """On a CPU, small windows are pooled and gathered many times faster in this layout."""
+    if not images.is_cpu or images.ndim < 4 or images.stride(1) == 1:
+        return images
+    return images.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def stand_in(tensor: Tensor) -> Tensor:
+    """A tensor of the same shape and dtype that takes no memory, to ask torch about shapes."""
+    return torch.empty((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+def axes_of(dims: int | Sequence[int], ndim: int) -> tuple[int, ...]:
+    """Dimensions as given to torch, counted from the front."""
+    axes = range(ndim)
+    return (axes[dims],) if isinstance(dims, int) else tuple(axes[dim] for dim in dims)
+
+
+def per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:
+    """An option that torch takes once or for each axis."""
+    values = (value,) if isinstance(value, int) else tuple(map(int, value))
+    if len(values) not in (1, axes):
+        raise ValueError(f"expected 1 or {axes} values")
+    return values * (axes // len(values))

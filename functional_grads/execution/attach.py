@@ -25,6 +25,8 @@ def attached(runner: Runner, values: list[list[Tensor]], span: slice) -> list[li
     """Each reduction's `values` for `span`, differentiable if they depend on anything that is."""
     if runner.traced or not wants_graph(runner.job):
         return values
+    if (own_way := runner.ladder.route.attach(runner)) is not None:
+        return own_way
     return [
         [attached_products(own[0], [runner], [runner])]
         if reduction.kind == "pairs"

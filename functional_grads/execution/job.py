@@ -62,6 +62,10 @@ class Route(ABC):
         """The chunk size and peak bytes of `whole`, where that is how the route would run."""
         return None
 
+    def attach(self, runner: Runner) -> list[list[Tensor]] | None:
+        """What `whole` gave, made differentiable, if the route has a way other than by rows."""
+        return None
+
     def notes(self) -> list[str]:
         """For the plan: what it does, once it has run."""
         return []
@@ -75,6 +79,8 @@ class Job(ABC):
     ambient: Ambient
     draws: Draws
     memo: dict[Hashable, Any]
+    measured: set[Hashable]
+    """The keys of `memo` whose costs are known to be up to date."""
     closed: dict[int, Tensor]
     """Tensors that require grad and that the function closes over, found as it runs."""
 

@@ -153,7 +153,9 @@ class Runner:
 
         key = type(route), route.name, self.job.signature(), tuple(map(type, self.asked))
         # What `fn` closes over may have grown, so a budget that must hold is measured each time.
-        if afresh or self.settings.memory is not None or key not in self.job.memo:
+        doubtful = self.settings.memory is not None and key not in self.job.measured
+        if afresh or doubtful or key not in self.job.memo:
+            self.job.measured.add(key)
             if len(self.job.memo) > 64:
                 self.job.memo.clear()
             self.job.memo[key] = measure(route, job_parts)

@@ -56,12 +56,18 @@ class Sum(Total):
             raise self._mismatch(layout)
         return replace(self, flat=flat)
 
+    def require_length(self, layout: Layout, rows: int) -> None:
+        """After the last batch: every weight must have had its row."""
+        if self.weights is not None and len(self._all_weights(layout)) != rows:
+            raise self._mismatch(layout.flat(rows))
+
     def _all_weights(self, layout: Layout) -> Tensor:
         if not self.tensors():
             return torch.as_tensor(self.weights, dtype=layout.wide, device=layout.device).flatten()
         if isinstance(self.weights, Tensor):
             parts = [self.weights]
-            if self.weights.dim() != 1 and [self.weights.shape] != list(layout.shapes):
+            alone = layout.offset is None
+            if alone and self.weights.dim() != 1 and [self.weights.shape] != list(layout.shapes):
                 raise self._mismatch(layout)
         else:
             outputs = layout.by_output([torch.empty(s, device="meta") for s in layout.shapes])

@@ -65,6 +65,9 @@ class Problem(Job):
         """Whether a reduction relies on one sample moving one row only."""
         self.closed: dict[int, Tensor] = {}
         self.reached = False
+        self.measured: set[Hashable] = set()
+        self.offset: int | None = None
+        """The rows that came before, if this is one batch of many."""
         self.aux = Aux(self.split)
 
     @abstractmethod
@@ -77,8 +80,8 @@ class Problem(Job):
         tree = self.arguments.tree
         template = tree([self.arguments.values[place] for place in self.arguments.wrt])
         if by_output is None:
-            return Layout(self.leaves, template, tree, shapes)
-        return Layout(self.leaves, template, tree, shapes, by_output)
+            return Layout(self.leaves, template, tree, shapes, offset=self.offset)
+        return Layout(self.leaves, template, tree, shapes, by_output, self.offset)
 
     def sandbox(self, **options: Any) -> Sandbox:
         return Sandbox(

@@ -105,6 +105,7 @@ class Sandbox:
         self.failed_at: str | None = None
         self.calls: dict[int, int] = {}
         self._older: dict[tuple[Node, int], Tensor] = {}
+        self._first_node = private.next_node_number()
 
     @property
     def twice(self) -> bool:
@@ -135,8 +136,7 @@ class Sandbox:
     def call(self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         """`fn(*args, **kwargs)`. It starts over if `fn` turns out to need copies of its tensors."""
         draws, ambient = self.draws, self.ambient
-        self._first_node = private.next_node_number()
-        self._watch = ambient is not None and ambient.grad
+        self._watch = ambient is not None and ambient.grad and intercept.current() is None
         with (
             draws.replay(self.sample) if draws else nullcontext(),
             ambient.restored() if ambient and ambient.autocast else nullcontext(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -91,6 +92,16 @@ class Draws:
         """The same, to draw from."""
         self._after = self._base()[1]
         return self.peek(sample, device)
+
+    def origin(self) -> bytes:
+        """The state that the call began with, in a form that can be sent to another process."""
+        return pickle.dumps(self._start)
+
+    def follow(self, origin: bytes, offset: int) -> None:
+        """Draw as another call does for its samples from `offset` on."""
+        given, own = pickle.loads(origin), self._start.torch
+        self._start = given._replace(torch=given.torch[: len(own)] + own[len(given.torch) :])
+        self.offset, self._seed = offset, None
 
     def commit(self) -> None:
         """Move the caller's generators on, if the function drew from them."""

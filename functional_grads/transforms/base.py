@@ -49,6 +49,14 @@ class Transform(ABC):
     @abstractmethod
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call: ...
 
+    def bind_batch(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], shared: int) -> Call:
+        """For `over_batches`, which knows that the first `shared` arguments are not the batch's."""
+        return self.bind(args, kwargs)
+
+    def join_batches(self, results: list[Any], join: Callable[[list[Any]], Any]) -> Any:
+        """For `over_batches`: the batches' results as one, where `join` joins trees on axis 0."""
+        return join(results)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return uncompiled(self._run)(args, kwargs)
 

@@ -32,11 +32,15 @@ def bind(
     argnums: Argnums,
     in_dims: Any = None,
     split: bool = False,
+    shared: int | None = None,
 ) -> Arguments:
-    """With `split`, the arguments are batched as `in_dims` says; `...` is the default rule."""
+    """With `split`, the arguments are batched as `in_dims` says; `...` is the default rule.
+
+    That rule guesses whether the first argument is shared, unless `shared` says how many are.
+    """
     given = [*args, *kwargs.values()]
     names = [*(f"argument {number}" for number in range(len(args))), *(f"`{k}`" for k in kwargs)]
-    dims = _dims(owner, args, kwargs, in_dims) if split else [None] * len(given)
+    dims = _dims(owner, args, kwargs, in_dims, shared) if split else [None] * len(given)
 
     values: list[Any] = []
     axes: list[Axis] = []
@@ -54,15 +58,13 @@ def bind(
 
     count = None
     if split:
-        guessed = starts[0 if in_dims is ... else len(args)]
+        first_guess = (shared or 0) if in_dims is ... else len(args)
         axes = [
-            _axis(owner, label, place, value, axis, place >= guessed)
+            _axis(owner, label, place, value, axis, place >= starts[first_guess])
             for place, (value, axis) in enumerate(zip(values, axes, strict=True))
         ]
         count = _count(owner, label, values, axes)
-        _refuse_slips(
-            owner, names, given, dims, count, 0 if in_dims is ... else len(args), len(args)
-        )
+        _refuse_slips(owner, names, given, dims, count, first_guess, len(args))
 
     numbers = _numbers(owner, argnums, len(args))
     places = [place for n in numbers for place in range(starts[n], starts[n + 1])]
@@ -79,10 +81,13 @@ def bind(
     return Arguments(values, specs, list(kwargs), axes, chosen, spec, count)
 
 
-def _dims(owner: str, args: Sequence[Any], kwargs: Mapping[str, Any], in_dims: Any) -> list[Any]:
+def _dims(
+    owner: str, args: Sequence[Any], kwargs: Mapping[str, Any], in_dims: Any, shared: int | None
+) -> list[Any]:
     if in_dims is ...:
         lone = len(args) == 1 and not (kwargs and trees.tensors(kwargs))
-        own = [0] if lone else [None, *[0] * (len(args) - 1)][: len(args)]
+        shared = (0 if lone else 1) if shared is None else shared
+        own = [None if number < shared else 0 for number in range(len(args))]
     elif isinstance(in_dims, (tuple, list)):
         own = list(in_dims)
         if len(own) != len(args):

@@ -109,7 +109,12 @@ class PerSampleGrad(Transform):
         self.has_aux, self.randomness = has_aux, randomness
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> RowCall:
-        arguments = bind(_NAME, args, kwargs, self.argnums, self.in_dims, split=True)
+        return self.bind_batch(args, kwargs, None)
+
+    def bind_batch(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], shared: int | None
+    ) -> RowCall:
+        arguments = bind(_NAME, args, kwargs, self.argnums, self.in_dims, True, shared)
         problem = Losses(
             self.fn, arguments, self.settings, self.memo, self.has_aux, self.randomness
         )

@@ -98,7 +98,9 @@ def grad(
     **options: Any,
 ) -> Any:
     lanes = box.own_lanes()
-    if lanes is None and private.transform_level() is not None:
+    own_levels = (-1, lanes.level if lanes else -1)
+    wrapped = any(isinstance(t, Tensor) and private.level_of(t) not in own_levels for t in inputs)
+    if wrapped or (lanes is None and private.transform_level() is not None):
         return NotImplemented  # a `torch.func` transform at work, on wrappers of its own
     if box.rewrite:
         _without_taps(box)

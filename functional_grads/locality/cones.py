@@ -17,17 +17,11 @@ from .graph import Node, last_uses, working_bytes
 Windows = dict[Node, Window]
 Blocks = dict[Node, Block]
 
-
-def reach(nodes: Sequence[Node], root: Node, window: Window) -> Windows:
-    """For each node, the window outside which no gradient gets to `window` of `root`."""
-    found = {root: window}
-    for node in nodes:
-        if (reached := reach_of(node, found)) is not None:
-            found[node] = reached
-    return found
+_WORTH_FREEING = 2**18
 
 
 def reach_of(node: Node, found: Windows) -> Window | None:
+    """The part of a node that reads the `found` windows of its operands."""
     total = None
     for place, operand in enumerate(node.inputs if node.live else ()):
         if operand in found:
@@ -59,7 +53,11 @@ class Values:
         return sum(_step(node).work * _elements(cut.cover) for node, cut in self.cuts.items())
 
     def kept_bytes(self) -> int:
-        return sum(_bytes(node, self.wanted[node]) for node in self.wanted if node in self.cuts)
+        kept = [(node, _elements(self.windows[node])) for node in self.wanted if node in self.cuts]
+        return sum(
+            _bytes(node, self.wanted[node]) if made >= _WORTH_FREEING else made * node.dtype.itemsize
+            for node, made in kept
+        )
 
     def peak_bytes(self) -> int:
         passing = working_bytes(self.order, lambda node: _bytes(node, self.cuts[node].cover))
@@ -202,7 +200,7 @@ def _nothing(node: Node) -> Block:
 
 def _kept(block: Block, window: Window) -> Block:
     """The block, or a copy of a window of it if that frees most of its memory."""
-    if 2 * _elements(window) > block.data.numel():
+    if block.data.numel() < max(2 * _elements(window), _WORTH_FREEING):
         return block
     data = w.move(block, window)
     shared = private.storage_id(data) == private.storage_id(block.data)

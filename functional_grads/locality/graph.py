@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import private
+from ..ops.batch_norm import unambiguous
 from ..ops.footprints import Step
 
 
@@ -49,7 +51,14 @@ class Node:
         args, kwargs = substitute((args, kwargs), Node, values.__getitem__)
         if self.in_place and private.storage_id(args[0]) in map(private.storage_id, guarded):
             args = (args[0].clone(), *args[1:])
-        return func(*args, **kwargs)
+        return call(func, args, kwargs)
+
+
+def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """An operation on real tensors, with the care that the sandbox would have taken."""
+    if func in (F.batch_norm, F.instance_norm) and torch.is_grad_enabled():
+        return unambiguous(lambda x: func(x, *args[1:], **kwargs), args[0])
+    return func(*args, **kwargs)
 
 
 def name_of(func: Callable[..., Any]) -> str:

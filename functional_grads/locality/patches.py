@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..ops.footprints import windows as w
 from ..ops.footprints.windows import Block, Span, Window
-from .cones import Cone, Values, reach
+from .cones import Cone, Values
 from .graph import Node
 from .patch import support
 from .trace import Trace
@@ -39,7 +39,7 @@ class PatchCone:
         known: Collection[Node] = (),
     ) -> None:
         self.trace, self.window, self.seeds, self.sparse = trace, window, seeds, sparse
-        within = reach(trace.nodes, trace.root, window)
+        within = trace.reach(window)
         starts = {node: within[node] for node in seeds if node in within}
         self.cone = Cone(trace.nodes, starts, within)
         self.values = Values(trace.nodes, self.cone.reads(), known)

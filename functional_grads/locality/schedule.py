@@ -110,6 +110,9 @@ class PatchTrace(Trace):
         self._first_reach[node] = window
         return True
 
+    def reach(self, window: Window) -> Windows:
+        return self._first_reach if window == self.boxes[0] else super().reach(window)
+
     def fill(self, wanted: Collection[Node], operation: str) -> None:
         """Values that a global step's gradient will need are kept too, to spare a second pass."""
         kept = {*wanted, *self._heads}

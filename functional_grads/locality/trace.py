@@ -16,10 +16,12 @@ from torch import Tensor
 
 from .. import private
 from ..ops.footprints import FOOTPRINTS, OUT_OF_PLACE, Step
+from ..ops.footprints.windows import Window
 from ..sandbox import Neutral
 from ..sandbox.graph import survey
 from ..signals import Unsupported
-from .graph import Node, compute, name_of, substitute
+from .cones import Windows, reach_of
+from .graph import Node, call, compute, name_of, substitute
 from .traced import Memory, Traced, tensors_in
 
 _ABOUT_AUTOGRAD = frozenset(
@@ -87,9 +89,7 @@ class Trace:
         """The node that holds a tensor's present value; None if it has real values of its own."""
         if type(tensor) is not Traced or tensor.trace is not self:
             return None
-        with private.without_function_modes():
-            function = tensor.grad_fn
-        if function is not None:
+        if (function := tensor.grad_fn) is not None:
             self.met_function(function.name().removesuffix("Backward"))
         written = [copy for copy in tensor.memory.copies if private.version_of(copy)]
         if tensor.writes != tensor.memory.writes or any(c is not tensor.copy for c in written):
@@ -102,6 +102,14 @@ class Trace:
         if node is not None:
             return node
         return tensor.copy if type(tensor) is Traced and tensor.copy is not None else tensor
+
+    def reach(self, window: Window) -> Windows:
+        """For each node, the window outside which no gradient gets to `window` of the input."""
+        found = {self.root: window}
+        for node in self.nodes:
+            if (reached := reach_of(node, found)) is not None:
+                found[node] = reached
+        return found
 
     def crossings(self, tensors: Iterable[Tensor]) -> list[Crossing]:
         """The part of the frontier that some real tensors depend on."""
@@ -203,9 +211,9 @@ class Trace:
             and (first.shape, first.dtype) == (step.shape, step.dtype)
         ):
             return None
-        call = (func, *substitute((args, kwargs), Traced, lambda tensor: tensor.node))
+        made = (func, *substitute((args, kwargs), Traced, lambda tensor: tensor.node))
         node = Node(
-            step.shape, step.dtype, self.root.device, live, None, step, inputs, call, in_place
+            step.shape, step.dtype, self.root.device, live, None, step, inputs, made, in_place
         )
         if not self.accepts(node):
             return None
@@ -257,7 +265,7 @@ class Trace:
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any], traced: list[Traced]) -> Any:
         name = name_of(func)
         args, kwargs = substitute((args, kwargs), Traced, lambda tensor: self.real(tensor, name))
-        result = func(*args, **kwargs)
+        result = call(func, args, kwargs)
         storages = [private.storage_id(output) for output in tensors_in([result], {})]
         for tensor in traced:
             copy = self.real(tensor, name)

@@ -35,6 +35,7 @@ class Traced(Tensor):
     that requires grad, so a custom `autograd.Function` that takes it leaves a mark in the graph.
     """
 
+    is_traced = True
     trace: Trace
     node: Node
     memory: Memory
@@ -101,6 +102,11 @@ class Traced(Tensor):
     def requires_grad(self, flag: bool) -> None:
         self.requires_grad_(flag)
 
+    @property
+    def grad_fn(self) -> Any:
+        with private.without_function_modes():
+            return _GRAD_FN(self)
+
     def dim(self) -> int:
         return len(self.node.shape)
 
@@ -119,6 +125,7 @@ def _afterwards(tensor: Traced) -> Tensor:
     return tensor if tensor.trace.open else tensor.trace.afterwards(tensor)
 
 
+_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _METADATA = frozenset(
     [
         getattr(Tensor, name).__get__

@@ -39,19 +39,22 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    if not training:
-        return NotImplemented
+
+    def as_it_stands(x: Tensor) -> Tensor:
+        stored = (None, None) if training else (running_mean, running_var)
+        return func(x, *stored, weight, bias, training, momentum, eps)
+
     # With neither a layer nor running statistics, it is a way to standardise, say, a weight.
     is_layer = running_mean is not None or isinstance(box.module, private.BatchNorm)
-    if box.statistics is None or not is_layer:
-        return func(input, None, None, weight, bias, True, momentum, eps)
+    if not training or box.statistics is None or not is_layer:
+        return unambiguous(as_it_stands, input)
 
     loan = box.loans[-1] if box.loans else None
     choice = loan.batch_norm if loan else "error"
     if choice == "batch":
         running_mean, running_var = _of_the_batch(box, box.statistics, input)
     elif choice == "error" or running_mean is None:
-        raise _refusal(box.module, loan, has_running=running_mean is not None)
+        raise refusal(box.module, loan, has_running=running_mean is not None)
     return box.run(func, input, running_mean, running_var, weight, bias, False, momentum, eps)
 
 
@@ -78,19 +81,29 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Any:
     if use_input_stats:  # the running statistics would only be updated
-        return func(input, None, None, weight, bias, True, momentum, eps)
+        return unambiguous(lambda x: func(x, None, None, weight, bias, True, momentum, eps), input)
     return box.run(F.batch_norm, input, running_mean, running_var, weight, bias, False, 0.0, eps)
 
 
-def check_scripted(module: Any, loan: Loan) -> None:
-    """No mode sees inside a script, so its BatchNorms are dealt with before it runs."""
-    if "BatchNorm" not in module.original_name:
-        return
-    has_running = getattr(module, "running_mean", None) is not None
-    if getattr(module, "training", False) or not has_running:
-        if loan.batch_norm != "running" or not has_running:
-            raise _refusal(module, loan, has_running)
-        loan.set_scripted(module, "training", False)
+def unambiguous(normalise: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """`normalise(input)`, past a fault in the backward pass of torch's CPU kernel.
+
+    With an axis of length one, a transposed tensor can be channels-last without looking it. If
+    only one of the input and the output's gradient is so, the kernel reads both in one order.
+    """
+    if getattr(input, "is_traced", False):  # its trace comes back here with real values
+        return normalise(input)
+    if not input.is_cpu or input.dim() < 4 or 1 not in input.shape:
+        return normalise(input)
+    out = normalise(input.contiguous())
+    recorded = out if out.requires_grad else private.innermost(out)
+    if recorded.requires_grad:
+        recorded.register_hook(_contiguous)
+    return out
+
+
+def _contiguous(grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else grad.contiguous()
 
 
 def _of_the_batch(box: Sandbox, statistics: Statistics, input: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,7 +128,7 @@ def _of_the_batch(box: Sandbox, statistics: Statistics, input: Tensor) -> tuple[
     return statistics.recorded[key]
 
 
-def _refusal(module: nn.Module | None, loan: Loan | None, has_running: bool) -> ValueError:
+def refusal(module: nn.Module | None, loan: Loan | None, has_running: bool) -> ValueError:
     kind = getattr(module, "original_name", type(module).__name__)
     name = loan.name_of(module) if loan and module is not None else None
     layer = f"`{name}` is a {kind}" if name else f"`fn` runs a {kind if module else 'batch_norm'}"

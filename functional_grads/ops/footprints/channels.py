@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ PRODUCTS_PER_ELEMENT = 50
 
 class BatchNorm(Step):
     """With stored statistics: a scale and a shift for each channel."""
+
+    mixes = (1,)
 
     def __init__(
         self,
@@ -42,9 +45,14 @@ class BatchNorm(Step):
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
     ) -> Sequence[Tensor]:
-        scale = (self.variance + self.eps).rsqrt()
+        scaled = grad * self.scale
+        return [scaled if scaled.dtype == grad.dtype else scaled.to(grad.dtype)]
+
+    @cached_property
+    def scale(self) -> Tensor:
+        scale = (self.variance + self.eps).rsqrt_()
         scale = scale if self.weight is None else scale * self.weight
-        return [(grad * scale.view(-1, *[1] * (grad.ndim - 3))).to(grad.dtype)]
+        return scale.view(-1, *[1] * (len(self.shape) - 2))
 
 
 def batch_norm(

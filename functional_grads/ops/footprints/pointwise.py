@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .links import Link, aligned
-from .step import FOOTPRINTS, Cut, Step, each, footprint, functions
+from .step import FOOTPRINTS, Cut, Step, footprint, functions
 
 _LINEAR = "add sub subtract rsub __rsub__ __radd__ neg negative positive"
 _SCALING = "mul multiply __rmul__ div divide true_divide __truediv__"
@@ -42,6 +42,8 @@ def pointwise(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Step | Non
     if "out" in kwargs or (func is torch.where and len(args) + len(kwargs) == 1):
         return None
     func = OUT_OF_PLACE.get(func, func)
+    if func in _ADDITIONS and len(args) == 2 and not kwargs and _alike(*args):
+        return _Sum(args, args[0].shape, [aligned(args[0].ndim)] * 2, torch.add, linear=True)
     if kwargs.get("inplace"):
         kwargs["inplace"] = False
     values, names = [*args, *kwargs.values()], list(kwargs)
@@ -76,8 +78,6 @@ def pointwise(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Step | Non
         )
         for own in shapes
     ]
-    if uniform and func in _ADDITIONS and len(values) == 2:
-        return _Sum(operands, shape, links, run, linear=True)
     linear = uniform and (
         func in _ALWAYS_LINEAR or (func in _LINEAR_IN_ONE and places == [0] and not names)
     )
@@ -85,6 +85,11 @@ def pointwise(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Step | Non
 
 
 FOOTPRINTS.update(dict.fromkeys(OUT_OF_PLACE, pointwise))
+
+
+def _alike(a: Any, b: Any) -> bool:
+    both = isinstance(a, Tensor) and isinstance(b, Tensor)
+    return both and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -103,6 +108,8 @@ def _broadcast(shapes: Sequence[torch.Size]) -> torch.Size:
 
 
 class _Sum(Step):
+    mixes = ()
+
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
     ) -> Sequence[Tensor]:
@@ -110,11 +117,12 @@ class _Sum(Step):
 
 
 class _ReLU(Step):
+    mixes = ()
+
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
     ) -> Sequence[Tensor]:
-        boxes = max(len(grad), len(crops[0]))
-        return [torch.ops.aten.threshold_backward(each(grad, boxes), each(crops[0], boxes), 0)]
+        return [torch.ops.aten.threshold_backward.default(grad, crops[0], 0)]
 
 
 @footprint("relu relu_")

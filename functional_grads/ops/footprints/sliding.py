@@ -60,7 +60,7 @@ class Convolution(Step):
 
     def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
         def run(images: Tensor) -> Tensor:
-            return torch.convolution(images, self.weight, self.bias, *self.options())
+            return torch.convolution(channels_last(images), self.weight, self.bias, *self.options())
 
         return folded(run, crops[0], self.weight.ndim)
 
@@ -72,12 +72,12 @@ class Convolution(Step):
     def _adjoint(self, grad: Tensor) -> Tensor:
         none, weight = self.unpadded, self.weight
         thin = weight.shape[1] <= _THIN and self.groups == 1 and max(self.dilation) == 1
-        if thin and grad.is_cpu and not self.transposed and max(self.stride) > 1:
-            # The phases' kernels are padded with zeros, which would carry a NaN too far.
-            if grad.numel() > _WORTH_REARRANGING and grad.sum().isfinite():
-                return _by_phases(grad, weight, self.stride)
+        thin = thin and grad.is_cpu and not self.transposed and max(self.stride) > 1
+        # The phases' kernels are padded with zeros, which would carry a NaN too far.
+        if thin and grad.numel() > _WORTH_REARRANGING and grad.sum().isfinite():
+            return _by_phases(grad, weight, self.stride)
         options = self.stride, none, self.dilation, not self.transposed, none, self.groups
-        return torch.convolution(grad, weight, None, *options)
+        return torch.convolution(channels_last(grad), weight, None, *options)
 
 
 def _by_phases(grad: Tensor, weight: Tensor, stride: Sequence[int]) -> Tensor:

@@ -67,6 +67,8 @@ class Step:
     """
 
     detaches = False
+    mixes: tuple[int, ...] | None = None
+    """Set where operands and output line up axis for axis: the axes that are read whole."""
 
     def __init__(
         self,
@@ -87,6 +89,8 @@ class Step:
 
     def reach(self, operand: int, window: Window) -> Window:
         """The outputs that read something in a window of an operand."""
+        if self._keeps(window):
+            return window
         spans = [Span((0,), extent) for extent in self.shape]
         for link, span in zip(self.links[operand], window, strict=True):
             if type(link) is Link:
@@ -98,6 +102,8 @@ class Step:
 
     def cut(self, window: Window, shapes: Sequence[Sequence[int]]) -> Cut:
         """Plan a window of the output, given the operands' whole shapes."""
+        if self._keeps(window):
+            return Cut(window, (window,) * len(shapes), window)
         cover = [Span((0,), extent) for extent in self.shape]
         needs = []
         for links, shape in zip(self.links, shapes, strict=True):
@@ -114,6 +120,13 @@ class Step:
                 need.append(span)
             needs.append(tuple(need))
         return Cut(window, tuple(needs), tuple(cover))
+
+    def _keeps(self, window: Window) -> bool:
+        """A short cut for most steps of most networks, which need just the window they make."""
+        for axis in self.mixes or ():
+            if window[axis].size != self.shape[axis]:
+                return False
+        return self.mixes is not None
 
     def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
         """The output on `cut.cover`, from the operands on `cut.needs`."""
@@ -146,6 +159,8 @@ def each(data: Tensor, boxes: int) -> Tensor:
 def folded(run: Callable[[Tensor], Tensor], data: Tensor, ndim: int) -> Tensor:
     """Run a batched operation on `ndim`-dimensional tensors, with the boxes among its samples."""
     lead = data.ndim - ndim + 1
+    if lead == 2 and data.shape[0] == 1:
+        return run(data[0]).unsqueeze(0)
     output = run(data.flatten(0, lead - 1))
     return output.unflatten(0, data.shape[:lead])
 

@@ -48,12 +48,18 @@ def sizes(window: Window) -> list[int]:
 
 def count(window: Window) -> int:
     """`P`, the number of boxes."""
-    return max([len(span.starts) for span in window], default=1)
+    for starts, _ in window:
+        if len(starts) > 1:
+            return len(starts)
+    return 1
 
 
 def volume(window: Window) -> int:
     """The elements in one box."""
-    return math.prod([span.size for span in window])
+    elements = 1
+    for _, size in window:
+        elements *= size
+    return elements
 
 
 def spanning(intervals: Sequence[Interval]) -> Span:
@@ -86,6 +92,8 @@ def union(a: Window | None, b: Window, shape: Sequence[int]) -> Window:
 
 def overlap(a: Window, b: Window, shape: Sequence[int]) -> Window:
     """Box by box, the smallest window that holds what the two have in common."""
+    if a == b:
+        return a
     return tuple(
         x if x == y else fit(spanning([(max(p, r), min(q, s)) for p, q, r, s in _pairs(x, y)]), n)
         for x, y, n in zip(a, b, shape, strict=True)
@@ -105,6 +113,8 @@ def move(block: Block, window: Window, fill: float = 0.0) -> Tensor:
     data = block.data
     if window == block.window:
         return data
+    if (part := _inside(block, window)) is not None:
+        return part
     shifts = [
         Span(_shared([to - start for start, _, to, _ in _pairs(old, new)]), new.size)
         for old, new in zip(block.window, window, strict=True)
@@ -120,6 +130,17 @@ def move(block: Block, window: Window, fill: float = 0.0) -> Tensor:
 def indices(values: Sequence[object], device: torch.device) -> Tensor:
     """Integers as a tensor on `device`, sent without waiting for it."""
     return torch.tensor(values, dtype=torch.long, device="cpu").to(device, non_blocking=True)
+
+
+def _inside(block: Block, window: Window) -> Tensor | None:
+    """The commonest move, as one view: a single box that lies within a single box."""
+    index = [slice(None)]
+    for (old, extent), (new, size) in zip(block.window, window, strict=True):
+        first = new[0] - old[0]
+        if len(old) + len(new) > 2 or first < 0 or first + size > extent:
+            return None
+        index.append(slice(first, first + size))
+    return block.data[tuple(index)]
 
 
 def _shift(data: Tensor, shifts: Sequence[Span], fill: float) -> Tensor:

@@ -150,6 +150,11 @@ def autograd_below_dispatch() -> Iterator[None]:
         yield
 
 
+def dispatch_mode_active() -> bool:
+    """Whether a mode such as our meter is watching, so that work done earlier would escape it."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def compiler_loaded() -> bool:
     """Whether anything can have been compiled. Importing the compiler to ask takes seconds."""
     return "torch._dynamo" in sys.modules
@@ -215,7 +220,32 @@ def without_storage(kind: Any, shape: torch.Size, dtype: torch.dtype, device: to
     )
 
 
-def version(tensor: Tensor) -> int:
-    """How often a tensor has been written to; nothing public tells. Inference tensors give 0."""
-    with without_function_modes():
-        return 0 if tensor.is_inference() else tensor._version
+# Layers.
+
+weight_norm: Callable[..., Tensor] = torch._weight_norm
+"""The kernel behind both kinds of `weight_norm`. It has no batching rule."""
+
+pack_sequences: Callable[..., Any] = torch._pack_padded_sequence
+"""The kernel behind `pack_padded_sequence`, whose result has no axis for the sample."""
+
+
+def parametrization_cache() -> dict[Any, Any]:
+    """What `parametrize.cached()` holds: weights computed from other parameters than ours."""
+    return nn.utils.parametrize._cache
+
+
+def pass_for_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true, as torch does for tensor subclasses."""
+    vars(tensor)["_is_param"] = True
+
+
+def script_calls(module: Any, kinds: tuple[str, ...]) -> Iterator[tuple[str, list[Any]]]:
+    """A scripted module's calls of some kernels. An argument that is not a constant is `...`."""
+    for name in module._c._method_names():
+        graph = module._c._get_method(name).inlined_graph  # a copy
+        torch._C._jit_pass_constant_propagation(graph)
+        for kind in kinds:
+            for node in graph.findAllNodes(kind):
+                constant = [value.node().kind() == "prim::Constant" for value in node.inputs()]
+                pairs = zip(node.inputs(), constant, strict=True)
+                yield kind, [value.toIValue() if known else ... for value, known in pairs]

@@ -1,16 +1,29 @@
 """What we know of single torch operations. Importing a module here registers its rules."""
 
 from . import taps  # isort: skip  (factors are tried before any other rule)
-from . import attention, autograd, batch_norm, dropout, embedding, losses, norms, recurrent
+from . import (
+    arithmetic,
+    attention,
+    autograd,
+    batch_norm,
+    dropout,
+    embedding,
+    in_place,
+    losses,
+    norms,
+    recurrent,
+)
 from .registry import RULES, name_of, writes
 
 __all__ = [
     "RULES",
+    "arithmetic",
     "attention",
     "autograd",
     "batch_norm",
     "dropout",
     "embedding",
+    "in_place",
     "losses",
     "name_of",
     "norms",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import private
 from ..signals import Again, Unsupported
@@ -38,6 +38,8 @@ def requires_grad(box: Sandbox, func: Callable[..., Any], tensor: Tensor) -> Any
 def set_requires_grad(
     box: Sandbox, func: Callable[..., Any], tensor: Tensor, requires_grad: bool = True
 ) -> Any:
+    if isinstance(tensor, nn.Parameter):
+        return _switched(box, tensor, requires_grad)
     if (lanes := box.own_lanes()) is None:
         return NotImplemented
     if requires_grad or lanes.holds(tensor):
@@ -46,19 +48,47 @@ def set_requires_grad(
     return tensor
 
 
+def _switched(box: Sandbox, parameter: Tensor, on: bool) -> Tensor:
+    """Freeze or thaw a parameter by using a twin of it from now on. Its own flag is the user's."""
+    original = box.originals.get(id(parameter), parameter)
+    twin = original
+    if not on or (type(original) is nn.Parameter and not original.requires_grad):
+        twin = nn.Parameter(original) if on else original.detach()
+        private.pass_for_parameter(twin)
+        box.originals[id(twin)] = original
+    box.redirect(parameter, twin)
+    return twin
+
+
+@rule(_T.grad_fn.__get__, _T.is_leaf.__get__)
+def is_leaf(box: Sandbox, func: Callable[..., Any], tensor: Tensor) -> Any:
+    """A stand-in for a parameter answers as the parameter would."""
+    if not isinstance(tensor, nn.Parameter):
+        return NotImplemented
+    return None if func == _T.grad_fn.__get__ else True
+
+
+@rule(Tensor.retain_grad)
+def retain_grad(box: Sandbox, func: Callable[..., Any], tensor: Tensor) -> Any:
+    """Under `vmap` there is nothing to keep: reading `.grad` takes the loop."""
+    return None if box.own_lanes() is not None else NotImplemented
+
+
 @rule(_T.data.__get__)
 def data(box: Sandbox, func: Callable[..., Any], tensor: Tensor) -> Any:
     return NotImplemented if private.transform_level() is None else tensor.detach()
 
 
-@rule(_T.grad_fn.__get__, _T.grad.__get__, _T.grad.__set__, _T.is_leaf.__get__, _T.data.__set__)
-@rule(Tensor.retain_grad, Tensor.numpy, Tensor.__array__, Tensor.register_post_accumulate_grad_hook)
+@rule(_T.grad_fn.__get__, _T.grad.__get__, _T.grad.__set__, _T.is_leaf.__get__)
+@rule(Tensor.numpy, Tensor.__array__, Tensor.register_post_accumulate_grad_hook)
 def needs_the_loop(
     box: Sandbox, func: Callable[..., Any], tensor: Tensor, *_: Any, **__: Any
 ) -> Any:
     """`vmap` would answer these for its wrapper, and not for the sample."""
     lanes = box.lanes
-    if lanes is not None and (lanes.holds(tensor) or func in (Tensor.numpy, Tensor.__array__)):
+    if lanes is None or box.shared is not None:  # a custom Function runs on plain tensors
+        return NotImplemented
+    if lanes.holds(tensor) or func in (Tensor.numpy, Tensor.__array__):
         raise Unsupported(f"`fn` uses `{name_of(func)}`")
     return NotImplemented
 

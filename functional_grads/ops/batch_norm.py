@@ -93,9 +93,14 @@ def unambiguous(normalise: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
     """
     if getattr(input, "is_traced", False):  # its trace comes back here with real values
         return normalise(input)
-    if not input.is_cpu or input.dim() < 4 or 1 not in input.shape:
+    if not input.is_cpu or input.dim() not in (4, 5) or 1 not in input.shape:
         return normalise(input)
-    out = normalise(input.contiguous())
+    layout = torch.channels_last if input.dim() == 4 else torch.channels_last_3d
+    if private.level_of(input) != -1:
+        input = input.contiguous()
+    elif not input.is_contiguous() and input.is_contiguous(memory_format=layout):
+        input = input.clone(memory_format=layout)  # the same order, with strides that show it
+    out = normalise(input)
     recorded = out if out.requires_grad else private.innermost(out)
     if recorded.requires_grad:
         recorded.register_hook(_contiguous)

@@ -46,7 +46,12 @@ def apply_function(
     if lanes is None or (new_style and function.generate_vmap_rule):
         return plain(0, (args, kwargs))
     box.looped.add(name)
-    return lanes.each(name, plain, (args, kwargs))
+    lent = [tensor for loan in box.loans for tensor in loan.stand_ins.values()]
+    box.shared = [t for t in (*trees.tensors((args, kwargs)), *lent) if not lanes.holds(t)]
+    try:
+        return lanes.each(name, plain, (args, kwargs))
+    finally:
+        box.shared = None
 
 
 def _lend_again_in_backward(box: Sandbox, result: Any) -> None:

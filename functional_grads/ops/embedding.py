@@ -52,10 +52,52 @@ def embedding_bag(
     options["sparse"] = False
     if options.get("max_norm") is not None:
         _renormalise(box, weight, input, options.pop("max_norm"), options.get("norm_type", 2.0))
+    if (box.rewrite or box.twice) and _is_plain_sum(input, options):
+        return _bags(box, input, weight, **options)
     if (lanes := box.own_lanes()) is None:
         return func(input, weight, **options)
     arguments = (input, weight), options
     return lanes.each("embedding_bag", lambda _, own: func(*own[0], **own[1]), arguments)
+
+
+def _is_plain_sum(input: Tensor, options: dict[str, Any]) -> bool:
+    """Anything else, bad arguments too, is left to torch's kernel."""
+    mode, scales = options.get("mode", "mean"), options.get("per_sample_weights")
+    return (
+        (mode == "sum" or (mode == "mean" and scales is None))
+        and (scales is None or scales.shape == input.shape)
+        and not (options.get("scale_grad_by_freq") or input.is_nested)
+        and input.dim() == (2 if options.get("offsets") is None else 1)
+    )
+
+
+def _bags(
+    box: Sandbox,
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    mode: str = "mean",
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    **_: Any,
+) -> Tensor:
+    """A lookup, which has factors, and then a sum over each bag."""
+    found = box.run(F.embedding, input, weight)
+    counted = torch.ones_like(input, dtype=torch.bool)
+    if padding_idx is not None:
+        counted = input != padding_idx % len(weight)
+    if per_sample_weights is not None:
+        found = found * per_sample_weights.unsqueeze(-1)
+    found = torch.where(counted.unsqueeze(-1), found, 0)
+    if offsets is None:
+        sums, counts = found.sum(1), counted.sum(1)
+    else:
+        starts = offsets.new_zeros(len(input) + 1).index_add(0, offsets, torch.ones_like(offsets))
+        bag, bags = starts[:-1].cumsum(0) - 1, len(offsets) - include_last_offset
+        sums = found.new_zeros(len(offsets), weight.shape[1]).index_add(0, bag, found)[:bags]
+        counts = bag.new_zeros(len(offsets)).index_add(0, bag, counted.long())[:bags]
+    return sums / counts.clamp(min=1).unsqueeze(-1) if mode == "mean" else sums
 
 
 def _renormalise(box: Sandbox, weight: Tensor, input: Tensor, limit: float, p: float) -> None:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import private
 from ..signals import Unsupported
 from .registry import rule
 
@@ -71,6 +72,13 @@ def cell(
     from_input = box.run(F.linear, input, w_ih, b_ih)
     state = _CELLS[func](from_input, box.run(F.linear, state[0], w_hh, b_hh), state)
     return state[0] if isinstance(hx, Tensor) else state
+
+
+@rule(private.pack_sequences)
+def pack(box: Sandbox, func: Callable[..., Any], *_: Any) -> Any:
+    if box.lanes is not None:
+        raise Unsupported("`fn` calls `pack_padded_sequence`")
+    return NotImplemented
 
 
 @rule(*_LAYERS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 
 from .. import private, trees
 from ..ops import batch_norm
+from ..ops.scripts import check_script
 from ..signals import Again, Unsupported
 from . import graph, intercept
 from .ambient import Ambient, Neutral
@@ -89,6 +90,12 @@ class Sandbox:
         self.tape: Tape | None = None
         self.running = False
         self.aliases: Mapping[int, Tensor] = {}
+        self.originals: dict[int, Tensor] = {}
+        """For the twin of a parameter that the function froze or thawed, the parameter."""
+        self.shared: list[Tensor] | None = None
+        """While a custom Function runs for each sample in turn, the tensors that they all see."""
+        self.stale: dict[int, Callable[[], None]] = {}
+        """For tensors that a module computed before the call, what to do if one is used."""
         self.loans: list[Loan] = []
         self.lent: set[int] = set()
         self.module: nn.Module | None = None
@@ -165,7 +172,8 @@ class Sandbox:
         self._protected: list[Tensor] = []
         self._storages: set[int] = set()
         self._frozen: dict[int, tuple[Tensor, str]] = {}
-        self.failed_at, self.calls = None, {}
+        self._redirected: list[Tensor] = []  # an id is a key only while its tensor lives
+        self.failed_at, self.calls, self.originals, self.stale = None, {}, {}, {}
         leaves, spec = trees.flatten((args, kwargs))
         own = [self.protect(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         if any(new is not old for new, old in zip(own, leaves, strict=True)):
@@ -180,7 +188,7 @@ class Sandbox:
         finally:
             self.running = False
             self._return_loans()
-            self._protected, self._frozen = [], {}
+            self._protected, self._frozen, self._redirected = [], {}, []
 
     def run(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For rules: one operation, with the rules that apply to it."""
@@ -205,15 +213,15 @@ class Sandbox:
         """Borrow a module that the function closes over, until the function returns."""
         self.module = module
         if id(module) not in self.lent:
-            Loan(self, module).__enter__()
+            choice = self.loans[-1].batch_norm if self.loans else "error"
+            Loan(self, module, batch_norm=choice).__enter__()
 
     def meet_scripted(self, module: nn.Module, loan: Loan) -> None:
         self.scripted = True
         if not self.habits.writes_anywhere:  # its writes cannot be seen
             self.habits.writes_anywhere = True
             raise Again
-        if self.statistics is not None:
-            batch_norm.check_scripted(module, loan)
+        check_script(self, module, loan)
 
     def training(self, module: nn.Module) -> bool:
         assert self.ambient is not None
@@ -231,6 +239,8 @@ class Sandbox:
         for place, value in enumerate(values):
             if isinstance(value, Tensor):
                 new = aliases.get(id(value), value)
+                if self.stale and id(value) in self.stale:
+                    self.stale.pop(id(value))()
                 if self._watch and (node := new.grad_fn) is not None:  # noqa: SIM102
                     if private.node_number(node) < self._first_node:
                         self._older[node, new.output_nr] = new
@@ -242,6 +252,19 @@ class Sandbox:
                 changed = changed or list(values)
                 changed[place] = new
         return values if changed is None else type(values)(changed)
+
+    def redirect(self, old: Tensor, new: Tensor) -> None:
+        """From now on, operations get `new` wherever they would have got `old`."""
+        self._redirected += old, new
+        aliases = {key: new if value is old else value for key, value in self.aliases.items()}
+        self.aliases = {**aliases, id(old): new}
+
+    def spread(self, target: Tensor, operation: str) -> NoReturn:
+        """Start over, so that each sample has a tensor of its own where `target` is shared."""
+        if target.dtype in self.habits.spread:
+            raise Unsupported(f"`{operation}` writes each sample's values into one shared tensor")
+        self.habits.spread.add(target.dtype)
+        raise Again
 
     def protect(self, tensor: Tensor) -> Tensor:
         """The tensor, watched for writes; or a copy, if the function is known to write to it."""
@@ -273,3 +296,5 @@ class Sandbox:
             self.habits.written.add(storage)
             self.habits.writes_anywhere = len(self.habits.written) > 3
             raise Again
+        if self.shared and storage in map(private.storage_id, self.shared):
+            self.spread(target, self.functions[-1].__name__)

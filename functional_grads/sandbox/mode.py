@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import private, trees
 from ..ops import RULES, name_of, writes
-from ..signals import Again, Unsupported, is_final, is_out_of_memory
+from ..signals import Unsupported, is_final, is_out_of_memory
 
 if TYPE_CHECKING:
     from .box import Sandbox
@@ -71,9 +71,23 @@ def _loop_over_samples(
     """What `vmap` refuses: `.item()`, branches, shapes that depend on values, random draws."""
     lanes, name = box.lanes, name_of(func)
     assert lanes is not None
+    if isinstance(out := kwargs.get("out"), Tensor):
+        result = run(box, func, args, {key: v for key, v in kwargs.items() if key != "out"})
+        if result.shape != out.shape:
+            raise Unsupported(f"`{name}` resizes the tensor that it is given as `out=`")
+        return run(box, Tensor.copy_, (out, result), {})
     box.looped.add(name)
+    if targets and not args:  # `nn.init` passes its target by name
+        args, kwargs = (targets[0],), dict(list(kwargs.items())[1:])
+    # A module's own generator is part of the state that every sample starts from.
+    starts = [(g, g.get_state()) for loan in box.loans for g in loan.snapshot.generators]
+
+    def rewind() -> None:
+        for generator, state in starts:
+            generator.set_state(state)
 
     def plain(_: int, own: Any) -> Any:
+        rewind()
         result = func(*own[0], **own[1])
         inputs = set(map(private.storage_id, trees.tensors(own)))
         viewed.extend(t for t in trees.tensors(result) if private.storage_id(t) in inputs)
@@ -82,6 +96,7 @@ def _loop_over_samples(
     def on_a_copy(_: int, own: Any) -> Tensor:
         (target, *rest), options = own
         target = target.clone()
+        rewind()
         func(target, *rest, **options)
         return target
 
@@ -91,14 +106,11 @@ def _loop_over_samples(
         if viewed:  # the joined result is a copy, so a write to either would miss the other
             box.freeze([*viewed, *trees.tensors(result)], name)
         return result
-    if not args or len(targets) > 1 or targets[0] is not args[0]:
+    if len(targets) > 1 or targets[0] is not args[0]:
         raise Unsupported(f"`{name}` writes its result through `out=`")
     target = targets[0]
     if not lanes.holds(target):
-        if target.dtype in box.habits.spread:
-            raise Unsupported(f"`{name}` writes each sample's values into one shared tensor")
-        box.habits.spread.add(target.dtype)
-        raise Again
+        box.spread(target, name)
     target.copy_(lanes.each(name, on_a_copy, (args, kwargs)))
     return None if name == "__setitem__" else target
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict, deque
+import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +13,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import private
 from ..signals import final
+from .graph import survey
+from .snapshot import CONTAINERS, PLAIN, Snapshot
 
 if TYPE_CHECKING:
     from .box import Sandbox
 
-_CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set, deque})
-_PLAIN = frozenset({bool, int, float, str, tuple, type(None)})
 # Kernels that update state (BatchNorm's, a quantisation observer's) do not look in-place, so
 # buffers up to this size are always copied. Larger ones are copied once a write is seen.
 _SMALL = 2**16
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class Loan:
@@ -40,9 +41,7 @@ class Loan:
         self.box, self.root, self.batch_norm = box, root, batch_norm
         self.given = given or {}
         self.stand_ins: dict[int, Tensor] = {}
-        self._saved: list[tuple[Any, Any]] = []
-        self._empty: list[Any] = []
-        self._scripted: list[tuple[Any, str, Any]] = []
+        self.snapshot = Snapshot()
         self._kept: list[Tensor] = []  # an id is a key only while its tensor lives
 
     def __enter__(self) -> Loan:
@@ -51,6 +50,9 @@ class Loan:
         box.loans.append(self)
         try:
             with private.without_function_modes():
+                if self.given:
+                    self.snapshot.save(private.parametrization_cache())
+                    private.parametrization_cache().clear()
                 modules = list(self.root.modules())
                 for module in modules:
                     self._lend(module)
@@ -62,22 +64,12 @@ class Loan:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for container in self._empty:
-            if container:
-                container.clear()
-        for container, contents in reversed(self._saved):
-            container.clear()
-            (container.extend if isinstance(contents, list) else container.update)(contents)
-        for assign, name, value in reversed(self._scripted):
-            assign(name, value)
-        self._empty, self._saved, self._scripted = [], [], []
+        while self.box.loans[-1] is not self:  # modules that were met meanwhile
+            self.box.loans[-1].__exit__()
+        self.snapshot.restore()
+        self.snapshot = Snapshot()
         self.box.aliases, self.box.lent = self._outer
         self.box.loans.remove(self)
-
-    def set_scripted(self, module: nn.Module, name: str, value: Any) -> None:
-        """Set an attribute that lives in a script, out of reach of the saved `__dict__`."""
-        self._scripted.append((partial(setattr, module), name, getattr(module, name)))
-        setattr(module, name, value)
 
     def again(self) -> Loan:
         """A loan of the same stand-ins, to open later."""
@@ -89,29 +81,32 @@ class Loan:
         return next((name for name, other in self.root.named_modules() if other is module), None)
 
     def _lend(self, module: nn.Module) -> None:
-        state = module.__dict__
-        self._saved.append((state, state.copy()))
+        state, snapshot = module.__dict__, self.snapshot
+        snapshot.save(state)
+        scripted = isinstance(module, torch.jit.ScriptModule)
         for name, value in state.items():
             kind = type(value)
-            if kind in _CONTAINERS:
-                if value:
-                    self._saved.append(
-                        (value, list(value) if kind in (list, deque) else value.copy())
-                    )
-                else:
-                    self._empty.append(value)
-            elif kind not in _PLAIN and isinstance(value, Tensor):
+            if kind in PLAIN:
+                continue
+            if kind in CONTAINERS and not value:
+                snapshot.empty.append(value)
+            elif kind in CONTAINERS and name in _OF_EVERY_MODULE:
+                snapshot.save(value)
+            elif isinstance(value, Tensor):
                 state[name] = self._stand_in(value, is_state=True)
+            elif not scripted:
+                snapshot.walk(value, self._stand_in)
 
-        scripted = isinstance(module, torch.jit.ScriptModule)
         if scripted:
             self.box.meet_scripted(module, self)
         for is_state, slots in enumerate(private.tensor_slots(module)):
             for name, value in list(slots.items()):
                 if value is not None:
                     if scripted:
-                        self._scripted.append((slots.__setitem__, name, value))
-                    slots[name] = self._stand_in(value, bool(is_state))
+                        snapshot.later(slots.__setitem__, name, value)
+                    slots[name] = own = self._stand_in(value, bool(is_state))
+                    if own is not value:
+                        self._disguise(own, value)
 
         if len(self.box.loans) == 1 and not scripted and self.box.ambient is not None:
             state["training"] = self.box.training(module)
@@ -119,34 +114,59 @@ class Loan:
             state["flatten_parameters"] = _nothing  # it would move the caller's storage
         elif isinstance(module, (nn.DataParallel, DistributedDataParallel)):
             state["forward"] = module.module
+        elif isinstance(module, nn.SyncBatchNorm) and self.box.statistics is not None:
+            state["forward"] = partial(private.BatchNorm.forward, module)  # no collectives
 
-    def _stand_in(self, tensor: Tensor, is_state: bool) -> Tensor:
+    def _stand_in(self, tensor: Tensor, is_state: bool = False) -> Tensor:
         key = id(tensor)
         if key in self.stand_ins:
             return self.stand_ins[key]
         if nn.parameter.is_lazy(tensor):
             raise final(uninitialised(self.root))
         box = self.box
-        own = self.given.get(key)
-        if own is None:
-            own = box.aliases.get(key, tensor)
-            base = private.base_of(tensor) if is_state and tensor.requires_grad else None
-            if base is not None and id(base) in self.given:  # a stored view of a parameter
-                whole = self._stand_in(base, is_state=False).reshape(-1)
-                places = torch.arange(base.numel(), device=base.device).view(base.shape)
-                places = torch.empty_like(base, dtype=torch.long).copy_(places)
-                offset = tensor.storage_offset() - base.storage_offset()
-                own = whole[places.as_strided(tensor.shape, tensor.stride(), offset)]
-            elif is_state and tensor.numel() <= _SMALL and not tensor.requires_grad:
-                own = box.copy(own)
-            else:
-                own = box.protect(own)
+        if key in self.given:
+            own = box.protect(self.given[key])
+        elif (base := private.base_of(tensor)) is not None and (
+            id(base) in self.given and tensor.requires_grad
+        ):
+            own = _same_view(tensor, base, self._stand_in(base))
+        elif is_state and tensor.numel() <= _SMALL and not tensor.requires_grad:
+            own = box.copy(box.aliases.get(key, tensor))
         else:
-            own = box.protect(own)
+            own = box.protect(box.aliases.get(key, tensor))
+            if self.given and tensor.grad_fn is not None:
+                box.stale[key] = partial(self._warn_if_stale, tensor)
         if own is not tensor:
             self.stand_ins[key] = own
             self._kept.append(tensor)
         return own
+
+    def _disguise(self, own: Tensor, tensor: Tensor) -> None:
+        """A model may ask whether its weight is a Parameter, or keep attributes on it."""
+        self.snapshot.save(vars(own))
+        vars(own).update(vars(tensor))
+        if isinstance(tensor, nn.Parameter):
+            private.pass_for_parameter(own)
+
+    def _warn_if_stale(self, tensor: Tensor) -> None:
+        with private.without_function_modes():
+            replaced = [old for old in self._kept if id(old) in self.given]
+            if not survey([tensor], replaced, {}).reached:
+                return
+        warnings.warn(
+            f"{type(self.root).__name__} uses a tensor of shape {tuple(tensor.shape)} that it "
+            "computed from its parameters before this call, such as a cache. It counts as a "
+            "constant, so those parameters miss that part of their gradient. Clear the cache.",
+            stacklevel=1,
+        )
+
+
+def _same_view(view: Tensor, base: Tensor, other: Tensor) -> Tensor:
+    """The entries of `other` that `view` shows of `base`, whatever the layout of `other`."""
+    places = torch.arange(base.numel(), device=base.device).view(base.shape)
+    places = torch.empty_like(base, dtype=torch.long).copy_(places)
+    offset = view.storage_offset() - base.storage_offset()
+    return other.reshape(-1)[places.as_strided(view.shape, view.stride(), offset)]
 
 
 def uninitialised(module: nn.Module) -> ValueError:

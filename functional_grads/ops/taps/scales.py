@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...rows import Dense, Rows, widened
+from ..batch_norm import unambiguous
 from ..registry import rule
 from .tape import Site
 
@@ -96,7 +97,7 @@ def batch_norm(
         mean, variance = running_mean, running_var
         if weight is None and x.dtype.itemsize > mean.dtype.itemsize:
             mean, variance = mean.to(x.dtype), variance.to(x.dtype)
-        return func(x, mean, variance, weight, bias, False, 0.0, eps)
+        return unambiguous(lambda x: func(x, mean, variance, weight, bias, False, 0.0, eps), x)
 
     return _run(box, normalise, input, weight, bias, input.shape[1:2], channels_first=True)
 

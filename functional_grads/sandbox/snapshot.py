@@ -1,0 +1,81 @@
+"""Python state that a forward pass may change, and the way back."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CONTAINERS = frozenset({dict, OrderedDict, defaultdict, Counter, list, set, deque})
+PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size})
+_DATA = CONTAINERS | PLAIN | {tuple}
+# A vocabulary or a data set kept on a model is not state, and is too large to walk at every pass.
+_DEPTH, _WIDTH = 4, 256
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self.generators: list[torch.Generator] = []
+        self._saved: list[tuple[Any, Any]] = []
+        self.empty: list[Any] = []
+        """Containers to leave empty. A module has a dozen, so callers add them directly."""
+        self._undo: list[Callable[[], Any]] = []
+        self._seen: set[int] = set()
+
+    def save(self, container: Any) -> None:
+        """A container's entries, but not what is inside them."""
+        if not container:
+            self.empty.append(container)
+        else:
+            is_sequence = type(container) in (list, deque)
+            self._saved.append((container, list(container) if is_sequence else container.copy()))
+
+    def later(self, undo: Callable[..., Any], *args: Any) -> None:
+        self._undo.append(partial(undo, *args))
+
+    def walk(self, value: Any, on_tensor: Callable[[Tensor], Any], depth: int = _DEPTH) -> None:
+        """Save all the containers, records and generators in a value, and report its tensors."""
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        inside: Collection[Any] = ()
+        if isinstance(value, Tensor):
+            on_tensor(value)
+        elif isinstance(value, tuple):
+            inside = value
+        elif type(value) in CONTAINERS:
+            self.save(value)
+            inside = value.values() if isinstance(value, dict) else value
+        elif isinstance(value, torch.Generator):
+            self.generators.append(value)
+            self.later(value.set_state, value.get_state())
+        elif _is_record(value):
+            self.save(vars(value))
+            inside = vars(value).values()
+        if depth and len(inside) <= _WIDTH:
+            for entry in inside:
+                if type(entry) not in PLAIN:
+                    self.walk(entry, on_tensor, depth - 1)
+
+    def restore(self) -> None:
+        for container in self.empty:
+            if container:
+                container.clear()
+        for container, contents in reversed(self._saved):
+            container.clear()
+            (container.extend if isinstance(contents, list) else container.update)(contents)
+        for undo in reversed(self._undo):
+            undo()
+
+
+def _is_record(value: Any) -> bool:
+    """An object that holds only data. A logger, a queue or a file is not ours to rewind."""
+    fields = getattr(value, "__dict__", None)
+    if type(fields) is not dict or callable(value) or isinstance(value, ModuleType):
+        return False
+    return all(type(field) in _DATA or isinstance(field, Tensor) for field in fields.values())

@@ -1,0 +1,15 @@
+"""Small models that are awkward for `torch.func`, one kind of awkwardness each."""
+
+from tests.models.awkward import autograd, control_flow, layers, mutation, parameters, research
+from tests.models.awkward.base import AWKWARD, build
+
+__all__ = [
+    "AWKWARD",
+    "autograd",
+    "build",
+    "control_flow",
+    "layers",
+    "mutation",
+    "parameters",
+    "research",
+]

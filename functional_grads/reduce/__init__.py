@@ -4,6 +4,7 @@
 reduction as `reduce=`, or a dict of them for a dict of results from one pass.
 """
 
+from .estimate import norm_estimate
 from .mapped import map
 from .measures import dot, norm
 from .pairs import gram
@@ -11,4 +12,4 @@ from .projection import project
 from .totals import clipped_sum, moments, sum
 from .whole import flat
 
-__all__ = ["clipped_sum", "dot", "flat", "gram", "map", "moments", "norm", "project", "sum"]
+__all__ = ["clipped_sum", "dot", "flat", "gram", "map", "moments", "norm", "norm_estimate", "project", "sum"]

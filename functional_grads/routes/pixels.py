@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from .. import private
 from ..execution.job import Sink
+from ..rows import Layout
 from .passes import Pass
 from .problem import Problem
 from .samples import Vectorised
@@ -18,10 +22,59 @@ def basis(pixels: range, like: Tensor) -> Tensor:
     return seeds
 
 
+class PixelProblem(Problem):
+    """A problem whose number of rows only an evaluation shows. The next route can reuse that one."""
+
+    mode: str
+    spare: Pass | None = None
+    """An evaluation that a route has made and not used."""
+    warned = False
+    """Whether the user has been told why this is slow."""
+    _layout: Layout | None = None
+
+    @property
+    def samples(self) -> range:
+        return range(self.arguments.count or 1)
+
+    def rows_of(self, sample: int) -> Iterator[tuple[slice, slice]]:
+        """For each output, a sample's rows among the job's and among its evaluation's own."""
+        first = 0
+        for rows, _ in self.layout.groups():
+            each = (rows.stop - rows.start) // len(self.samples)
+            start = rows.start + sample * each
+            yield slice(start, start + each), slice(first, first + each)
+            first += each
+
+    def rows_each(self, taps: bool, traced: bool) -> int:
+        """How many rows one evaluation has."""
+        if self._layout is None:
+            self.spare = self.evaluation(0, taps, traced)
+        return self.layout.count // len(self.samples)
+
+    def evaluation(self, sample: int, taps: bool, traced: bool) -> Pass:
+        spare, self.spare = self.spare, None
+        measured = self.settings.memory is not None and private.dispatch_mode_active()
+        if spare is not None and spare.samples[0] == sample and not measured:
+            factors = any(len(leaf.shape) > 1 for leaf in self.leaves)
+            tapped = spare.tape is not None and bool(spare.tape.uses)
+            fits = spare.taps == taps or not (factors if taps else tapped)
+            if fits and spare.traced == traced:
+                return spare
+        del spare
+        self.aux.forget([sample])  # the aux values belong to the evaluation that has the rows
+        return Pass(self, [sample], taps=taps, rewrite=True, traced=traced)
+
+    def with_inputs(self, inputs: list[Tensor]) -> Problem:
+        self.spare = None
+        return super().with_inputs(inputs)
+
+
 class AcrossPixels(Vectorised):
     probe_rows = 2
 
-    def __init__(self, problem: Problem, taps: bool, traced: bool = False) -> None:
+    problem: PixelProblem
+
+    def __init__(self, problem: PixelProblem, taps: bool, traced: bool = False) -> None:
         super().__init__(problem, taps, traced)
         self._last: Pass | None = None
 
@@ -33,8 +86,7 @@ class AcrossPixels(Vectorised):
         """The sample's forward pass, which all its chunks share."""
         if self._last is None or self._last.samples[0] != sample:
             self._last = None
-            made = Pass(self.problem, [sample], taps=self.taps, rewrite=True, traced=self.traced)
-            self._last = self.observe(made)
+            self._last = self.observe(self.problem.evaluation(sample, self.taps, self.traced))
         return self._last
 
     def fill(self, rows: slice, sink: Sink) -> None:

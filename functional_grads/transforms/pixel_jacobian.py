@@ -14,18 +14,21 @@ from ..execution.budget import ChunkSize, Memory
 from ..execution.job import Route
 from ..indexing import positions
 from ..reduce.base import Reduction, unpack
+from ..reduce.totals import Sum
 from ..routes.arguments import Arguments
+from ..routes.forward import Dual, Forward, columns_needed
 from ..routes.loop import Loop
+from ..routes.narrow import Narrow
 from ..routes.passes import Pass
-from ..routes.pixels import AcrossPixels
-from ..routes.problem import Problem
+from ..routes.pixels import AcrossPixels, PixelProblem
 from ..routes.samples import AcrossSamples
+from ..routes.summed import Summed
 from ..rows import Layout
 from ..sandbox import Neutral
 from ..signals import final
 from .base import Transform
 from .binding import Argnums, bind, checked_argnums
-from .row_call import RowCall
+from .pixel_call import PixelCall
 
 _NAME = "pixel_jacobian"
 
@@ -108,13 +111,13 @@ class PixelJacobian(Transform):
         self.argnums, self.pixels, self.in_dims = argnums, pixels, in_dims
         self.mode, self.reduce, self.has_aux = mode, reduce, has_aux
 
-    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> RowCall:
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> PixelCall:
         split = self.in_dims is not None
         arguments = bind(_NAME, args, kwargs, self.argnums, self.in_dims, split)
-        return RowCall(Pixels(self, arguments), self.reduce)
+        return PixelCall(Pixels(self, arguments), self.reduce)
 
 
-class Pixels(Problem):
+class Pixels(PixelProblem):
     """The layout is found by whichever pass first evaluates `fn`."""
 
     def __init__(self, transform: PixelJacobian, arguments: Arguments) -> None:
@@ -132,6 +135,16 @@ class Pixels(Problem):
         return self._layout
 
     def routes(self, reductions: Sequence[Reduction], traced: bool) -> Iterator[Route]:
+        if reductions and all(isinstance(reduction, Sum) for reduction in reductions):
+            yield Summed(self, traced)
+        if self.mode != "reverse":
+            columns, direct = columns_needed(reductions, self.leaves)
+            one = direct and columns == len(reductions) == 1
+            if one and not (traced or self.split or Dual in self.memo):
+                yield Dual(self, reductions)
+            yield Forward(self, reductions, traced)
+        if Narrow.serves(reductions) and not traced:
+            yield Narrow(self, reductions)
         across: type[AcrossPixels] | type[AcrossSamples] = AcrossPixels
         if self.split and self.arguments.obstacle() is None:
             most = max(shape[1:].numel() for shape in self.layout.shapes)
@@ -139,7 +152,11 @@ class Pixels(Problem):
         if not traced:
             yield across(self, taps=True)
         yield across(self, taps=False, traced=traced)
-        yield Loop(self, traced)
+        self.aux.forget(self.samples[:1])
+        self.spare, loop = None, Loop(self, traced)
+        if self.warned:
+            loop.warning = None  # type: ignore[assignment]
+        yield loop
 
     def signature(self) -> Hashable:
         return super().signature(), _NAME, repr(self.pixels)

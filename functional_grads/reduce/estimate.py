@@ -1,0 +1,77 @@
+"""The one reduction that is not exact."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..rows import Layout, Rows
+from .base import Chunk, Reduction, require_count
+from .measures import root
+
+
+class Estimate(NamedTuple):
+    """Estimated norms and their standard errors, each in the rows' shape."""
+
+    value: Tensor
+    stderr: Tensor
+
+
+@dataclass(frozen=True, repr=False)
+class NormEstimate(Reduction):
+    """Given rows, it measures them exactly. Forward mode makes its values without any rows."""
+
+    exact = False
+    probes: int
+    seed: int
+
+    def __repr__(self) -> str:
+        return f"norm_estimate(probes={self.probes}, seed={self.seed})"
+
+    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
+        chunk.accumulate(0, rows.squares())
+
+    def close(self, chunk: Chunk) -> list[Tensor]:
+        value = root(chunk.pieces[0])
+        return [value, torch.zeros_like(value)]
+
+    def additive(self, values: list[Tensor]) -> int:
+        return 1
+
+    def finish(self, layout: Layout, values: list[Tensor]) -> Any:
+        value, stderr = values
+        eps = max(torch.finfo(leaf.dtype).eps for leaf in layout.leaves)
+        rounding = value.detach() * min(eps**0.6, 4 * eps + 1e-4)
+        return layout.per_row([value, stderr + rounding], Estimate._make)
+
+
+def norm_estimate(probes: int = 256, seed: int = 0) -> Reduction:
+    """Each row's norm from random directions `v`: `mean(dot(row, v) ** 2 for v in probes).sqrt()`.
+
+    The result has `.value` and `.stderr`, each of shape `R`. Under `pixel_jacobian` a direction
+    serves every pixel at once, so the cost does not grow with their number. The directions that
+    the rows share most are counted exactly, and the relative error is at most about
+    `(2 * probes) ** -0.5`. Where making the rows costs less (few pixels, or `per_sample_grad`), the
+    norms are exact and `.stderr` is only rounding.
+
+    Example:
+        >>> import torch, functional_grads as fg
+        >>> _ = torch.manual_seed(0)
+        >>> f, params = fg.make_pure(torch.nn.Conv2d(16, 2, 3))
+        >>> x = torch.randn(1, 16, 20, 20)
+        >>> estimate = fg.pixel_jacobian(f, reduce=fg.reduce.norm_estimate(64))(params, x)
+        >>> exact = fg.pixel_jacobian(f, reduce=fg.reduce.norm())(params, x)
+        >>> bool(((estimate.value - exact).abs() < 2 * estimate.stderr).float().mean() > 0.9)
+        True
+
+    Args:
+        probes: The budget: it costs as much as this many directions through all the leaves.
+        seed: Which directions. They do not depend on the chunk size.
+    """
+    owner = "norm_estimate"
+    return NormEstimate(
+        require_count(probes, "probes", owner), require_count(seed, "seed", owner, 0)
+    )

@@ -1,0 +1,134 @@
+"""The forward routes: results column by column."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...execution import Cost, Meter, recomputed
+from ...execution.job import Route, Sink
+from ...execution.recompute import pairing
+from ...execution.runner import Runner
+from ...reduce.base import Reduction
+from ...reduce.estimate import NormEstimate
+from ...sandbox import Neutral
+from ...signals import Unsupported, final
+from ..passes import Pass
+from ..pixels import PixelProblem
+from .jacobian import DualPass, Traced
+from .readings import Reading, columns_needed, readings_of
+
+
+class ByColumns(Route):
+    """What the forward routes share: readings in, values out, and how to differentiate those."""
+
+    name = "forward"
+
+    def __init__(self, problem: PixelProblem, reductions: Sequence[Reduction]) -> None:
+        self.problem = problem
+        self.columns, self.direct = columns_needed(reductions, problem.leaves)
+        self._read: list[list[tuple[Reading, Tensor]]] = []
+        self._spreads: dict[int, Tensor] = {}
+        """For each estimate, by its place, the standard error of its squares."""
+
+    def values(self, runner: Runner, raw: Callable[..., Tensor]) -> list[list[Tensor]]:
+        """`raw(reduction, reading, read)` is what each reading finishes."""
+        found = []
+        for place, (reduction, own) in enumerate(zip(runner.reductions, self._read, strict=True)):
+            values = [reading.finish(raw(reduction, reading, read)) for reading, read in own]
+            if isinstance(reduction, NormEstimate):
+                value = values[0].detach()
+                spread = self._spreads.get(place, torch.zeros_like(value))
+                values.append(torch.where(value == 0, 0, spread / (2 * value)))
+            found.append(values)
+        return found
+
+    def attach(self, runner: Runner) -> list[list[Tensor]] | None:
+        """A backward pass goes column by column too, where rows would be far too many."""
+        if not self._read:
+            return None
+        problem = self.problem
+
+        def differentiable(reduction: Reduction, reading: Reading, read: Tensor) -> Tensor:
+            def parts() -> Iterator[Any]:
+                for sample in problem.samples:
+                    for column in range(reading.columns):
+                        yield partial(_share, problem, reading, sample, column)
+
+            # An estimate's gradient is that of the plain estimate, which has the same mean.
+            closed = list(problem.closed.values())
+            return recomputed([read], problem.inputs, closed, parts, reduction.exact)[0]
+
+        return self.values(runner, differentiable)
+
+
+def _share(
+    problem: PixelProblem,
+    reading: Reading,
+    sample: int,
+    column: int,
+    inputs: list[Tensor],
+    cotangents: list[Tensor],
+) -> Tensor:
+    with Neutral():
+        jacobian = Traced(Pass(problem.with_inputs(inputs), [sample], rewrite=True, traced=True))
+        (pushed,) = jacobian.push(reading.tangents(slice(column, column + 1)))
+    own = torch.cat([cotangents[0][rows] for rows, _ in problem.rows_of(sample)])
+    return (
+        pairing([pushed.square()], [own])
+        if reading.squared
+        else pairing([pushed], [own[:, column]])
+    )
+
+
+class Dual(ByColumns):
+    """One column, from one evaluation on dual numbers."""
+
+    def notes(self) -> list[str]:
+        return ["one column, from one evaluation on dual numbers"]
+
+    def whole(self, runner: Runner) -> list[list[Tensor]]:
+        if runner.settings.memory is not None:
+            self.sizing(runner)
+        else:
+            self._evaluate(runner.asked[0])
+        return self.values(runner, lambda _, __, read: read)
+
+    def sizing(self, runner: Runner) -> tuple[int, int]:
+        with Meter() as meter:
+            self._evaluate(runner.asked[0])
+        cost, device = Cost(meter.main.peak, 0), self.problem.device
+        return runner.settings.size(1, cost, device), cost.peak(1, device)
+
+    def _evaluate(self, reduction: Reduction) -> None:
+        problem = self.problem
+        layout = problem.layout_of([])  # the rows' shape is not known yet
+        try:
+            readings = readings_of(reduction.bind(layout), layout)
+        except (ValueError, TypeError) as error:
+            raise final(error) from None
+        (tangents,) = [reading.tangents(slice(0, 1)) for reading in readings if reading.columns]
+        try:
+            pushed = DualPass(problem, 0, tangents, lenient=False).pushed
+            if pushed.sum().isnan():
+                raise Unsupported("a tangent is NaN")
+        except (Exception, Unsupported):
+            problem.aux.forget([0])
+            problem.memo[Dual] = "fails"
+            raise
+        self._read = [[(r, _kept(r, pushed[: r.columns].to(layout.device))) for r in readings]]
+
+    def prepare(self) -> None:
+        raise Unsupported("dual numbers give all rows at once")
+
+    def fill(self, rows: slice, sink: Sink) -> None:
+        self.prepare()
+
+
+def _kept(reading: Reading, pushed: Tensor) -> Tensor:
+    pushed = pushed.to(reading.dtype)
+    return pushed.square().sum(0) if reading.squared else pushed.T.contiguous()

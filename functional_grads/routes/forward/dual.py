@@ -1,0 +1,209 @@
+"""Dual numbers that mean what reverse mode means: one evaluation, one direction, no graph kept.
+
+Torch's own ignore ``no_grad`` and custom ``backward`` methods. Here an operation under ``no_grad``
+sees no tangents, and a custom Function or an operation that is not in ``native`` is transposed on
+its own. The inputs also require grad, with nothing saved: the function behaves as it does in
+reverse mode, and code that no mode sees gives itself away by the autograd nodes that it makes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+
+from ... import private
+from ...ops import writes
+from ...sandbox import Sandbox
+from ...signals import Unsupported, is_out_of_memory
+from .guard import tensors_in
+from .native import is_native, is_steep, short_name
+from .pushforward import Pushforward
+
+_QUERIES = frozenset(
+    "shape size dim ndim numel len dtype device is_cuda requires_grad detach".split()  # noqa: SIM905
+)
+_NEEDS_GRAPH = frozenset(
+    "grad grad_fn backward register_hook retain_grad is_leaf set".split()  # noqa: SIM905
+)
+
+
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    return forward_ad.unpack_dual(tensor).tangent if tensor.requires_grad else None
+
+
+def _mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: _mapped(change, item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)) and tensors_in(value):
+        items = [_mapped(change, item) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
+    return value
+
+
+def _discard(_: Any) -> Any:
+    return None
+
+
+class Duals(TorchFunctionMode):
+    """The mode that the function runs under, inside ``box`` and a ``forward_ad.dual_level``.
+
+    Raises:
+        Unsupported: The function does something that needs the whole graph.
+    """
+
+    def __init__(self, box: Sandbox, lenient: bool = False) -> None:
+        super().__init__()
+        self.box, self.lenient = box, lenient
+        self._raw: set[int] = set()  # storages reached through `.data`
+        self._busy = False
+
+    def run(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """``fn(*args, **kwargs)``, for ``box.call``."""
+        self._mark = private.next_node_number()
+        self.box.around_function = self._function
+        with self:
+            if isinstance(owner := getattr(fn, "__self__", fn), torch.nn.Module):
+                self.box.meet(owner)
+            result = fn(*args, **kwargs)
+        self._check_unseen()
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._guarded(self._operation, func, args, kwargs or {})
+
+    def _function(self, function: Any, apply: Any, args: Any, kwargs: Any) -> Any:
+        def custom(apply: Any, args: Any, kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return apply(*_mapped(Tensor.detach, args), **_mapped(Tensor.detach, kwargs))
+            if self.lenient and function.jvp is not torch.autograd.Function.jvp:
+                return apply(*args, **kwargs)
+            return self._transposed(function.__name__, apply, args, kwargs)
+
+        return self._guarded(custom, apply, args, kwargs)
+
+    def _guarded(self, work: Any, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._busy:
+            return func(*args, **kwargs)
+        self._check_unseen()
+        self._busy = True
+        try:
+            values = self.box.resolve(tuple(kwargs.values()))
+            return work(func, self.box.resolve(args), dict(zip(kwargs, values, strict=True)))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            # As a signal, no `except` in the function can turn it into another result.
+            raise Unsupported(f"`{short_name(func)}` fails on dual numbers: {error}") from error
+        finally:
+            self._busy, self._mark = False, private.next_node_number()
+
+    def _check_unseen(self) -> None:
+        if private.next_node_number() != self._mark or self.box.hooks or self.box.scripted:
+            raise Unsupported("`fn` has hooks, or runs TorchScript or compiled extensions")
+
+    def _operation(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = short_name(func)
+        targets = writes(func, args, kwargs)
+        if name in _QUERIES and not targets and not func.__name__.endswith(("detach_", "grad_")):
+            return func(*args, **kwargs)
+        tracked = any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
+        if tracked and name in _NEEDS_GRAPH | _QUERIES:
+            raise Unsupported(f"`fn` uses `{name}`, which needs the graph")
+        if any(private.storage_id(target) in self._raw for target in targets):
+            raise Unsupported("`fn` writes through `.data`, which changes saved tensors")
+        if not tracked:
+            return func(*args, **kwargs)
+        if name == "data":
+            self._raw.add(private.storage_id(args[0]))
+            return func(*args)
+        if not torch.is_grad_enabled():
+            result = func(*_mapped(Tensor.detach, args), **_mapped(Tensor.detach, kwargs))
+            return targets[0] if len(targets) == 1 and isinstance(result, Tensor) else result
+        if is_native(name, args):
+            with saved_tensors_hooks(_discard, _discard):
+                result = None if kwargs or targets else _shortcut(name, func, args)
+                result = func(*args, **kwargs) if result is None else result
+            if is_steep(name, args) and args and not targets:
+                _keep_zeros(args[0], result)
+            return result
+        if not targets:
+            return self._transposed(name, func, args, kwargs)
+        if len(targets) > 1 or not args or targets[0] is not args[0]:
+            raise Unsupported(f"`{name}` writes to a tensor other than its first")
+
+        def on_a_copy(target: Tensor, *rest: Any, **options: Any) -> Tensor:
+            func(copy := target.clone(), *rest, **options)
+            return copy
+
+        args[0].copy_(self._transposed(name, on_a_copy, args, kwargs))
+        return None if name == "setitem" else args[0]
+
+    def _transposed(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """One operation by plain autograd, and its tangents from its own backward pass."""
+        duals: dict[int, Tensor] = {}
+        primals: list[Tensor] = []
+        tangents: list[Tensor] = []
+
+        def unpacked(tensor: Tensor) -> Tensor:
+            if tangent_of(tensor) is None:
+                return tensor
+            primal, tangent = forward_ad.unpack_dual(tensor)
+            duals[id(primal)] = tensor
+            primals.append(primal)
+            tangents.append(tangent.detach().unsqueeze(0))
+            return primal
+
+        args, kwargs = _mapped(unpacked, args), _mapped(unpacked, kwargs)
+        edges = [get_gradient_edge(primal) for primal in primals]
+        result = func(*args, **kwargs)
+        if any(p.grad_fn is not edge.node for p, edge in zip(primals, edges, strict=True)):
+            raise Unsupported(f"`{name}` changes its input in place")
+        outputs = [t for t in tensors_in(result) if t.requires_grad and id(t) not in duals]
+        if primals and outputs:
+            shared = set(map(private.storage_id, primals)) - {0}
+            if any(private.storage_id(t) in shared for t in outputs):
+                raise Unsupported(f"`{name}` returns a view of its input")
+            pushed = Pushforward(outputs, edges, lenient=self.lenient, keep_graph=False)(tangents)
+            theirs = set(map(private.storage_id, tangents))
+            for output, (tangent,) in zip(outputs, pushed, strict=True):
+                own = tangent.clone() if private.storage_id(tangent) in theirs else tangent
+                duals[id(output)] = private.make_dual(output, own)
+        return _mapped(lambda tensor: duals.get(id(tensor), tensor), result)
+
+
+def _shortcut(name: str, func: Any, args: Any) -> Tensor | None:
+    """Scaling and squaring in one pass over the tangent, where torch's rules take two or three."""
+    if name not in ("mul", "rmul", "div", "truediv", "pow") or len(args) != 2:
+        return None
+    first, second = (isinstance(a, Tensor) and tangent_of(a) is not None for a in args)
+    if first == second or (second and name not in ("mul", "rmul")):
+        return None
+    dual, other = args if first else args[::-1]
+    if not isinstance(other, (Tensor, int, float)):
+        return None
+    if name == "pow" and (isinstance(other, Tensor) or other != 2):
+        return None
+    x, tangent = forward_ad.unpack_dual(dual)
+    with torch.no_grad():
+        if name == "pow":
+            tangent = torch.addcmul(tangent.new_zeros(()), tangent, x, value=2)
+        else:
+            tangent = func(tangent, other)
+    return private.make_dual(func(x, other), tangent)
+
+
+def _keep_zeros(x: Any, y: Tensor) -> None:
+    """A zero tangent stays zero where the slope is infinite, as in ``relu(x).sqrt()``."""
+    arriving, pushed = tangent_of(x) if isinstance(x, Tensor) else None, tangent_of(y)
+    if arriving is not None and pushed is not None:
+        pushed = pushed.detach()
+        if pushed.is_cuda or pushed.sum().isnan():  # on a GPU the question costs more than the fill
+            pushed.masked_fill_(arriving == 0, 0)

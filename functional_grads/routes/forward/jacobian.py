@@ -1,0 +1,153 @@
+"""The Jacobian of one evaluation, known by its products. Its rows run through all the outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ... import private
+from ...sandbox import LOCK
+from ..passes import Pass
+from ..problem import Problem
+from .adjoints import Tangent
+from .costs import Work
+from .dual import Duals, tangent_of
+from .pushforward import Pushforward
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat([p.to(parts[0].device) for p in parts], -1)
+
+
+def pulled(forward: Pass, cotangent: Tensor) -> list[Tangent]:
+    """`Jᵀ cotangent`, by a backward pass for each output."""
+    totals: list[Tangent] = [None] * len(forward.problem.leaves)
+    seeds = cotangent.split([len(output) for output in forward.outputs])
+    for number, (output, seed) in enumerate(zip(forward.outputs, seeds, strict=True)):
+        for leaf, grad in enumerate(forward.gradients(number, seed.to(output))):
+            if grad is not None:
+                grad, before = grad.to_dense() if grad.is_sparse else grad, totals[leaf]
+                totals[leaf] = grad if before is None else before + grad
+    return totals
+
+
+class Transposed:
+    """Products from the guarded transpose of a pass. Without `pulls`, its graph is let go."""
+
+    def __init__(self, forward: Pass, lenient: bool, pulls: bool) -> None:
+        self.leaves = forward.problem.leaves
+        self.count = sum(len(output) for output in forward.outputs)
+        with forward.box:
+            self._push = Pushforward(forward.outputs, forward.leaves, lenient=lenient)
+        # A backward that runs `backward` itself hands gradients to the leaves behind our back.
+        if any(leaf.is_leaf and leaf.grad is not None for leaf in forward.leaves):
+            for leaf in forward.leaves:
+                leaf.grad = None
+            raise NotImplementedError("a custom backward calls `backward` itself")
+        self.forward = forward if pulls else None
+        self.on_failure: Callable[[Exception], None] = lambda error: None
+
+    def push(self, tangents: Sequence[Tangent]) -> Tensor:
+        try:
+            return _joined(self._push(tangents))
+        except RuntimeError as error:
+            self.on_failure(error)
+            raise
+
+    def pull(self, cotangent: Tensor, leaves: Sequence[int]) -> list[Tangent]:
+        assert self.forward is not None
+        every = self.forward.targets
+        wanted = {id(self.forward.leaves[leaf]) for leaf in leaves}
+        self.forward.targets = [target for target in every if id(target) in wanted]
+        try:
+            return pulled(self.forward, cotangent)
+        finally:
+            self.forward.targets = every
+
+    def work(self) -> list[Work]:
+        return self._push.work()
+
+
+class Traced:
+    """Products that can be differentiated: the derivative of a traced pass's VJP, unguarded."""
+
+    def __init__(self, forward: Pass) -> None:
+        self.forward, self.leaves = forward, forward.problem.leaves
+        zeros = _joined([torch.zeros_like(output) for output in forward.outputs]).detach()
+        self.count, self._live = len(zeros), list[int]()
+
+        def pull(cotangent: Tensor) -> list[Tensor]:
+            found = pulled(forward, cotangent)
+            self._live = [leaf for leaf, grad in enumerate(found) if grad is not None]
+            return [grad for grad in found if grad is not None]
+
+        if forward.functional:
+            self._grads, self._transpose = torch.func.vjp(pull, zeros)[:2]
+        else:
+            self._grads = pull(zeros.requires_grad_())
+        self._zeros = zeros
+
+    def push(self, tangents: Sequence[Tangent]) -> Tensor:
+        count = next(len(tangent) for tangent in tangents if tangent is not None)
+        given = [tangents[leaf] for leaf in self._live]
+        if self.forward.functional:
+            pairs = zip(self._grads, given, strict=True)
+            full = [g.new_zeros(()).expand(count, *g.shape) if t is None else t for g, t in pairs]
+            return torch.func.vmap(self._transpose)(full)[0]
+        pairs = zip(self._grads, given, strict=True)
+        live = [(grad, t) for grad, t in pairs if t is not None and grad.requires_grad]
+
+        def one(k: int) -> Tensor:
+            if not live:
+                return self._zeros.detach()
+            grads, seeds = [grad for grad, _ in live], [t[k] for _, t in live]
+            options: Any = {"create_graph": True, "materialize_grads": True}
+            return torch.autograd.grad(grads, self._zeros, seeds, **options)[0]
+
+        with private.without_function_modes():
+            return torch.stack([one(k) for k in range(count)])
+
+
+class ByEvaluation:
+    """Products from dual numbers, which can use a custom Function's own `jvp`."""
+
+    def __init__(self, forward: Pass) -> None:
+        self.problem, self.sample = forward.problem, forward.samples[0]
+        self.count = sum(len(output) for output in forward.outputs)
+
+    def push(self, tangents: Sequence[Tangent]) -> Tensor:
+        count = next(len(tangent) for tangent in tangents if tangent is not None)
+        columns = ([None if t is None else t[k : k + 1] for t in tangents] for k in range(count))
+        return torch.cat([DualPass(self.problem, self.sample, c, True).pushed for c in columns])
+
+
+class DualPass(Pass):
+    """An evaluation on dual numbers. `pushed` is `(1, count)`, for `(1, *leaf.shape)` tangents."""
+
+    def __init__(
+        self, problem: Problem, sample: int, tangents: Sequence[Tangent], lenient: bool
+    ) -> None:
+        self.tangents, self.lenient = tangents, lenient
+        super().__init__(problem, [sample], rewrite=True)
+
+    def _run(
+        self, values: list[Any], leaves: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        fn = self.problem.fn
+        with LOCK, forward_ad.dual_level():  # torch has one level for all threads
+            pairs = zip(leaves, self.tangents, strict=True)
+            duals = [x if t is None else private.make_dual(x, t[0].clone()) for x, t in pairs]
+            self.problem.fn = partial(Duals(self.box, self.lenient).run, fn)
+            try:
+                outputs, aux = super()._run(values, duals)
+            finally:
+                self.problem.fn, self.box.around_function = fn, None
+            found = [(output, tangent_of(output)) for output in outputs]
+            parts = [torch.zeros_like(o) if t is None else t.detach() for o, t in found]
+        self.pushed = _joined(parts).detach().unsqueeze(0)
+        return outputs, aux

@@ -1,0 +1,200 @@
+"""Every row's norm at once, from random tangents: `‖J_i‖² = E (J v)_i²` for signs `v`.
+
+The error of that mean is proportional to what it measures, so the directions `Q` that the rows
+share most are taken out first and counted exactly, as in Hutch++ and XDiag:
+
+    ‖J_i‖² = ‖(J Q)_i‖² + E (J v - J Q Qᵀv)_i²
+
+`Q = Jᵀ Uᵀ` is never stored. `U` lies in the space of the outputs, and `Qᵀv = U (J v)`.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ... import private
+from ...rows import Leaf
+from .adjoints import Tangent
+from .costs import Work
+from .strata import Stratum, stratify
+
+_PILOTS = 3  # backward passes that show which leaves matter
+_PROBES_PER_DIRECTION = 16
+_MOST_DIRECTIONS = 24
+
+
+class Jacobian(Protocol):
+    """A matrix `J`, of `count` rows, known by its products."""
+
+    leaves: Sequence[Leaf]
+    count: int
+
+    def push(self, tangents: Sequence[Tangent]) -> Tensor:
+        """`(k, count)` from a `(k, *leaf.shape)` tangent or None for each leaf."""
+
+    def pull(self, cotangent: Tensor, leaves: Sequence[int]) -> list[Tangent]:
+        """`Jᵀ cotangent` for some of the leaves, and None for the others."""
+
+    def work(self) -> list[Work]: ...
+
+
+Pushes = Callable[[int, Callable[[slice], Tensor]], Iterator[Tensor]]
+"""`pushes(count, push)` calls `push` on chunks of `range(count)`."""
+
+
+def size_of(leaves: Sequence[Leaf]) -> int:
+    """How many real numbers they hold."""
+    return sum(leaf.height * leaf.width for leaf in leaves)
+
+
+def as_tangents(flat: Tensor, leaves: Sequence[Leaf], which: Sequence[int]) -> list[Tangent]:
+    """Real `(k, size)` vectors, dealt out to some of the leaves."""
+    tangents: list[Tangent] = [None] * len(leaves)
+    parts = flat.split([size_of([leaves[place]]) for place in which], 1)
+    for place, part in zip(which, parts, strict=True):
+        leaf = leaves[place]
+        part = part.to(leaf.device, leaf.dtype.to_real())
+        tangents[place] = leaf.restore(part.view(len(flat), leaf.height, leaf.width))
+    return tangents
+
+
+class Signs:
+    """Vectors of ±1. Each has its own seed, so that all chunk sizes and devices agree."""
+
+    def __init__(self, seed: int, like: Tensor) -> None:
+        self.seed, self.device = seed, like.device
+        bits = torch.arange(256, device=like.device)[:, None] >> torch.arange(8, device=like.device)
+        self._of_byte = (1 - 2 * (bits & 1)).to(like.dtype)
+
+    def __call__(self, name: str, span: slice, size: int) -> Tensor:
+        """`(len(span), size)`: some vectors of the sequence `name`."""
+        shape = span.stop - span.start, size // 64 + 1
+        with private.outside_transforms():
+            words = torch.empty(shape, dtype=torch.long, device="cpu")
+            for row, number in zip(words, range(span.start, span.stop), strict=True):
+                seed = random.Random(f"{self.seed} {name} {number}").getrandbits(63)
+                row.random_(-(2**63), None, generator=torch.Generator("cpu").manual_seed(seed))
+            octets = words.view(torch.uint8).to(self.device).flatten().int()
+        return self._of_byte.index_select(0, octets).view(len(words), -1)[:, :size]
+
+
+def basis(span: slice, size: int, like: Tensor) -> Tensor:
+    """`eye(size)[span]`."""
+    rows = like.new_zeros(span.stop - span.start, size)
+    rows.diagonal(span.start).fill_(1)
+    return rows
+
+
+class Estimator:
+    """`squares()` gives each row's squared norm and its standard error, for `probes` pushes.
+
+    `like` has the dtype and device to work in. At most `room` vectors of outputs are held.
+    """
+
+    most_held = 4 * _MOST_DIRECTIONS
+
+    def __init__(
+        self, jacobian: Jacobian, probes: int, seed: int, like: Tensor, pushes: Pushes, room: int
+    ) -> None:
+        self.jacobian, self.like, self.pushes = jacobian, like, pushes
+        self.most_directions = min(_MOST_DIRECTIONS, room // 4)
+        self.block = max(1, min(8, room // 8))
+        self._signs = Signs(seed, like)
+        everything = range(len(jacobian.leaves))
+        energies = torch.zeros(len(everything), dtype=torch.float64, device="cpu")
+        for pilot in range(_PILOTS):
+            cotangent = self._signs("pilot", slice(pilot, pilot + 1), jacobian.count)[0]
+            pulled = [
+                like.new_zeros(1) if g is None else g for g in jacobian.pull(cotangent, everything)
+            ]
+            energies += (
+                torch.stack([g.abs().to(like).norm() for g in pulled]).cpu().double().square()
+            )
+        fixed = 20_000 + 8 * jacobian.count
+        self.strata = stratify(energies.tolist(), jacobian.work(), fixed, probes)
+
+    def squares(self) -> tuple[Tensor, Tensor]:
+        squares, spread = (self.like.new_zeros(self.jacobian.count) for _ in range(2))
+        for stratum in self.strata:
+            exact, estimated, probes = self._squares(stratum)
+            squares += exact + estimated
+            # A Gaussian's variance bounds that of signs; few probes also misjudge their own error.
+            spread = torch.hypot(spread, estimated * ((2 / probes) ** 0.5 * (1 + 4 / probes)))
+        return squares, spread
+
+    def _squares(self, stratum: Stratum) -> tuple[Tensor, Tensor, int]:
+        """A group's part of the squared norms: what is exact, what is not, and from how many."""
+        size = size_of([self.jacobian.leaves[leaf] for leaf in stratum.leaves])
+        exact, estimated = self.like.new_zeros(2, self.jacobian.count)
+
+        def pushed(make: Callable[[slice], Tensor], count: int) -> Iterator[Tensor]:
+            def push(span: slice) -> Tensor:
+                tangents = as_tangents(make(span), self.jacobian.leaves, stratum.leaves)
+                return self.jacobian.push(tangents).to(self.like)
+
+            return self.pushes(count, push)
+
+        if size <= stratum.probes:
+            for columns in pushed(partial(basis, size=size, like=self.like), size):
+                exact += columns.square().sum(0)
+            return exact, estimated, 1
+
+        name = f"leaf {stratum.leaves[0]}"
+        directions = min(stratum.probes // _PROBES_PER_DIRECTION, self.most_directions)
+        sketch = pushed(partial(self._signs, f"{name} sketch", size=size), directions)
+        reader, images = self._dominant(stratum, sketch, directions)
+        for image in images:
+            exact.addcmul_(image, image)
+        probes = stratum.probes - round(2.5 * directions)  # a direction is two pushes and a pull
+        samples = pushed(partial(self._signs, name, size=size), probes)
+        for block in _gathered(samples, self.block if len(images) else 1):
+            if len(images):
+                block = torch.addmm(block, block @ reader.T, images, alpha=-1)
+            estimated += block.square().sum(0)
+        return exact, estimated / probes, probes
+
+    def _dominant(
+        self, stratum: Stratum, sketch: Iterator[Tensor], count: int
+    ) -> tuple[Tensor, Tensor]:
+        """`U` and `(J Q)ᵀ`, for an orthonormal `Q = Jᵀ Uᵀ` after one step of power iteration."""
+        nothing = self.like.new_zeros(0, self.jacobian.count)
+        span = torch.cat([nothing, *sketch])
+        if not count or not (scale := span.abs().amax()).isfinite() or not scale:
+            return nothing, nothing
+        span /= scale
+        span = _whitener(span @ span.T) @ span
+        images = torch.empty_like(span)
+        for row, cotangent in enumerate(span):
+            pulled = self.jacobian.pull(cotangent, stratum.leaves)
+            images[row] = self.jacobian.push([None if g is None else g[None] for g in pulled])[0]
+        mix = _whitener(span @ images.T)
+        span = mix @ span
+        return span, mix @ images
+
+
+def _whitener(gram: Tensor) -> Tensor:
+    """`W` with `W gram Wᵀ = I`, without the directions that rounding has blurred."""
+    if not gram.isfinite().all():
+        return gram.new_zeros(0, len(gram))
+    wide = gram.cpu().double()
+    values, vectors = torch.linalg.eigh((wide + wide.T) / 2)
+    kept = values > values[-1].clamp(min=0) * torch.finfo(gram.dtype).eps ** 0.5
+    return (vectors[:, kept] * values[kept].rsqrt()).T.to(gram)
+
+
+def _gathered(chunks: Iterator[Tensor], least: int) -> Iterator[Tensor]:
+    """Chunks joined into blocks, so that the dominant directions are read once for several."""
+    waiting: list[Tensor] = []
+    for chunk in chunks:
+        waiting.append(chunk)
+        if sum(map(len, waiting)) >= least:
+            block, waiting = torch.cat(waiting) if len(waiting) > 1 else chunk, []
+            yield block
+    if waiting:
+        yield torch.cat(waiting)

@@ -1,0 +1,102 @@
+"""What each reduction needs of the Jacobian's columns: `J V`, or the sums of its rows' squares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...reduce.base import Reduction
+from ...reduce.estimate import NormEstimate
+from ...reduce.measures import Dot, Norm, root
+from ...reduce.projection import Project
+from ...reduce.whole import Flat, Whole
+from ...rows import Layout, Leaf
+from .adjoints import Tangent
+from .probes import Signs, as_tangents, basis, size_of
+
+
+class Reading(NamedTuple):
+    columns: int
+    tangents: Callable[[slice], list[Tangent]]
+    """Some columns of `V`."""
+    dtype: torch.dtype
+    finish: Callable[[Tensor], Tensor]
+    """From `(rows, columns)`, or from `(rows,)` if it is `squared`, to one of the values."""
+    squared: bool = False
+
+
+def columns_needed(reductions: Sequence[Reduction], leaves: Sequence[Leaf]) -> tuple[int, bool]:
+    """How many columns the reductions take, and whether that is by their own readings.
+
+    Otherwise it is all of them, to make rows.
+    """
+    everything, total = size_of(leaves), 0
+    for reduction in reductions:
+        if isinstance(reduction, Dot):
+            total += 1
+        elif isinstance(reduction, Project):
+            total += reduction.dim
+        elif isinstance(reduction, NormEstimate) and reduction.probes < everything:
+            total += reduction.probes
+        elif isinstance(reduction, Flat) and any(leaf.dtype.is_complex for leaf in leaves):
+            return everything, False
+        elif isinstance(reduction, (Whole, Norm, NormEstimate)):
+            total += everything
+        else:
+            return everything, False
+    return min(total, everything), 0 < total <= everything
+
+
+def readings_of(reduction: Reduction, layout: Layout) -> list[Reading]:
+    """One for each of a bound reduction's values; for an estimate, of its plain form's value."""
+    leaves, wide = layout.leaves, layout.wide
+    like, every = torch.empty((), dtype=wide, device=layout.device), range(len(leaves))
+
+    def of_basis(which: Sequence[int], dtype: torch.dtype, finish: Callable) -> Reading:
+        size = size_of([leaves[leaf] for leaf in which])
+
+        def tangents(span: slice) -> list[Tangent]:
+            return as_tangents(basis(span, size, like), leaves, which)
+
+        return Reading(size, tangents, dtype, finish, finish is root)
+
+    def from_matrices(matrices: Sequence[Tensor]) -> list[Tangent]:
+        pairs = zip(leaves, matrices, strict=True)
+        return [leaf.restore(matrix.to(leaf.dtype.to_real())) for leaf, matrix in pairs]
+
+    if isinstance(reduction, Dot):
+        along = from_matrices([matrix[None] for matrix in reduction.matrices])
+        return [Reading(1, lambda _: along, wide, lambda matrix: matrix.squeeze(1))]
+    if isinstance(reduction, Project):
+        sketches = [reduction.sketch(layout, leaf) for leaf in every]
+
+        def buckets(span: slice) -> list[Tangent]:
+            return from_matrices([sketch.columns(span, wide) for sketch in sketches])
+
+        return [Reading(reduction.dim, buckets, wide, lambda matrix: matrix)]
+    if isinstance(reduction, NormEstimate) and reduction.probes < size_of(leaves):
+        signs, scale = Signs(reduction.seed, like), reduction.probes**-0.5
+
+        def probes(span: slice) -> list[Tangent]:
+            return as_tangents(signs("plain", span, size_of(leaves)) * scale, leaves, every)
+
+        return [Reading(reduction.probes, probes, wide, root, squared=True)]
+    if isinstance(reduction, (Norm, NormEstimate)):
+        apart = isinstance(reduction, Norm) and reduction.per_leaf
+        groups = [[leaf] for leaf in every] if apart else [list(every)]
+        return [of_basis(group, wide, root) for group in groups]
+    if isinstance(reduction, Flat):
+        (empty,) = reduction.allocate(layout, 0) or []
+        return [of_basis(every, empty.dtype, lambda matrix: matrix)]
+    return [
+        of_basis([number], leaf.dtype.to_real(), partial(_shaped, leaf))
+        for number, leaf in enumerate(leaves)
+    ]
+
+
+def _shaped(leaf: Leaf, matrix: Tensor) -> Tensor:
+    return leaf.restore(matrix.reshape(len(matrix), leaf.height, leaf.width)).to(leaf.device)

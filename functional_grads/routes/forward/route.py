@@ -1,0 +1,208 @@
+"""The forward route: one evaluation, and its backward pass transposed for chunks of columns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...execution import Cost, Meter, chunks
+from ...execution.job import Sink
+from ...execution.runner import Runner
+from ...reduce.base import Reduction
+from ...reduce.estimate import NormEstimate
+from ...reduce.whole import Whole
+from ...signals import Unsupported
+from ..pixels import PixelProblem
+from .columns import ByColumns
+from .jacobian import Transposed
+from .opening import Opener
+from .probes import Estimator, size_of
+from .readings import Reading, readings_of
+
+_CPU_CHUNK_BYTES = 2**25  # beyond this a batch of tangents leaves the cache, and gains nothing
+_HELD_SHARE = 0.35  # of the budget, for the dominant directions or a table of rows
+
+
+class Forward(ByColumns):
+    def __init__(
+        self, problem: PixelProblem, reductions: Sequence[Reduction], traced: bool
+    ) -> None:
+        super().__init__(problem, reductions)
+        self.traced, self.asked = traced, reductions
+        self.estimates = self.direct and any(
+            isinstance(r, NormEstimate) and r.probes < size_of(problem.leaves) for r in reductions
+        )
+        self.opener = Opener(problem, traced, pulls=self.estimates)
+        self._size, self._cost, self._held = 0, Cost(0, 0), 0
+        self._table: tuple[int, slice, list[Tensor]] | None = None
+
+    def notes(self) -> list[str]:
+        return [f"{self.columns} columns of one evaluation, from {self.opener.means}"]
+
+    # All rows at once
+
+    def whole(self, runner: Runner) -> list[list[Tensor]] | None:
+        if not self.direct:
+            return None
+        self.opener.require_fewer(self.columns)
+        runner.require_room()
+        self._plan(self.columns)
+        self._read, self._spreads = [], {}
+        for place, reduction in enumerate(runner.reductions):
+            readings = readings_of(reduction, runner.layout)
+            self._read.append([(reading, self._blank(reading)) for reading in readings])
+            if self.estimates and isinstance(reduction, NormEstimate):
+                self._spreads[place] = self._blank(readings[0])
+        for sample in self.problem.samples:
+            for place, (reduction, own) in enumerate(
+                zip(runner.reductions, self._read, strict=True)
+            ):
+                for number, (reading, out) in enumerate(own):
+                    own[number] = reading, self._add(place, reduction, reading, sample, out)
+        self.opener.close()
+        return self.values(runner, lambda _, __, read: read)
+
+    def sizing(self, runner: Runner) -> tuple[int, int] | None:
+        try:
+            self.opener.require_fewer(self.columns)
+        finally:
+            self.problem.spare = None  # the next route's peak is to include its evaluation
+        if not self.direct:
+            return None
+        self._plan(self.columns, afresh=True)
+        return self._size, self._cost.peak(self._size, self.problem.device)
+
+    def _blank(self, reading: Reading, rows: int | None = None) -> Tensor:
+        rows = self.problem.layout.count if rows is None else rows
+        shape = (rows,) if reading.squared else (rows, reading.columns)
+        make = torch.zeros if reading.squared else torch.empty
+        return make(shape, dtype=reading.dtype, device=self.problem.device)
+
+    def _add(
+        self, place: int, reduction: Any, reading: Reading, sample: int, out: Tensor
+    ) -> Tensor:
+        """`out` with one sample's rows filled in."""
+        spans = list(self.problem.rows_of(sample))
+        jacobian = self.opener.jacobian(sample)
+        if place in self._spreads and isinstance(jacobian, Transposed):
+            room = self._held // max(1, jacobian.count * out.element_size())
+            like = out.new_empty(())
+            estimator = Estimator(
+                jacobian, reduction.probes, reduction.seed, like, self._pushes, room
+            )
+            for target, found in zip((out, self._spreads[place]), estimator.squares(), strict=True):
+                for rows, own in spans:
+                    target[rows] = found[own]
+            return out
+        out = self._filled(reading, sample, out, spans)
+        if place in self._spreads:
+            self._spreads[place] = out.detach() * (
+                (2 / reading.columns) ** 0.5 * (1 + 4 / reading.columns)
+            )
+        return out
+
+    def _filled(
+        self, reading: Reading, sample: int, out: Tensor, spans: list[tuple[slice, slice]]
+    ) -> Tensor:
+        """Put the evaluation's rows `own` at `out[rows]`, for each pair in `spans`."""
+        jacobian, first = self.opener.jacobian(sample), 0
+        parts = self._pushes(reading.columns, lambda span: jacobian.push(reading.tangents(span)))
+        if self.traced and reading.columns:  # another transform's tensors cannot be written in
+            found = torch.cat(list(parts)).to(out.device, out.dtype)
+            found = found.square().sum(0) if reading.squared else found.T
+            for rows, own in spans:
+                out = torch.cat([out[: rows.start], found[own], out[rows.stop :]])
+            return out
+        for part in parts:
+            for rows, own in spans:
+                if reading.squared:
+                    out[rows] += part[:, own].to(out).square().sum(0)
+                else:
+                    out[rows, first : first + len(part)] = part[:, own].T
+            first += len(part)
+            del part
+        return out
+
+    def _pushes(self, count: int, push: Callable[[slice], Tensor]) -> Iterator[Tensor]:
+        found = chunks(range(count), self._size, push, self.problem.settings, "column")
+        return (part for _, part in found)
+
+    def _plan(self, columns: int, afresh: bool = False) -> None:
+        """Choose how many columns go at once, and how many bytes may be held beside them."""
+        problem, settings, device = self.problem, self.problem.settings, self.problem.device
+        key = Forward, problem.signature(), self.estimates
+        afresh = afresh or settings.memory is not None
+        if self.traced or not (afresh or (settings.automatic and columns > 1)):
+            self._cost = Cost(0, 2**20 + 64 * problem.layout.count)
+        elif afresh or key not in problem.memo:
+            self._cost = problem.memo[key] = self._measure(afresh)
+        else:
+            self._cost = problem.memo[key]
+        if self.estimates or not self.direct or self.opener.wants_rows:
+            budget, one = settings.budget(device), self._cost.peak(1, device)
+            wanted = problem.layout.wide.itemsize * problem.layout.count // len(problem.samples)
+            wanted *= columns if self.opener.wants_rows else Estimator.most_held
+            self._held = max(0, min(wanted, int(budget * _HELD_SHARE), int((budget - one) / 1.5)))
+            self._cost = self._cost._replace(fixed=self._cost.fixed + self._held)
+        if device.type == "cpu" and settings.automatic:
+            columns = min(columns, max(1, _CPU_CHUNK_BYTES // max(1, self._cost.per_row)))
+        self._size = settings.size(columns, self._cost, device)
+
+    def _measure(self, with_evaluation: bool) -> Cost:
+        leaves, layout = self.problem.leaves, self.problem.layout
+        if with_evaluation:
+            self.opener.close()
+        with Meter() as meter:
+            jacobian = self.opener.jacobian(0) if with_evaluation else None
+        jacobian = jacobian or self.opener.jacobian(0)
+        shared, opening = meter.main.live, meter.main.peak
+        meter.main.peak = shared
+        with meter:
+            jacobian.push([torch.ones(1, *x.shape, dtype=x.dtype, device=x.device) for x in leaves])
+        # Making the tangents and folding what they give takes a few more vectors of each kind.
+        column = (
+            meter.main.peak - shared + 2 * layout.wide.itemsize * (jacobian.count + size_of(leaves))
+        )
+        return Cost(max(shared + column * self.estimates, opening - column), column)
+
+    # Row by row, for a stream or a reduction that needs whole rows
+
+    def prepare(self) -> None:
+        if not self.opener.wants_rows:
+            everything = size_of(self.problem.leaves)
+            if self.columns < everything:
+                raise Unsupported("rows need every column")
+            self.opener.require_fewer(everything)
+            self.opener.wants_rows = True
+            self._plan(everything)
+            self._rows(0, slice(0, 0))
+
+    def fill(self, rows: slice, sink: Sink) -> None:
+        self.prepare()
+        for segment in self.problem.segments(rows):
+            for sample in segment.samples:
+                start = list(self.problem.rows_of(sample))[segment.output][1].start
+                own = slice(start + segment.pixels.start, start + segment.pixels.stop)
+                first = segment.number(sample, segment.pixels.start)
+                fold = sink.open(slice(first, first + len(segment.pixels)))
+                for leaf, part in enumerate(self._rows(sample, own)):
+                    fold.add(leaf, self.problem.leaves[leaf].rows(part))
+                fold.close()
+
+    def _rows(self, sample: int, own: slice) -> list[Tensor]:
+        """Each leaf's part of some rows. Columns give all rows, so as many as fit are kept."""
+        held, window, parts = self._table or (None, own, [])
+        if held != sample or own.start < window.start or own.stop > window.stop:
+            self._table, parts, layout = None, [], self.problem.layout
+            count, most = self.opener.jacobian(sample).count, self._held // max(1, layout.row_bytes)
+            start = 0 if count <= most else own.start
+            window = slice(start, max(own.stop, min(count, start + most)))
+            spans = [(slice(0, window.stop - start), window)]
+            for reading in readings_of(Whole(), layout):
+                blank = self._blank(reading, window.stop - start)
+                parts.append(reading.finish(self._filled(reading, sample, blank, spans)))
+            self._table = sample, window, parts
+        return [part[own.start - window.start : own.stop - window.start] for part in parts]

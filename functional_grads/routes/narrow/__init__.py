@@ -1,0 +1,5 @@
+"""Exact norms through the narrow point before a widening tail."""
+
+from .route import Narrow
+
+__all__ = ["Narrow"]

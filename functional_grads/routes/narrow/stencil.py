@@ -1,0 +1,66 @@
+"""Read off a Jacobian in which each output depends on one small box of a tensor.
+
+Elements that lie a box apart never meet in one output, so they can share a tangent: they have one
+*colour*. A push for each colour gives the weights, and a few more, with each box's number spelt in
+the tangent's values, say whose they are. Nothing is assumed of the operations in between: the
+result is checked against pushes of random tangents.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+Push = Callable[[Tensor], Tensor]
+"""Tangents `(k, *shape)` to `(k, outputs)`."""
+
+_BASE = 16  # digits this small come through any floating-point format
+_CHECKS = 3
+
+
+class NoStencil(Exception):
+    """Some output depends on more than one box."""
+
+
+def box_of(row: Tensor) -> tuple[int, ...]:
+    """The sides of the smallest box that holds what is not zero in a row of the Jacobian."""
+    places = row.nonzero()
+    if not places.numel():
+        return (1,) * row.ndim
+    return tuple((places.amax(0) - places.amin(0) + 1).tolist())
+
+
+def terms(push: Push, like: Tensor, box: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each colour, `(index, weight)`: output `i` has the term `weight[i] * x.flat[index[i]]`.
+
+    Raises:
+        NoStencil: After the last colour, if the terms do not add up to the Jacobian.
+    """
+    places = torch.arange(like.numel(), device=like.device).view(like.shape)
+    source = torch.Generator("cpu").manual_seed(0)
+    trial = torch.randint(1, 128, (_CHECKS, like.numel()), generator=source, device="cpu").to(like)
+    missing = push(trial.view(_CHECKS, *like.shape))
+    scale = missing.abs()
+    for colour in itertools.product(*map(range, box)):
+        cut = tuple(slice(start, None, step) for start, step in zip(colour, box, strict=True))
+        members = places[cut]
+        digits = math.ceil(math.log(members.numel(), _BASE) + 1e-9)
+        powers = _BASE ** torch.arange(digits, device=like.device).unsqueeze(1)
+        numbers = torch.arange(members.numel(), device=like.device)
+        tangents = like.new_zeros(1 + digits, *like.shape)
+        tangents[(0, *cut)] = 1
+        tangents[(slice(1, None), *cut)] = (numbers // powers % _BASE).view(-1, *members.shape)
+        pushed = push(tangents)
+        weight = pushed[0].clone()
+        spelt = (pushed[1:] / weight).nan_to_num(0, 0, 0).round().clamp(0, _BASE - 1).long()
+        index = members.flatten()[(spelt * powers).sum(0).clamp(max=members.numel() - 1)]
+        term = weight * trial[:, index]
+        missing, scale = missing - term, scale + term.abs()
+        yield index, weight
+    tolerance = min(32 * torch.finfo(missing.dtype).eps, 0.01)
+    if not (missing.abs() <= tolerance * scale).all():
+        raise NoStencil

@@ -46,7 +46,7 @@ class Values:
             if node in self.windows and node.value is None and node not in known:
                 cut = self.cuts[node] = _cut(node, self.windows[node])
                 for operand, need in zip(node.inputs, cut.needs, strict=True):
-                    _demand(self.windows, operand, need)
+                    _demand(self.windows, operand, need, need is cut.window)
         self.order = list(reversed(self.cuts))
 
     def work(self) -> float:
@@ -55,7 +55,9 @@ class Values:
     def kept_bytes(self) -> int:
         kept = [(node, _elements(self.windows[node])) for node in self.wanted if node in self.cuts]
         return sum(
-            _bytes(node, self.wanted[node]) if made >= _WORTH_FREEING else made * node.dtype.itemsize
+            _bytes(node, self.wanted[node])
+            if made >= _WORTH_FREEING
+            else made * node.dtype.itemsize
             for node, made in kept
         )
 
@@ -116,9 +118,9 @@ class Cone:
     def _admit(self, node: Node, window: Window) -> bool:
         if not node.live or (self._within is not None and node not in self._within):
             return False
-        if self._within is not None:
-            window = w.overlap(window, self._within[node], node.shape)
-        return _demand(self.windows, node, window)
+        if self._within is None:
+            return _demand(self.windows, node, window)
+        return _demand(self.windows, node, w.overlap(window, self._within[node], node.shape), True)
 
     def reads(self, also: Callable[[Node], bool] | None = None) -> Windows:
         """The values that the pass needs: the operands of steps that are not linear."""
@@ -126,7 +128,7 @@ class Cone:
         for node, cut, wanted in self.visits:
             if (wanted and not _step(node).linear) or (also is not None and also(node)):
                 for operand, need in zip(node.inputs, cut.needs, strict=True):
-                    _demand(found, operand, need)
+                    _demand(found, operand, need, need is cut.window)
         return found
 
     def work(self) -> float:
@@ -162,6 +164,7 @@ class Cone:
             if visit is not None:
                 visit(node, cut, grad)
             if wanted:
+                cut = step.trimmed(cut, self.windows[node.inputs[wanted[0]]])
                 crops = [] if step.linear else crops_of(node, cut, values)
                 for place, part in zip(
                     wanted, step.backward(grad, crops, cut, wanted), strict=True
@@ -184,9 +187,9 @@ def _cut(node: Node, window: Window) -> Cut:
     return _step(node).cut(window, [operand.shape for operand in node.inputs])
 
 
-def _demand(windows: Windows, node: Node, window: Window) -> bool:
+def _demand(windows: Windows, node: Node, window: Window, fits: bool = False) -> bool:
     """Add to a node's window the part of `window` that is inside the node, if there is any."""
-    inside = tuple(map(w.fit, window, node.shape))
+    inside = window if fits else tuple(map(w.fit, window, node.shape))
     if not w.volume(inside):
         return False
     windows[node] = w.union(windows.get(node), inside, node.shape)

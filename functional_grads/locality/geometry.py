@@ -95,7 +95,7 @@ def _follow(nodes: Sequence[Node], root: Node, axis: int) -> dict[Node, int | st
     """Which axis of each node the input's `axis` has become, or what made it global."""
     axes: dict[Node, int | str] = {root: axis}
     for node in nodes:
-        if not node.live:
+        if root.live and not node.live:
             continue
         causes = [cause for n in node.inputs if isinstance(cause := axes.get(n), str)]
         links = [link for _, link in _links(node, axes)]

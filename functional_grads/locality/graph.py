@@ -14,6 +14,8 @@ from .. import private
 from ..ops.batch_norm import unambiguous
 from ..ops.footprints import Step
 
+_NUMBERS = frozenset({int, float, bool, type(None)})
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -68,13 +70,12 @@ def name_of(func: Callable[..., Any]) -> str:
 
 def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     """An operation's arguments, with each instance of `kind` replaced."""
-    if isinstance(value, kind):
-        return replace(value)
-    if type(value) in (tuple, list):
-        return type(value)([substitute(part, kind, replace) for part in value])
-    if type(value) is dict:
+    own = type(value)
+    if own is tuple or own is list:
+        return own([p if type(p) in _NUMBERS else substitute(p, kind, replace) for p in value])
+    if own is dict:
         return {key: substitute(part, kind, replace) for key, part in value.items()}
-    return value
+    return replace(value) if issubclass(own, kind) else value
 
 
 def last_uses(nodes: Sequence[Node]) -> dict[Node, Node]:

@@ -68,6 +68,12 @@ class PatchCone:
     def work(self) -> float:
         return self.values.work() + self.cone.work()
 
+    def fits(self, budget: float) -> bool:
+        """Most cones would fit several times over with nothing ever freed, which is quick to see."""
+        windows = [*self.values.windows.items(), *self.cone.windows.items()]
+        total = sum([w.volume(window) * node.dtype.itemsize for node, window in windows])
+        return 6 * total * w.count(self.window) <= budget or self.peak_bytes <= budget
+
     @cached_property
     def peak_bytes(self) -> int:
         return max(self.values.peak_bytes(), self.values.kept_bytes() + self.cone.peak_bytes())
@@ -109,7 +115,7 @@ class PatchCone:
 
     def _write(self, out: Tensor, budget: float) -> None:
         # Tiles cannot get below one element's cone, and ever smaller ones would take for ever.
-        if self.peak_bytes > budget and self.peak_bytes > 1.25 * self.least_bytes():
+        if not self.fits(budget) and self.peak_bytes > 1.25 * self.least_bytes():
             for cone, part in self.halves(out):
                 cone._write(part, budget)
             return

@@ -29,6 +29,7 @@ class Positions:
     Args:
         fields: The receptive fields along the input's spatial axes.
         reads: Says which steps' operands are needed although the steps are linear.
+        extra: The bytes that the caller needs for each position of a batch.
     """
 
     def __init__(
@@ -38,11 +39,13 @@ class Positions:
         fields: Sequence[AxisField],
         budget: Budget,
         reads: Callable[[Node], bool] | None = None,
+        extra: int = 0,
     ) -> None:
         self.trace, self.output, self.fields = trace, output, fields
         self.budget, self.reads = budget, reads
-        cone = self.cone([(0, None, *[extent // 2 for extent in output.shape[2:]])])
-        self.row_bytes = cone.peak_bytes()
+        middle = [extent // 2 for extent in output.shape]
+        cone = self.cone([(0, None if reads is None else middle[1], *middle[2:])])
+        self.row_bytes, self.row_work, self.extra = cone.peak_bytes() + extra, cone.work(), extra
         budget.require(self.row_bytes + self.values([cone]).peak_bytes(), "one position's cone")
         self.size = batch_size(self.row_bytes, output.device, budget)
 
@@ -98,10 +101,9 @@ class Positions:
         else:
             yield batches, cones, values
 
-    @staticmethod
-    def _peak(cones: Sequence[Cone], values: Values) -> int:
+    def _peak(self, cones: Sequence[Cone], values: Values) -> int:
         backward = values.kept_bytes() + max(cone.peak_bytes() for cone in cones)
-        return max(values.peak_bytes(), backward)
+        return max(values.peak_bytes(), backward + self.size * self.extra)
 
     def peak_bytes(self, positions: Sequence[Position]) -> int:
         _, cones, values = next(self.plans(positions, range(len(positions))))
@@ -110,10 +112,11 @@ class Positions:
     def passes(self, positions: Sequence[Position]) -> Iterator[tuple[list[int], Cone, Blocks]]:
         """Batch by batch: the positions' numbers, their cone, and the values that it reads."""
         for batches, cones, values in self.plans(positions, range(len(positions))):
-            blocks = values.run()
-            for node, (data, window) in blocks.items():
-                if node.value is None:
-                    blocks[node] = Block(channels_last(data[0])[None], window)
+            with torch.no_grad():
+                blocks = values.run()
+                for node, (data, window) in blocks.items():
+                    if node.value is None:
+                        blocks[node] = Block(channels_last(data[0])[None], window)
             for batch, cone in zip(batches, cones, strict=True):
                 yield batch, cone, blocks
             blocks.clear()

@@ -48,11 +48,12 @@ class Trace:
 
     Args:
         x: The tensor whose uses are recorded.
-        weights: The constants that are differentiated. With none, `x` is.
+        weights: The constants that are differentiated.
+        live: Whether `x` is.
     """
 
-    def __init__(self, x: Tensor, weights: Collection[Tensor] = ()) -> None:
-        self.root = Node.of(x.detach(), live=not weights)
+    def __init__(self, x: Tensor, weights: Collection[Tensor] = (), live: bool = True) -> None:
+        self.root = Node.of(x.detach(), live)
         self.weights = {id(weight): weight for weight in weights}
         self.nodes: list[Node] = []
         self.frontier: list[Crossing] = []
@@ -191,7 +192,9 @@ class Trace:
         operands, step.operands = step.operands, ()
         traced = [operand for operand in operands if type(operand) is Traced]
         constants = [tensor for tensor in tensors if type(tensor) is not Traced]
-        if len(traced) + len(constants) != len(tensors) or not all(map(self._constant, constants)):
+        if len(traced) + len(constants) != len(tensors) or not all(
+            map(self.is_constant, constants)
+        ):
             return None
         if step.dtype.is_complex or not step.shape.numel():
             return None
@@ -228,7 +231,7 @@ class Trace:
         target.node, target.writes, target.copy = node, target.memory.writes, None
         return target
 
-    def _constant(self, tensor: Tensor) -> bool:
+    def is_constant(self, tensor: Tensor) -> bool:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             return False
         return tensor.grad_fn is None or not self.crossings([tensor])

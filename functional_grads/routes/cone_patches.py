@@ -177,7 +177,9 @@ class Cones(PatchRoute):
 
     def _run(self, cone: PatchCone) -> Block:
         self.function.require_unchanged(self.trace)
-        return Block(cone.run(self.function.room_for(cone.peak_bytes)), cone.window)
+        room = self.function.room_for(0)
+        room = room if cone.fits(room) else self.function.room_for(cone.peak_bytes)
+        return Block(cone.run(room), cone.window)
 
     def notes(self) -> list[str]:
         trace = self.trace

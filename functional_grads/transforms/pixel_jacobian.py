@@ -16,6 +16,7 @@ from ..indexing import positions
 from ..reduce.base import Reduction, unpack
 from ..reduce.totals import Sum
 from ..routes.arguments import Arguments
+from ..routes.cone_pixels import PixelCones
 from ..routes.forward import Dual, Forward, columns_needed
 from ..routes.loop import Loop
 from ..routes.narrow import Narrow
@@ -143,6 +144,8 @@ class Pixels(PixelProblem):
             if one and not (traced or self.split or Dual in self.memo):
                 yield Dual(self, reductions)
             yield Forward(self, reductions, traced)
+        if PixelCones.serves(self, reductions) and not traced:
+            yield PixelCones(self, reductions, lambda: self._picks)
         if Narrow.serves(reductions) and not traced:
             yield Narrow(self, reductions)
         across: type[AcrossPixels] | type[AcrossSamples] = AcrossPixels

@@ -3,6 +3,7 @@ import math
 import pytest
 
 from functional_grads.locality import schedule
+from functional_grads.routes import cone_pixels
 
 
 @pytest.fixture
@@ -10,3 +11,5 @@ def always_cone(monkeypatch):
     """On inputs as small as a test's, one ordinary pass would be chosen as the cheaper way."""
     monkeypatch.setattr(schedule, "WORTH", math.inf)
     monkeypatch.setattr(schedule, "LARGE", math.inf)
+    monkeypatch.setattr(cone_pixels, "LEAST_GAIN", 0)
+    monkeypatch.setattr(cone_pixels, "LEAST_WORK", 0)

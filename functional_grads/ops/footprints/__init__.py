@@ -3,7 +3,7 @@
 An operation with no rule here counts as global. To add one, write a rule in the file of its kind.
 """
 
-from . import channels, layout, pointwise, resample, sliding
+from . import channels, convolution, layout, pointwise, pooling, resample
 from .pointwise import OUT_OF_PLACE
 from .step import FOOTPRINTS, Cut, Step
 
@@ -13,8 +13,9 @@ __all__ = [
     "Cut",
     "Step",
     "channels",
+    "convolution",
     "layout",
     "pointwise",
+    "pooling",
     "resample",
-    "sliding",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...rows import Outer, Rows
 from .links import Link, aligned
 from .pointwise import pointwise
-from .step import FOOTPRINTS, Cut, Step, axes_of, folded, footprint
+from .step import FOOTPRINTS, Cut, Step, axes_of, folded, footprint, per_channel
 from .windows import sizes
 
 PRODUCTS_PER_ELEMENT = 50
@@ -47,6 +48,15 @@ class BatchNorm(Step):
     ) -> Sequence[Tensor]:
         scaled = grad * self.scale
         return [scaled if scaled.dtype == grad.dtype else scaled.to(grad.dtype)]
+
+    def weights(self) -> Sequence[Tensor | None]:
+        return self.weight, self.bias
+
+    def weight_rows(self, place: int, grad: Tensor, crop: Tensor) -> Tensor:
+        if place:
+            return per_channel(grad, 2)
+        centred = crop - self.mean.view(self.scale.shape)
+        return per_channel(centred.mul_(grad), 2) * (self.variance + self.eps).rsqrt_()
 
     @cached_property
     def scale(self) -> Tensor:
@@ -107,6 +117,13 @@ class Linear(Step):
     ) -> Sequence[Tensor]:
         return [grad @ self.weight]
 
+    def weights(self) -> Sequence[Tensor | None]:
+        return self.weight, self.bias
+
+    def weight_rows(self, place: int, grad: Tensor, crop: Tensor) -> Rows | Tensor:
+        grad, crop = (t.reshape(len(t), -1, t.shape[-1]) for t in (grad, crop))
+        return grad.sum(1) if place else Outer(grad, crop)
+
 
 @footprint("linear")
 def linear(func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Step | None:
@@ -119,13 +136,32 @@ def matmul(func: Any, input: Tensor, other: Tensor) -> Step | None:
     return Linear(input, other.t(), None) if plain and other.ndim == 2 else None
 
 
+class _LayerNorm(Step):
+    normalise: Callable[[Tensor], Tensor]
+    affine: tuple[Tensor | None, Tensor | None]
+
+    def weights(self) -> Sequence[Tensor | None]:
+        return self.affine
+
+    def weight_rows(self, place: int, grad: Tensor, crop: Tensor) -> Tensor:
+        terms, weight = grad if place else grad * self.normalise(crop), self.affine[place]
+        assert weight is not None
+        return terms.reshape(len(terms), -1, *weight.shape).sum(1)
+
+
 @footprint("layer_norm rms_norm")
 def layer_norm(func: Any, input: Tensor, normalized_shape: Any, *args: Any, **kwargs: Any) -> Any:
     shape = tuple(normalized_shape)
     if input.shape[-len(shape) :] != shape:
         return None
+    names = ("weight", "bias", "eps") if func.__name__ == "layer_norm" else ("weight", "eps")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    plain = {"eps": given["eps"]} if "eps" in given else {}
     links = aligned(input.ndim, but=tuple(range(input.ndim - len(shape), input.ndim)))
-    return Step([input], input.shape, [links], lambda x: func(x, shape, *args, **kwargs), work=3)
+    step = _LayerNorm([input], input.shape, [links], lambda x: func(x, shape, **given), work=3)
+    step.normalise = lambda x: func(x, shape, **plain)
+    step.affine = given.get("weight"), given.get("bias")
+    return step
 
 
 @footprint("softmax log_softmax softmin cumsum cumprod logcumsumexp")

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...rows import Rows
 from .links import Link, Links, Spread
 from .windows import Block, Span, Window, count, fit, move, sizes, spanning
 
@@ -121,6 +122,10 @@ class Step:
             needs.append(tuple(need))
         return Cut(window, tuple(needs), tuple(cover))
 
+    def trimmed(self, cut: Cut, window: Window) -> Cut:
+        """The cut for a backward pass that wants only `window` of the first operand."""
+        return cut
+
     def _keeps(self, window: Window) -> bool:
         """A short cut for most steps of most networks, which need just the window they make."""
         for axis in self.mixes or ():
@@ -147,6 +152,14 @@ class Step:
             output = self.forward(crops, cut)
         return torch.autograd.grad(output, [crops[place] for place in wanted], each(grad, boxes))
 
+    def weights(self) -> Sequence[Tensor | None]:
+        """The tensors besides the operands that `weight_rows` knows the gradients of."""
+        return ()
+
+    def weight_rows(self, place: int, grad: Tensor, crop: Tensor) -> Rows | Tensor:
+        """Each box's gradient of `weights()[place]`, as factors or as `(P, *weight.shape)`."""
+        raise NotImplementedError
+
     def crops(self, blocks: Sequence[Block], cut: Cut) -> list[Tensor]:
         return [move(block, need, self.fill) for block, need in zip(blocks, cut.needs, strict=True)]
 
@@ -163,6 +176,11 @@ def folded(run: Callable[[Tensor], Tensor], data: Tensor, ndim: int) -> Tensor:
         return run(data[0]).unsqueeze(0)
     output = run(data.flatten(0, lead - 1))
     return output.unflatten(0, data.shape[:lead])
+
+
+def per_channel(data: Tensor, axis: int) -> Tensor:
+    """`(P, channels)`: the sum over every other axis."""
+    return data.sum([other for other in range(1, data.ndim) if other != axis % data.ndim])
 
 
 def channels_last(images: Tensor) -> Tensor:

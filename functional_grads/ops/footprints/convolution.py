@@ -1,0 +1,191 @@
+"""Convolutions, in one, two and three dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...rows import Convolved, Geometry, Rows
+from .channels import PRODUCTS_PER_ELEMENT
+from .links import Spread, Strided, aligned
+from .step import Cut, Step, channels_last, folded, footprint, per_axis, per_channel
+from .windows import Span, Window, count
+
+_THIN = 4
+_WORTH_REARRANGING = 2**17
+
+
+class Convolution(Step):
+    """A convolution or its transpose. Padding is in the links, so the kernel runs with none."""
+
+    def __init__(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        links: Sequence[Strided],
+        extents: Sequence[int],
+        dilation: Sequence[int],
+        groups: int,
+    ) -> None:
+        self.weight, self.bias, self.dilation, self.groups = weight, bias, dilation, groups
+        self.transposed = type(links[0]) is Spread
+        self.stride, self.unpadded = [link.stride for link in links], [0] * len(links)
+        kernel = weight.shape
+        self.slack = [
+            link.span - (size - 1) * gap - 1
+            for link, size, gap in zip(links, kernel[2:], dilation, strict=True)
+        ]
+        reads, writes = (kernel[0], kernel[1] * groups)
+        if not self.transposed:
+            reads, writes = writes, reads
+        *lead, channels = input.shape[: -len(links)]
+        if channels != reads or len(lead) > 1 or weight.dtype != input.dtype or min(extents) < 1:
+            raise ValueError("torch refuses these arguments")
+        products = math.prod(kernel) / writes / (math.prod(self.stride) if self.transposed else 1)
+        super().__init__(
+            [input],
+            (*lead, writes, *extents),
+            [(*aligned(len(lead)), None, *links)],
+            linear=True,
+            work=1 + products / PRODUCTS_PER_ELEMENT,
+        )
+
+    @cached_property
+    def kernel(self) -> Tensor:
+        """The weight, in the layout that every window would otherwise convert it to."""
+        return channels_last(self.weight.detach())
+
+    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+        options = self.stride, self.unpadded, self.dilation, self.transposed, self.slack
+
+        def run(images: Tensor) -> Tensor:
+            images = channels_last(images)
+            return torch.convolution(images, self.kernel, self.bias, *options, self.groups)
+
+        return folded(run, crops[0], self.weight.ndim)
+
+    def trimmed(self, cut: Cut, window: Window) -> Cut:
+        """As padding, a margin of the gradient that nobody wants is never computed."""
+        if self.transposed or count(cut.window) > 1 or count(window) > 1:
+            return cut
+        need = list(cut.needs[0])
+        for axis in range(len(need) - len(self.stride), len(need)):
+            ((start,), size), ((first,), length) = need[axis], window[axis]
+            margin = max(min(first - start, start + size - first - length), 0)
+            need[axis] = Span((start + margin,), size - 2 * margin)
+        return Cut(cut.window, (tuple(need),), cut.cover)
+
+    def backward(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        axes, margins = len(self.stride), self.unpadded
+        if not self.transposed:
+            spans = zip(self.links[0][-axes:], cut.cover[-axes:], cut.needs[0][-axes:], strict=True)
+            margins = [
+                ((out.size - 1) * s.stride + s.span - own.size) // 2 for s, out, own in spans
+            ]  # type: ignore[union-attr]
+        return [folded(lambda images: self._adjoint(images, margins), grad, axes + 2)]
+
+    def weights(self) -> Sequence[Tensor | None]:
+        return self.weight, self.bias
+
+    def weight_rows(self, place: int, grad: Tensor, crop: Tensor) -> Rows | Tensor:
+        if grad.ndim == self.weight.ndim:  # there is no batch axis
+            grad, crop = grad.unsqueeze(1), crop.unsqueeze(1)
+        if place:
+            return per_channel(grad, 2)
+        options = self.weight.shape[2:], self.stride, self.unpadded, self.dilation
+        geometry = Geometry(*map(tuple, options), self.groups)  # type: ignore[call-arg]
+        return Convolved(*((crop, grad) if self.transposed else (grad, crop)), geometry)  # type: ignore[call-arg]
+
+    def _adjoint(self, grad: Tensor, margins: list[int]) -> Tensor:
+        thin = self.weight.shape[1] <= _THIN and self.groups == 1 and max(self.dilation) == 1
+        thin = (
+            thin and grad.is_cpu and not (self.transposed or any(margins)) and max(self.stride) > 1
+        )
+        # The phases' kernels are padded with zeros, which would carry a NaN too far.
+        if thin and grad.numel() > _WORTH_REARRANGING and grad.sum().isfinite():
+            return _by_phases(grad, self.weight, self.stride)
+        options = self.stride, margins, self.dilation, not self.transposed, self.unpadded
+        return torch.convolution(channels_last(grad), self.kernel, None, *options, self.groups)
+
+
+def _by_phases(grad: Tensor, weight: Tensor, stride: Sequence[int]) -> Tensor:
+    """A strided transposed convolution as an unstrided one with a channel for each phase.
+
+    An image's three channels fill less than half of a vector register; twelve fill it well.
+    """
+    axes, (outputs, channels, *kernel) = len(stride), weight.shape
+    taps = [-(-size // step) for size, step in zip(kernel, stride, strict=True)]
+    margins = [(0, n * step - size) for n, step, size in zip(taps, stride, kernel, strict=True)]
+    weight = F.pad(weight, [margin for pair in reversed(margins) for margin in pair])
+    pairs = [n for pair in zip(taps, stride, strict=True) for n in pair]
+    weight = weight.reshape(outputs, channels, *pairs)
+    weight = weight.permute(0, 1, *range(3, 2 * axes + 2, 2), *range(2, 2 * axes + 2, 2))
+    ones, none = [1] * axes, [0] * axes
+    phases = torch.convolution(
+        grad, weight.flatten(1, axes + 1), None, ones, none, ones, True, none, 1
+    )
+    order = [n for axis in range(2, axes + 2) for n in (axis + axes, axis)]
+    woven = phases.unflatten(1, (channels, *stride)).permute(0, 1, *order)
+    extents = [n * step for n, step in zip(phases.shape[2:], stride, strict=True)]
+    woven = woven.reshape(len(grad), channels, *extents)
+    return woven[(..., *[slice(n - extra) for n, (_, extra) in zip(extents, margins, strict=True)])]
+
+
+@footprint("conv1d conv2d conv3d")
+def convolution(
+    func: Any,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Step:
+    axes = int(func.__name__[-2])
+    dilation = per_axis(dilation, axes)
+    spans = [(k - 1) * gap + 1 for k, gap in zip(weight.shape[2:], dilation, strict=True)]
+    if isinstance(padding, str):
+        totals = [{"same": span - 1, "valid": 0}[padding] for span in spans]
+    else:
+        totals = [2 * pad for pad in per_axis(padding, axes)]
+    links, extents = [], []
+    for axis, step, span, total in zip(
+        range(input.ndim - axes, input.ndim), per_axis(stride, axes), spans, totals, strict=True
+    ):
+        links.append(Strided(axis, step, span, total // 2))
+        extents.append((input.shape[axis] + total - span) // step + 1)
+    return Convolution(input, weight, bias, links, extents, dilation, groups)
+
+
+@footprint("conv_transpose1d conv_transpose2d conv_transpose3d")
+def transposed_convolution(
+    func: Any,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Step:
+    axes = int(func.__name__[-2])
+    options = [per_axis(option, axes) for option in (stride, padding, output_padding, dilation)]
+    links, extents = [], []
+    for axis, kernel, step, pad, extra, gap in zip(
+        range(input.ndim - axes, input.ndim), weight.shape[2:], *options, strict=True
+    ):
+        span = (kernel - 1) * gap + 1
+        links.append(Spread(axis, step, max(span, step), pad))
+        extents.append((input.shape[axis] - 1) * step - 2 * pad + span + extra)
+    return Convolution(input, weight, bias, links, extents, options[-1], groups)

@@ -1,0 +1,254 @@
+"""`pixel_jacobian` of a convolutional network: a pixel's backward pass covers only its cone."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import private, trees
+from ..execution.collect import index_of
+from ..execution.job import Fold, Route, Sink
+from ..execution.runner import Runner
+from ..locality.cones import Blocks, Cone, crops_of, full_work
+from ..locality.geometry import AxisField, field_along
+from ..locality.graph import Node
+from ..locality.positions import Position, Positions
+from ..locality.trace import Trace
+from ..locality.traced import Traced, tensors_in
+from ..ops.footprints import Cut
+from ..ops.footprints import windows as w
+from ..ops.footprints.step import each
+from ..reduce.base import Reduction
+from ..rows import Rows, assemble
+from ..sandbox.graph import survey
+from ..signals import NeedsStatistics, Unsupported
+from .passes import Pass, own_values
+from .pixels import PixelProblem
+
+LEAST_GAIN = 4
+LEAST_WORK = 500_000
+"""A whole backward pass that is cheaper than this, in pointwise operations, is as good."""
+_FEWEST_ROWS = 8
+
+
+class _WeightTrace(Trace):
+    """Every use of a differentiated weight must be a step that can give that weight's rows."""
+
+    def real(self, tensor: Traced, operation: str) -> Tensor:
+        if tensor.node.live:
+            self.give_up(f"`{operation}` is not a local operation")
+        return super().real(tensor, operation)
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        if tensor.grad_fn is not None:
+            base = private.base_of(tensor)
+            if base is None or id(base) not in self.weights or not _is_reshape(tensor, base):
+                self.give_up("a layer's weight is computed from other tensors")
+            self.weights[id(tensor)] = base
+        return super().is_constant(tensor)
+
+    def accepts(self, node: Node) -> bool:
+        assert node.step is not None and node.call is not None
+        covered = [*node.step.weights(), *(operand.value for operand in node.inputs)]
+        used = {id(t) for t in tensors_in(*node.call[1:])} & self.weights.keys()
+        if node.live and not used <= set(map(id, covered)):
+            self.give_up(f"`{node.name}` has no windowed gradient for its weight")
+        return True
+
+
+class PixelCones(Route):
+    """`picks()` gives, once the layout is known, each output's place and its chosen elements."""
+
+    name = "cone"
+    probe_rows = 2
+    rows_per_pass = 4  # batches are made inside a chunk, so a larger one takes no more memory
+
+    def __init__(
+        self,
+        problem: PixelProblem,
+        reductions: Sequence[Reduction],
+        picks: Callable[[], dict[int, Tensor | None]],
+    ) -> None:
+        self.problem, self.picks = problem, picks
+        self.whole_rows = not reductions or any(r.writes_rows or r.holds for r in reductions)
+        self.sample: int | None = None
+
+    @staticmethod
+    def serves(problem: PixelProblem, reductions: Sequence[Reduction]) -> bool:
+        return _image(problem) is not None and all(r.kind != "pairs" for r in reductions)
+
+    def notes(self) -> list[str]:
+        return [f"each pixel's backward pass covers its own cone, 1/{self.gain:.0f} of the work"]
+
+    def room_for(self, nbytes: int) -> int:
+        """The rest is for the reductions, and for the windows that the weights' rows read."""
+        return self.problem.settings.budget(self.problem.device) // 2
+
+    def require(self, nbytes: int, what: str) -> None:
+        if nbytes > self.room_for(nbytes):
+            raise Unsupported(f"{what} does not fit in half of the memory")
+
+    def prepare(self) -> None:
+        if self.sample is None:
+            self._open(0)
+
+    def sizing(self, runner: Runner) -> tuple[int, int]:
+        peak, size = runner.peak_bytes(self), runner.size(self)
+        positions = self._positions(0, range(min(size, self.problem.rows_each(False, False))))
+        own = self.cones[0].peak_bytes(positions) + 2 * self.problem.settings.workspace(self.device)
+        return size, own if self.problem.settings.automatic else max(own, min(peak, 2 * own))
+
+    def _open(self, sample: int) -> None:
+        problem, self.sample = self.problem, None
+        outputs = self._trace(sample)
+        if problem.layout.count < _FEWEST_ROWS * len(problem.samples):
+            raise Unsupported("there are few pixels")
+        self.cones = [self._cones(outputs[place]) for place in self.picks()]
+        self.chosen = [None if p is None else p.tolist() for p in self.picks().values()]
+        # Zero times an infinite derivative is NaN, wherever in the image it is.
+        problem.spare, whole = None, Pass(problem, [sample])
+        for output, values in enumerate(whole.outputs):
+            grads = whole.gradients(output, torch.zeros_like(values))
+            if any(grad is not None and grad.is_sparse for grad in grads) or any(
+                torch.stack([grad.isnan().any() for grad in grads if grad is not None]).tolist()
+            ):
+                raise Unsupported("a NaN or an infinity reaches rows from outside their cones")
+        self.sample = sample
+
+    def _trace(self, sample: int) -> list[Any]:
+        """Each leaf of the function's result, as a node if it is one."""
+        problem, place = self.problem, _image(self.problem)
+        assert place is not None
+        values, wrt = own_values(problem, [sample], False, False), problem.arguments.wrt
+        weights = {p: values[p].requires_grad_() for p in wrt if p != place}
+        self.leaf_of = {id(weight): wrt.index(p) for p, weight in weights.items()}
+        self.input_leaf = wrt.index(place) if place in wrt else None
+        self.trace = trace = _WeightTrace(values[place], list(weights.values()), place in wrt)
+        self.device = trace.root.device
+        with problem.sandbox(sample=sample if problem.split else None) as box, trace:
+            values[place] = trace.input()
+            try:
+                result, _ = problem.evaluate(box, values)
+            except NeedsStatistics:
+                trace.give_up("a BatchNorm takes the whole batch's statistics")
+            trace.verify()
+            if box.hooks:
+                trace.give_up("the function attaches a backward hook")
+            leaves = trees.flatten(result)[0]
+            outputs = [trace.node_of(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
+        problem.outputs(trees.map_tensors(_blank, result))
+        self.leaf_of = {key: self.leaf_of[id(leaf)] for key, leaf in trace.weights.items()}
+        return outputs
+
+    def _cones(self, output: Node | None) -> Positions:
+        trace = self.trace
+        if output is None or not output.live or len(output.shape) < 3:
+            raise Unsupported("an output is not a map of the input")
+        found = [
+            field_along(trace.nodes, trace.root, output, a) for a in range(2, len(trace.root.shape))
+        ]
+        fields = [field for field in found if isinstance(field, AxisField)]
+        if len(fields) < len(found):
+            raise Unsupported(f"`{next(f for f in found if isinstance(f, str))}` is global")
+        dense = self.whole_rows or self.input_leaf is not None
+        extra = self.problem.layout.row_bytes if dense else 0
+        cones = Positions(trace, output, fields, self, self._has_weights, extra)
+        work = full_work([node for node in trace.nodes if node.live])
+        self.gain = work / max(cones.row_work, 1)
+        if work < LEAST_WORK or self.gain < LEAST_GAIN:
+            raise Unsupported("a pixel's cone is not much cheaper than the whole image")
+        return cones
+
+    def _leaves(self, node: Node) -> list[int | None]:
+        """For each of a step's weights, the leaf that it is."""
+        assert node.step is not None
+        return [self.leaf_of.get(id(weight)) for weight in node.step.weights()]
+
+    def _has_weights(self, node: Node) -> bool:
+        return any(leaf is not None for leaf in self._leaves(node))
+
+    def _positions(self, output: int, pixels: range) -> list[Position]:
+        shape, chosen = self.cones[output].output.shape, self.chosen[output]
+        flat = pixels if chosen is None else chosen[pixels.start : pixels.stop]
+        strides = [(shape[axis + 1 :].numel(), extent) for axis, extent in enumerate(shape)]
+        return [tuple([number // stride % extent for stride, extent in strides]) for number in flat]
+
+    def fill(self, rows: slice, sink: Sink) -> None:
+        for segment in self.problem.segments(rows):
+            for sample in segment.samples:
+                if sample != self.sample:
+                    self._open(sample)
+                if not self.trace.constants_unchanged():
+                    raise Unsupported("the weights or the input have changed")
+                cones, first = (
+                    self.cones[segment.output],
+                    segment.number(sample, segment.pixels.start),
+                )
+                positions = self._positions(segment.output, segment.pixels)
+                for numbers, cone, values in cones.passes(positions):
+                    fold = sink.open(index_of([first + number for number in numbers]))
+                    with torch.no_grad():
+                        self._fold(cone, cones.seeds(cone), values, len(numbers), fold)
+                    fold.close()
+
+    def _fold(self, cone: Cone, seeds: Blocks, values: Blocks, count: int, fold: Fold) -> None:
+        """Hand each leaf on at its last use, while its windows are still in the cache."""
+        specs, uses = self.problem.leaves, defaultdict[int, list[tuple[Rows, Any]]](list)
+        ends = {
+            node: self.leaf_of.get(id(node.value), self.input_leaf)
+            for node in cone.windows
+            if node.step is None
+        }
+        waiting = Counter(leaf for node, _, _ in cone.visits for leaf in self._leaves(node))
+        waiting.update(ends.values())
+
+        def add(leaf: int, rows: Rows | Tensor) -> None:
+            uses[leaf].append((specs[leaf].rows(rows) if isinstance(rows, Tensor) else rows, None))
+            waiting[leaf] -= 1
+            if not waiting[leaf]:
+                own = uses.pop(leaf)
+                fold.add(leaf, assemble(own, specs[leaf].zeros(count)) if own[1:] else own[0][0])
+
+        def visit(node: Node, cut: Cut, grad: Tensor) -> None:
+            if node.step is not None and self._has_weights(node):
+                grad, crop = each(grad, count), each(crops_of(node, cut, values)[0], count)
+                for place, leaf in enumerate(self._leaves(node)):
+                    if leaf is not None:
+                        add(leaf, node.step.weight_rows(place, grad, crop))
+
+        for node, block in cone.pull(seeds, values, visit).items():
+            leaf = ends[node]
+            assert leaf is not None
+            add(leaf, each(w.move(block, w.whole(node.shape)), count))
+        for leaf, spec in enumerate(specs):
+            if leaf not in waiting:
+                fold.add(leaf, assemble([], spec.zeros(count)))
+
+
+def _image(problem: PixelProblem) -> int | None:
+    """The place of the argument to trace: the largest batch of images that is not a weight."""
+    arguments = problem.arguments
+    images = [
+        place
+        for place, value in enumerate(arguments.values)
+        if type(value) is Tensor and value.is_floating_point() and value.layout == torch.strided
+        if value.ndim >= 3
+        and value.numel()
+        and (place not in arguments.wrt or len(arguments.wrt) == 1)
+    ]
+    place = max(images, key=lambda place: arguments.values[place].numel(), default=None)
+    shared = all(arguments.axes[p] is None for p in arguments.wrt if p != place)
+    return place if shared and not any(leaf.dtype.is_complex for leaf in problem.leaves) else None
+
+
+def _is_reshape(view: Tensor, base: Tensor) -> bool:
+    same = base.is_contiguous() and view.is_contiguous() and base.numel() == view.numel()
+    return same and not survey([view], [base], {}).functions
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)

@@ -4,7 +4,7 @@ Public is what `functional_grads`, `functional_grads.reduce` and `functional_gra
 `__all__`. Everything else may change.
 """
 
-from . import reduce
+from . import plot, reduce
 from .indexing import at
 from .pure import make_pure
 from .transforms.input_patch_grad import input_patch_grad
@@ -26,6 +26,7 @@ __all__ = [
     "over_batches",
     "per_sample_grad",
     "pixel_jacobian",
+    "plot",
     "receptive_field",
     "receptive_field_grad",
     "reduce",

@@ -115,6 +115,7 @@ def register_hook(
 def backward(box: Sandbox, func: Callable[..., Any], *_: Any, **__: Any) -> Any:
     if box.lanes is not None or box.tape is not None:
         raise Unsupported("`fn` calls `backward`")
+    box.guard_gradients()
     return NotImplemented
 
 

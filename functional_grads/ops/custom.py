@@ -66,6 +66,7 @@ def _lend_again_in_backward(box: Sandbox, result: Any) -> None:
     def lend(*_: Any) -> None:
         for loan in loans:
             loan.__enter__()
+        box.guard_gradients()
 
     def take_back(*_: Any) -> None:
         for loan in reversed(loans):

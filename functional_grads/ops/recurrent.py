@@ -12,6 +12,8 @@ from torch import Tensor
 from .. import private
 from ..signals import Unsupported
 from .registry import rule
+from .taps.scan import scan
+from .taps.tape import Site
 
 if TYPE_CHECKING:
     from ..sandbox import Sandbox
@@ -23,7 +25,7 @@ Cell = Callable[[Tensor, Tensor, State], State]
 
 def _lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
     i, f, g, o = (from_input + from_state).chunk(4, -1)
-    c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
+    c = f.sigmoid() * state[1] + i.sigmoid() * g.contiguous().tanh()  # strided, tanh is slow
     return o.sigmoid() * c.tanh(), c
 
 
@@ -119,7 +121,11 @@ def _scan(
     box: Sandbox, step: Cell, sequence: Tensor, state: State, weights: list[Any], backwards: bool
 ) -> tuple[Tensor, State]:
     w_ih, w_hh, b_ih, b_hh, *projection = weights
-    steps, outputs = box.run(F.linear, sequence, w_ih, b_ih).unbind(), []
+    inputs = box.run(F.linear, sequence, w_ih, b_ih)
+    site = None if projection else Site.of(box, w_hh, b_hh)
+    if site is not None:
+        return scan(site, step, inputs, state, backwards)
+    steps, outputs = inputs.unbind(), []
     for from_input in reversed(steps) if backwards else steps:
         state = step(from_input, box.run(F.linear, state[0], w_hh, b_hh), state)
         if projection:

@@ -46,5 +46,5 @@ def _use_running_statistics(module: Any, loan: Loan) -> None:
     if getattr(module, "training", False) or not has_running:
         if loan.batch_norm != "running" or not has_running:
             raise refusal(module, loan, has_running)
-        loan.snapshot.later(setattr, module, "training", module.training)
+        loan.swaps.later(setattr, module, "training", module.training)
         module.training = False

@@ -23,7 +23,7 @@ class Ambient:
         }
         # Filled as modules are met. A pass that comes later, for a stream or for the backward
         # pass of a result, then runs the same function whatever has been switched since.
-        self.training: dict[int, tuple[nn.Module, bool]] = {}
+        self.training: dict[tuple[int, int], tuple[nn.Module, bool]] = {}
 
     @contextmanager
     def restored(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -55,6 +56,8 @@ class Habits:
     """The dtypes of new tensors that it fills with each sample's values."""
     differentiates: bool = False
     """Whether it takes gradients itself, whose use of a weight no tap would see."""
+    inference: bool = False
+    """Whether it uses tensors made in inference mode, which autograd may save only as copies."""
 
 
 class Sandbox:
@@ -98,6 +101,12 @@ class Sandbox:
         """For tensors that a module computed before the call, what to do if one is used."""
         self.loans: list[Loan] = []
         self.lent: set[int] = set()
+        self.leftovers: list[tuple[nn.Module | None, list[Callable[[], Any]]]] = []
+        """How to undo what calls left on modules; a pure call's entry names its module."""
+        self.kept: list[Tensor] = []
+        """The tensors whose ids are keys, which hold only while they live."""
+        self._called: dict[int, nn.Module] = {}
+        self._turns: dict[int, int] = {}
         self.module: nn.Module | None = None
         """The module that was called last."""
         self.functions: list[type[torch.autograd.Function]] = []
@@ -172,7 +181,7 @@ class Sandbox:
         self._protected: list[Tensor] = []
         self._storages: set[int] = set()
         self._frozen: dict[int, tuple[Tensor, str]] = {}
-        self._redirected: list[Tensor] = []  # an id is a key only while its tensor lives
+        self._turns = {}
         self.failed_at, self.calls, self.originals, self.stale = None, {}, {}, {}
         leaves, spec = trees.flatten((args, kwargs))
         own = [self.protect(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -188,7 +197,7 @@ class Sandbox:
         finally:
             self.running = False
             self._return_loans()
-            self._protected, self._frozen, self._redirected = [], {}, []
+            self._protected, self._frozen, self.kept = [], {}, []
 
     def run(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For rules: one operation, with the rules that apply to it."""
@@ -213,8 +222,27 @@ class Sandbox:
         """Borrow a module that the function closes over, until the function returns."""
         self.module = module
         if id(module) not in self.lent:
-            choice = self.loans[-1].batch_norm if self.loans else "error"
-            Loan(self, module, batch_norm=choice).__enter__()
+            self.loan(module).__enter__()
+
+    def loan(self, module: nn.Module) -> Loan:
+        """A loan of a module that the function calls directly."""
+        self._called[id(module)] = module
+        return Loan(self, module, batch_norm=self.loans[-1].batch_norm if self.loans else "error")
+
+    def take_back(self, module: nn.Module | None = None) -> None:
+        """Undo what a module's pure calls left on it; with no module, all that any call left."""
+        for place in reversed(range(len(self.leftovers))):
+            if module is None or self.leftovers[place][0] is module:
+                for undo in reversed(self.leftovers.pop(place)[1]):
+                    undo()
+
+    def guard_gradients(self) -> None:
+        """The function is about to run a backward pass of its own, which would add to `.grad`."""
+        with private.without_function_modes():
+            modules = [*self._called.values(), *(loan.root for loan in self.loans)]
+            for p in {p for m in modules for p in m.parameters() if type(p) is nn.Parameter}:
+                self.leftovers.append((None, [partial(setattr, p, "grad", p.grad)]))
+                p.grad = None if p.grad is None else p.grad.clone()
 
     def meet_scripted(self, module: nn.Module, loan: Loan) -> None:
         self.scripted = True
@@ -224,12 +252,15 @@ class Sandbox:
         check_script(self, module, loan)
 
     def training(self, module: nn.Module) -> bool:
+        """The module's mode at this loan of it in the call's first pass."""
         assert self.ambient is not None
-        return self.ambient.training.setdefault(id(module), (module, module.training))[1]
+        turn = self._turns[id(module)] = self._turns.get(id(module), -1) + 1
+        return self.ambient.training.setdefault((id(module), turn), (module, module.training))[1]
 
     def _return_loans(self) -> None:
         while self.loans:
             self.loans[-1].__exit__()
+        self.take_back()
 
     # Tensors
 
@@ -239,6 +270,8 @@ class Sandbox:
         for place, value in enumerate(values):
             if isinstance(value, Tensor):
                 new = aliases.get(id(value), value)
+                if self.habits.inference and _needs_a_copy(new):
+                    new = new.clone()
                 if self.stale and id(value) in self.stale:
                     self.stale.pop(id(value))()
                 if self._watch and (node := new.grad_fn) is not None:  # noqa: SIM102
@@ -255,7 +288,7 @@ class Sandbox:
 
     def redirect(self, old: Tensor, new: Tensor) -> None:
         """From now on, operations get `new` wherever they would have got `old`."""
-        self._redirected += old, new
+        self.kept += old, new
         aliases = {key: new if value is old else value for key, value in self.aliases.items()}
         self.aliases = {**aliases, id(old): new}
 
@@ -298,3 +331,8 @@ class Sandbox:
             raise Again
         if self.shared and storage in map(private.storage_id, self.shared):
             self.spread(target, self.functions[-1].__name__)
+
+
+def _needs_a_copy(tensor: Tensor) -> bool:
+    plain = private.level_of(tensor) == -1
+    return plain and not torch.is_inference_mode_enabled() and tensor.is_inference()

@@ -55,8 +55,11 @@ def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     call, box = _originals[private.MODULE_CALL], current()
     if box is None:
         return call(module, *args, **kwargs)
-    box.meet(module)
-    return call(module, *args, **kwargs)
+    box.module = module
+    if id(module) in box.lent:
+        return call(module, *args, **kwargs)
+    with box.loan(module):
+        return call(module, *args, **kwargs)
 
 
 def _apply_function(function: type[torch.autograd.Function], /, *args: Any, **kwargs: Any) -> Any:

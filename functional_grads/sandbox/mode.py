@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import private, trees
 from ..ops import RULES, name_of, writes
-from ..signals import Unsupported, is_final, is_out_of_memory
+from ..signals import Again, Unsupported, is_final, is_out_of_memory
 
 if TYPE_CHECKING:
     from .box import Sandbox
@@ -37,6 +37,9 @@ class Mode(TorchFunctionMode):
         try:
             return run(box, func, args, kwargs)
         except Exception as error:
+            if "Inference tensors cannot be saved" in str(error) and not box.habits.inference:
+                box.habits.inference = True
+                raise Again from None
             box.failed_at = error.__dict__.setdefault("operation", name_of(func))
             raise
 

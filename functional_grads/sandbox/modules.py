@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import private
 from ..signals import final
 from .graph import survey
-from .snapshot import CONTAINERS, PLAIN, Snapshot
+from .snapshot import ABSENT, CONTAINERS, PLAIN, Snapshot, put_back
 
 if TYPE_CHECKING:
     from .box import Sandbox
@@ -26,9 +26,13 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class Loan:
-    """While it is open, a module holds stand-ins; afterwards it is as it was.
+    """While it is open, a module holds stand-ins. Whatever it does to itself is taken back.
 
-    `given` maps the ids of the module's parameters to the tensors that take their places.
+    A function may read what a call left on the module, such as an auxiliary loss, so that stays
+    until the function returns, or until the module's next pure call.
+
+    `given` maps the ids of the module's parameters to the tensors that take their places. Without
+    it, the function has called the module itself, and its buffers too carry on from call to call.
     """
 
     def __init__(
@@ -39,41 +43,61 @@ class Loan:
         batch_norm: str = "error",
     ) -> None:
         self.box, self.root, self.batch_norm = box, root, batch_norm
-        self.given = given or {}
+        self.pure, self.given = given is not None, given or {}
         self.stand_ins: dict[int, Tensor] = {}
+        self.swaps = Snapshot()
+        """The module's parameters, buffers and hooks, and all that we change."""
         self.snapshot = Snapshot()
-        self._kept: list[Tensor] = []  # an id is a key only while its tensor lives
+        """The rest of its state."""
+        self._kept: list[Tensor] = []
 
     def __enter__(self) -> Loan:
         box = self.box
+        box.take_back(self.root)
         self._outer = box.aliases, box.lent
         box.loans.append(self)
         try:
             with private.without_function_modes():
                 if self.given:
-                    self.snapshot.save(private.parametrization_cache())
+                    self.swaps.save(private.parametrization_cache())
                     private.parametrization_cache().clear()
                 modules = list(self.root.modules())
                 for module in modules:
                     self._lend(module)
             box.aliases = {**box.aliases, **self.given, **self.stand_ins}
             box.lent = box.lent | set(map(id, modules))
+            box.kept += self._kept
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self.box.loans[-1] is not self:  # modules that were met meanwhile
-            self.box.loans[-1].__exit__()
-        self.snapshot.restore()
-        self.snapshot = Snapshot()
-        self.box.aliases, self.box.lent = self._outer
-        self.box.loans.remove(self)
+        box = self.box
+        while box.loans[-1] is not self:  # one that a failed backward pass left open
+            box.loans[-1].__exit__()
+        box.loans.pop()
+        box.lent = self._outer[1]
+        swaps, snapshot = self.swaps, self.snapshot
+        self.swaps, self.snapshot = Snapshot(), Snapshot()
+        if self.pure or not box.running:
+            box.aliases = self._outer[0]
+            swaps.restore()
+            undos = snapshot.changes()
+        else:
+            undos = snapshot.changes() + swaps.changes()
+        if not box.running:
+            for undo in reversed(undos):
+                undo()
+        elif box.loans:
+            for undo in undos:
+                box.loans[-1].swaps.later(undo)
+        elif undos:
+            box.leftovers.append((self.root if self.pure else None, undos))
 
     def again(self) -> Loan:
         """A loan of the same stand-ins, to open later."""
-        loan = Loan(self.box, self.root, self.given, self.batch_norm)
+        loan = Loan(self.box, self.root, self.given if self.pure else None, self.batch_norm)
         loan.stand_ins, loan._kept = self.stand_ins, self._kept
         return loan
 
@@ -81,19 +105,20 @@ class Loan:
         return next((name for name, other in self.root.named_modules() if other is module), None)
 
     def _lend(self, module: nn.Module) -> None:
-        state, snapshot = module.__dict__, self.snapshot
+        state, snapshot, swaps = module.__dict__, self.snapshot, self.swaps
         snapshot.save(state)
         scripted = isinstance(module, torch.jit.ScriptModule)
         for name, value in state.items():
             kind = type(value)
             if kind in PLAIN:
                 continue
-            if kind in CONTAINERS and not value:
-                snapshot.empty.append(value)
-            elif kind in CONTAINERS and name in _OF_EVERY_MODULE:
-                snapshot.save(value)
+            if kind in CONTAINERS and name in _OF_EVERY_MODULE:
+                if value:
+                    swaps.save(value)
+                else:
+                    swaps.empty.append(value)
             elif isinstance(value, Tensor):
-                state[name] = self._stand_in(value, is_state=True)
+                self._swap(state, name, self._stand_in(value, is_state=True))
             elif not scripted:
                 snapshot.walk(value, self._stand_in)
 
@@ -101,21 +126,28 @@ class Loan:
             self.box.meet_scripted(module, self)
         for is_state, slots in enumerate(private.tensor_slots(module)):
             for name, value in list(slots.items()):
-                if value is not None:
+                if (
+                    value is not None
+                    and (own := self._stand_in(value, bool(is_state))) is not value
+                ):
                     if scripted:
-                        snapshot.later(slots.__setitem__, name, value)
-                    slots[name] = own = self._stand_in(value, bool(is_state))
-                    if own is not value:
-                        self._disguise(own, value)
+                        swaps.later(slots.__setitem__, name, value)
+                    slots[name] = own
+                    self._disguise(own, value)
 
         if len(self.box.loans) == 1 and not scripted and self.box.ambient is not None:
-            state["training"] = self.box.training(module)
+            self._swap(state, "training", self.box.training(module))
         if isinstance(module, nn.RNNBase):
-            state["flatten_parameters"] = _nothing  # it would move the caller's storage
+            self._swap(state, "flatten_parameters", _nothing)  # it would move the caller's storage
         elif isinstance(module, (nn.DataParallel, DistributedDataParallel)):
-            state["forward"] = module.module
+            self._swap(state, "forward", module.module)
         elif isinstance(module, nn.SyncBatchNorm) and self.box.statistics is not None:
-            state["forward"] = partial(private.BatchNorm.forward, module)  # no collectives
+            self._swap(state, "forward", partial(private.BatchNorm.forward, module))
+
+    def _swap(self, state: dict[str, Any], name: str, value: Any) -> None:
+        if (before := state.get(name, ABSENT)) is not value:
+            self.swaps.later(put_back, state, name, before, value)
+            state[name] = value
 
     def _stand_in(self, tensor: Tensor, is_state: bool = False) -> Tensor:
         key = id(tensor)
@@ -143,7 +175,7 @@ class Loan:
 
     def _disguise(self, own: Tensor, tensor: Tensor) -> None:
         """A model may ask whether its weight is a Parameter, or keep attributes on it."""
-        self.snapshot.save(vars(own))
+        self.swaps.save(vars(own))
         vars(own).update(vars(tensor))
         if isinstance(tensor, nn.Parameter):
             private.pass_for_parameter(own)

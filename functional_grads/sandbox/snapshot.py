@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
 from functools import partial
+from operator import is_
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 CONTAINERS = frozenset({dict, OrderedDict, defaultdict, Counter, list, set, deque})
 PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size})
+ABSENT = object()
 _DATA = CONTAINERS | PLAIN | {tuple}
 # A vocabulary or a data set kept on a model is not state, and is too large to walk at every pass.
 _DEPTH, _WIDTH = 4, 256
@@ -32,8 +34,7 @@ class Snapshot:
         if not container:
             self.empty.append(container)
         else:
-            is_sequence = type(container) in (list, deque)
-            self._saved.append((container, list(container) if is_sequence else container.copy()))
+            self._saved.append((container, _contents(container)))
 
     def later(self, undo: Callable[..., Any], *args: Any) -> None:
         self._undo.append(partial(undo, *args))
@@ -67,10 +68,47 @@ class Snapshot:
             if container:
                 container.clear()
         for container, contents in reversed(self._saved):
-            container.clear()
-            (container.extend if isinstance(contents, list) else container.update)(contents)
+            _refill(container, contents)
         for undo in reversed(self._undo):
             undo()
+
+    def changes(self) -> list[Callable[[], Any]]:
+        """Calls that, last first, take back what has changed so far, and spare later changes."""
+        pairs = [(c, {} if isinstance(c, dict) else []) for c in self.empty if c]
+        pairs += [(c, before) for c, before in self._saved if not _same(c, before)]
+        return self._undo + [partial(_revert, c, before, _contents(c)) for c, before in pairs]
+
+
+def put_back(entries: dict[Any, Any], key: Any, before: Any, after: Any) -> None:
+    """Undo one entry's change, unless it has changed again."""
+    if entries.get(key, ABSENT) is after:
+        if before is ABSENT:
+            entries.pop(key, None)
+        else:
+            entries[key] = before
+
+
+def _contents(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _same(container: Any, contents: Any) -> bool:
+    if len(container) != len(contents) or not all(map(is_, container, contents)):
+        return False
+    return type(contents) is list or all(map(is_, container.values(), contents.values()))
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if type(container) in (list, deque) else container.update)(contents)
+
+
+def _revert(container: Any, before: Any, after: Any) -> None:
+    if not isinstance(container, dict) or _same(container, after):
+        _refill(container, before)
+    else:
+        for key in before.keys() | after.keys():
+            put_back(container, key, before.get(key, ABSENT), after.get(key, ABSENT))
 
 
 def _is_record(value: Any) -> bool:

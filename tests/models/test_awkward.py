@@ -75,6 +75,11 @@ def snapshot(task):
 @pytest.mark.parametrize("trial", TRIALS)
 @pytest.mark.parametrize("name", AWKWARD)
 def test_transform(name, trial, device):
+    if (name, trial) == ("reversible_block", "directions"):
+        # Its own backward pass frees the graph that made its weights, as under plain autograd.
+        with pytest.raises(RuntimeError, match="second time"):
+            run(trial, name, device)
+        return
     outcome = run(trial, name, device)
     assert outcome.error < 1e-10
     if trial in PER_SAMPLE:

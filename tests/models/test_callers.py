@@ -200,7 +200,7 @@ def test_error_in_the_model_surfaces_and_leaves_nothing_behind(kind, device):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("numpy_inside_no_grad", "numpy"), ("item_that_differs_for_every_sample", "item")],
+    [("numpy_inside_no_grad", "numpy"), ("packed_sequences", "pack_padded_sequence")],
 )
 def test_explain_names_what_forced_the_loop(name, cause, device):
     transform, args = per_sample(build(name, device))

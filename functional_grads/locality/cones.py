@@ -151,26 +151,46 @@ class Cone:
         visit: Callable[[Node, Cut, Tensor], None] | None = None,
     ) -> Blocks:
         """The gradients of the nodes that have no step. `visit` sees each step's, on its cover."""
-        grads: dict[Node, Tensor] = {}
-
-        def add(node: Node, block: Block) -> None:
-            grad = w.move(block, self.windows[node])
-            grads[node] = grads[node] + grad if node in grads else grad
-
+        grads = _Gradients(self.windows)
         for node in self.windows.keys() & seeds.keys():
-            add(node, seeds[node])
+            grads.add(node, seeds[node], own=False)
         for node, cut, wanted in self.visits:
-            step, grad = _step(node), w.move(Block(grads.pop(node), cut.window), cut.cover)
+            step, (block, own) = _step(node), grads.take(node)
+            grad = w.move(block, cut.cover)
+            del block
             if visit is not None:
                 visit(node, cut, grad)
             if wanted:
                 cut = step.trimmed(cut, self.windows[node.inputs[wanted[0]]])
                 crops = [] if step.linear else crops_of(node, cut, values)
-                for place, part in zip(
-                    wanted, step.backward(grad, crops, cut, wanted), strict=True
-                ):
-                    add(node.inputs[place], Block(part, cut.needs[place]))
-        return {node: Block(grad, self.windows[node]) for node, grad in grads.items()}
+                parts = (step.overwrite if own else step.backward)(grad, crops, cut, wanted)
+                for place, part in zip(wanted, parts, strict=True):
+                    grads.add(node.inputs[place], Block(part, cut.needs[place]), step.fresh)
+                del crops, parts, part
+        return {node: grads.take(node)[0] for node in list(grads.terms)}
+
+
+class _Gradients:
+    """The terms of each node's gradient. A term of our `own` is held nowhere else."""
+
+    def __init__(self, windows: Windows) -> None:
+        self.windows, self.terms = windows, dict[Node, list[tuple[Block, bool]]]()
+
+    def add(self, node: Node, block: Block, own: bool) -> None:
+        self.terms.setdefault(node, []).append((block, own))
+
+    def take(self, node: Node) -> tuple[Block, bool]:
+        """The sum. The latest term is the largest, as a skip connection's comes first."""
+        terms, window = self.terms.pop(node), self.windows[node]
+        block, own = terms.pop()
+        total = Block(w.move(block, window), window)
+        for block, _ in terms:
+            part = w.inside(total, block.window) if own else None
+            if part is not None and len(part) >= len(block.data):
+                part += block.data
+            else:
+                total, own = Block(total.data + w.move(block, window), window), True
+        return total, own
 
 
 def crops_of(node: Node, cut: Cut, values: Blocks) -> list[Tensor]:

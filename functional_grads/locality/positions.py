@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -19,8 +20,14 @@ from .trace import Trace
 Position = tuple[int | None, ...]
 """An index for each axis of the output; None takes the sum over that axis."""
 
-_LONGEST_PERIOD = 8
-"""Beyond it, sorting positions by phase leaves too few in a batch to be worth it."""
+_FEWEST = 24
+
+
+class Batch(NamedTuple):
+    """The numbers of some positions, in rising order, and their backward pass."""
+
+    numbers: list[int]
+    cone: Cone
 
 
 class Positions:
@@ -49,34 +56,37 @@ class Positions:
         budget.require(self.row_bytes + self.values([cone]).peak_bytes(), "one position's cone")
         self.size = batch_size(self.row_bytes, output.device, budget)
 
-    def cone(self, positions: Sequence[Position]) -> Cone:
-        window: Window = tuple(
+    def window(self, positions: Sequence[Position]) -> Window:
+        return tuple(
             Span((0,), extent) if along[0] is None else w.spanning([(i, i + 1) for i in along])
             for along, extent in zip(zip(*positions, strict=True), self.output.shape, strict=True)
         )
-        return Cone(self.trace.nodes, {self.output: window})
 
-    def seeds(self, cone: Cone) -> Blocks:
+    def cone(self, positions: Sequence[Position]) -> Cone:
+        return Cone(self.trace.nodes, {self.output: self.window(positions)})
+
+    def seeds(self, positions: Sequence[Position], cone: Cone) -> Blocks:
         output, window = self.output, cone.windows[self.output]
-        shape = w.count(window), *w.sizes(window)
+        shape = len(positions), *w.sizes(window)
         return {output: Block(torch.ones(shape, dtype=output.dtype, device=output.device), window)}
 
-    def batches(self, positions: Sequence[Position], numbers: range) -> Iterator[list[int]]:
+    def batches(self, positions: Sequence[Position], numbers: Sequence[int]) -> Iterator[Batch]:
         """Cones that are shifts of each other go together: they need no gathering on the way."""
-        groups = defaultdict(list)
+        groups, rest = defaultdict(list), []
         extents = self.trace.root.shape[2:]
         for number in numbers:
-            phases, inside = [], True
-            for field, extent in zip(self.fields, extents, strict=True):
-                place = positions[number][field.axis] or 0
-                phases.append(place % field.period if field.period <= _LONGEST_PERIOD else 0)
-                inside &= 0 <= field.origin(place) <= extent - field.size
-            # On a GPU a launch costs more than a gather.
-            groups[(inside, *phases) if self.output.device.type == "cpu" else ()].append(number)
-        for group in groups.values():
+            own = zip(self.fields, extents, strict=True)
+            kinds = [_kind(field, positions[number][field.axis] or 0, n) for field, n in own]
+            groups[tuple(kinds)].append(number)
+        # A launch costs more than a gather on a GPU, and anywhere for a handful of positions.
+        fewest = min(self.size // 2, _FEWEST) if self.output.device.type == "cpu" else len(numbers)
+        for key in [key for key, group in groups.items() if len(group) < fewest]:
+            rest += groups.pop(key)
+        for group in [*groups.values(), sorted(rest)]:
             parts = -(-len(group) // self.size)
             for part in range(parts):
-                yield group[part * len(group) // parts : (part + 1) * len(group) // parts]
+                some = group[part * len(group) // parts : (part + 1) * len(group) // parts]
+                yield Batch(some, self.cone([positions[number] for number in some]))
 
     def values(self, cones: Sequence[Cone]) -> Values:
         """One forward pass, on one box for each node, that serves all the cones."""
@@ -88,35 +98,38 @@ class Positions:
 
     def plans(
         self, positions: Sequence[Position], numbers: range
-    ) -> Iterator[tuple[list[list[int]], list[Cone], Values]]:
-        """Batches and their forward pass, in as many parts as the budget takes."""
+    ) -> Iterator[tuple[list[Batch], Values, int]]:
+        """Batches, their forward pass and its peak, in as many parts as the budget takes."""
         batches = list(self.batches(positions, numbers))
-        cones = [self.cone([positions[number] for number in batch]) for batch in batches]
-        values = self.values(cones)
-        peak = self._peak(cones, values)
+        values = self.values([cone for _, cone in batches])
+        own, cone = max(batches, key=lambda batch: len(batch.numbers))
+        rows = len(own) // w.count(cone.windows[self.output])  # for each box
+        backward = max(cone.peak_bytes() * rows + len(own) * self.extra, len(own) * self.row_bytes)
+        peak = max(values.peak_bytes(), values.kept_bytes() + backward)
         if len(numbers) > 1 and peak > self.budget.room_for(peak):
-            del batches, cones, values
+            del batches, values
             yield from self.plans(positions, numbers[: len(numbers) // 2])
             yield from self.plans(positions, numbers[len(numbers) // 2 :])
         else:
-            yield batches, cones, values
-
-    def _peak(self, cones: Sequence[Cone], values: Values) -> int:
-        backward = values.kept_bytes() + max(cone.peak_bytes() for cone in cones)
-        return max(values.peak_bytes(), backward + self.size * self.extra)
+            yield batches, values, peak
 
     def peak_bytes(self, positions: Sequence[Position]) -> int:
-        _, cones, values = next(self.plans(positions, range(len(positions))))
-        return self._peak(cones, values)
+        return next(self.plans(positions, range(len(positions))))[2]
 
-    def passes(self, positions: Sequence[Position]) -> Iterator[tuple[list[int], Cone, Blocks]]:
-        """Batch by batch: the positions' numbers, their cone, and the values that it reads."""
-        for batches, cones, values in self.plans(positions, range(len(positions))):
+    def passes(self, positions: Sequence[Position]) -> Iterator[tuple[Batch, Blocks, Blocks]]:
+        """Each batch, its seeds, and the values that its cone reads."""
+        for batches, values, _ in self.plans(positions, range(len(positions))):
             with torch.no_grad():
                 blocks = values.run()
                 for node, (data, window) in blocks.items():
                     if node.value is None:
                         blocks[node] = Block(channels_last(data[0])[None], window)
-            for batch, cone in zip(batches, cones, strict=True):
-                yield batch, cone, blocks
+            for batch in batches:
+                yield batch, self.seeds([positions[n] for n in batch.numbers], batch.cone), blocks
             blocks.clear()
+
+
+def _kind(field: AxisField, place: int, extent: int) -> tuple[int, int, int]:
+    """What decides a cone's shape along one axis: its phase, and how the edges cut it."""
+    origin = field.origin(place)
+    return place % field.period, min(origin, 0), max(origin + field.size - extent, 0)

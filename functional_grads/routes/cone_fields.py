@@ -149,9 +149,9 @@ class FieldCones:
         trace, grid = self.sight.trace, self.grid
         self.function.require_unchanged(trace)
         positions = grid.positions(rows)
-        for numbers, cone, values in self.positions.passes(positions):
+        for (numbers, cone), seeds, values in self.positions.passes(positions):
             own = [positions[number] for number in numbers]
-            grad = cone.pull(self.positions.seeds(cone), values).get(trace.root)
+            grad = cone.pull(seeds, values).get(trace.root)
             found = (
                 out.new_zeros(len(own), *grid.row_shape) if grad is None else grid.cut(grad, own)
             )

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from .. import private, trees
-from ..execution.collect import index_of
+from ..execution import Cost, Meter, chunks
+from ..execution.collect import Fan, Values, index_of
 from ..execution.job import Fold, Route, Sink
 from ..execution.runner import Runner
 from ..locality.cones import Blocks, Cone, crops_of, full_work
 from ..locality.geometry import AxisField, field_along
 from ..locality.graph import Node
-from ..locality.positions import Position, Positions
+from ..locality.positions import Position
+from ..locality.tiles import Tiles
 from ..locality.trace import Trace
 from ..locality.traced import Traced, tensors_in
 from ..ops.footprints import Cut
@@ -28,11 +30,13 @@ from ..sandbox.graph import survey
 from ..signals import NeedsStatistics, Unsupported
 from .passes import Pass, own_values
 from .pixels import PixelProblem
+from .problem import Segment
 
 LEAST_GAIN = 4
 LEAST_WORK = 500_000
 """A whole backward pass that is cheaper than this, in pointwise operations, is as good."""
 _FEWEST_ROWS = 8
+_CHUNK = 2**12
 
 
 class _WeightTrace(Trace):
@@ -90,17 +94,23 @@ class PixelCones(Route):
 
     def require(self, nbytes: int, what: str) -> None:
         if nbytes > self.room_for(nbytes):
-            raise Unsupported(f"{what} does not fit in half of the memory")
+            raise Unsupported(f"{what} does not fit in the memory")
 
     def prepare(self) -> None:
         if self.sample is None:
             self._open(0)
 
     def sizing(self, runner: Runner) -> tuple[int, int]:
-        peak, size = runner.peak_bytes(self), runner.size(self)
-        positions = self._positions(0, range(min(size, self.problem.rows_each(False, False))))
-        own = self.cones[0].peak_bytes(positions) + 2 * self.problem.settings.workspace(self.device)
-        return size, own if self.problem.settings.automatic else max(own, min(peak, 2 * own))
+        self.prepare()
+        problem, settings = self.problem, self.problem.settings
+        count = problem.layout.count
+        size = min(count, _CHUNK) if settings.automatic else settings.fixed_size(count)
+        pixels = self.cones[0].order(self.chosen[0])[:size].tolist()
+        own = self.cones[0].peak_bytes(self._positions(0, pixels))
+        with Meter() as meter:
+            self._require_finite(0)
+        checking = Cost(meter.main.peak, 0).peak(0, self.device)
+        return size, max(checking, own + 2 * settings.workspace(self.device))
 
     def _open(self, sample: int) -> None:
         problem, self.sample = self.problem, None
@@ -108,16 +118,23 @@ class PixelCones(Route):
         if problem.layout.count < _FEWEST_ROWS * len(problem.samples):
             raise Unsupported("there are few pixels")
         self.cones = [self._cones(outputs[place]) for place in self.picks()]
-        self.chosen = [None if p is None else p.tolist() for p in self.picks().values()]
-        # Zero times an infinite derivative is NaN, wherever in the image it is.
-        problem.spare, whole = None, Pass(problem, [sample])
+        self.chosen = [None if p is None else p.cpu() for p in self.picks().values()]
+        if problem.settings.memory is None:
+            self._require_finite(sample)
+        else:
+            with Meter() as meter:
+                self._require_finite(sample)
+            self.require(meter.main.peak // 2, "one pass over the image")
+        self.sample = sample
+
+    def _require_finite(self, sample: int) -> None:
+        """Zero times an infinite derivative is NaN, wherever in the image it is."""
+        self.problem.spare = None
+        whole = Pass(self.problem, [sample])
         for output, values in enumerate(whole.outputs):
             grads = whole.gradients(output, torch.zeros_like(values))
-            if any(grad is not None and grad.is_sparse for grad in grads) or any(
-                torch.stack([grad.isnan().any() for grad in grads if grad is not None]).tolist()
-            ):
+            if any(grad is not None and grad.isnan().any() for grad in grads):
                 raise Unsupported("a NaN or an infinity reaches rows from outside their cones")
-        self.sample = sample
 
     def _trace(self, sample: int) -> list[Any]:
         """Each leaf of the function's result, as a node if it is one."""
@@ -144,7 +161,7 @@ class PixelCones(Route):
         self.leaf_of = {key: self.leaf_of[id(leaf)] for key, leaf in trace.weights.items()}
         return outputs
 
-    def _cones(self, output: Node | None) -> Positions:
+    def _cones(self, output: Node | None) -> Tiles:
         trace = self.trace
         if output is None or not output.live or len(output.shape) < 3:
             raise Unsupported("an output is not a map of the input")
@@ -156,7 +173,7 @@ class PixelCones(Route):
             raise Unsupported(f"`{next(f for f in found if isinstance(f, str))}` is global")
         dense = self.whole_rows or self.input_leaf is not None
         extra = self.problem.layout.row_bytes if dense else 0
-        cones = Positions(trace, output, fields, self, self._has_weights, extra)
+        cones = Tiles(trace, output, fields, self, self._has_weights, extra)
         work = full_work([node for node in trace.nodes if node.live])
         self.gain = work / max(cones.row_work, 1)
         if work < LEAST_WORK or self.gain < LEAST_GAIN:
@@ -171,29 +188,54 @@ class PixelCones(Route):
     def _has_weights(self, node: Node) -> bool:
         return any(leaf is not None for leaf in self._leaves(node))
 
-    def _positions(self, output: int, pixels: range) -> list[Position]:
+    def _positions(self, output: int, pixels: Sequence[int]) -> list[Position]:
         shape, chosen = self.cones[output].output.shape, self.chosen[output]
-        flat = pixels if chosen is None else chosen[pixels.start : pixels.stop]
+        flat = pixels if chosen is None else chosen[list(pixels)].tolist()
         strides = [(shape[axis + 1 :].numel(), extent) for axis, extent in enumerate(shape)]
         return [tuple([number // stride % extent for stride, extent in strides]) for number in flat]
 
+    def whole(self, runner: Runner) -> list[list[Tensor]] | None:
+        """Tile by tile: chunks of consecutive rows would part a tile's channels and lines."""
+        problem, settings = self.problem, self.problem.settings
+        if not settings.automatic:
+            return None
+        self.prepare()
+        runner.require_room()
+        count = problem.layout.count
+        collectors = [Values(r, problem.layout, slice(0, count), False) for r in runner.reductions]
+        orders = [
+            cones.order(chosen) for cones, chosen in zip(self.cones, self.chosen, strict=True)
+        ]
+
+        def work(span: slice) -> None:
+            for collector in collectors:
+                collector.begin(span)
+            for segment in problem.segments(span):
+                pixels = orders[segment.output][segment.pixels.start : segment.pixels.stop]
+                self._fill(segment, sorted(pixels.tolist()), Fan(collectors))
+            for collector in collectors:
+                collector.commit()
+
+        for _ in chunks(range(count), _CHUNK, work, settings):
+            pass
+        return [collector.values() for collector in collectors]
+
     def fill(self, rows: slice, sink: Sink) -> None:
         for segment in self.problem.segments(rows):
-            for sample in segment.samples:
-                if sample != self.sample:
-                    self._open(sample)
-                if not self.trace.constants_unchanged():
-                    raise Unsupported("the weights or the input have changed")
-                cones, first = (
-                    self.cones[segment.output],
-                    segment.number(sample, segment.pixels.start),
-                )
-                positions = self._positions(segment.output, segment.pixels)
-                for numbers, cone, values in cones.passes(positions):
-                    fold = sink.open(index_of([first + number for number in numbers]))
-                    with torch.no_grad():
-                        self._fold(cone, cones.seeds(cone), values, len(numbers), fold)
-                    fold.close()
+            self._fill(segment, segment.pixels, sink)
+
+    def _fill(self, segment: Segment, pixels: Sequence[int], sink: Sink) -> None:
+        for sample in segment.samples:
+            if sample != self.sample:
+                self._open(sample)
+            if not self.trace.constants_unchanged():
+                raise Unsupported("the weights or the input have changed")
+            positions = self._positions(segment.output, pixels)
+            for (numbers, cone), seeds, values in self.cones[segment.output].passes(positions):
+                fold = sink.open(index_of([segment.number(sample, pixels[n]) for n in numbers]))
+                with torch.no_grad():
+                    self._fold(cone, seeds, values, len(numbers), fold)
+                fold.close()
 
     def _fold(self, cone: Cone, seeds: Blocks, values: Blocks, count: int, fold: Fold) -> None:
         """Hand each leaf on at its last use, while its windows are still in the cache."""
@@ -215,7 +257,7 @@ class PixelCones(Route):
 
         def visit(node: Node, cut: Cut, grad: Tensor) -> None:
             if node.step is not None and self._has_weights(node):
-                grad, crop = each(grad, count), each(crops_of(node, cut, values)[0], count)
+                grad, crop = each(grad, count), crops_of(node, cut, values)[0]
                 for place, leaf in enumerate(self._leaves(node)):
                     if leaf is not None:
                         add(leaf, node.step.weight_rows(place, grad, crop))

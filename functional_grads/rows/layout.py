@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -72,20 +73,20 @@ class Layout:
     offset: int | None = None
     """Where these rows start, if they are one batch of many."""
 
-    @property
+    @cached_property
     def count(self) -> int:
         return sum(shape.numel() for shape in self.shapes)
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
         return self.leaves[0].device
 
-    @property
+    @cached_property
     def wide(self) -> torch.dtype:
         double = any(leaf.wide == torch.float64 for leaf in self.leaves)
         return torch.float64 if double else torch.float32
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         return sum(leaf.nbytes for leaf in self.leaves)
 

@@ -24,6 +24,7 @@ from .receptive_field import of_an_image, require_one
 from .reports import Check, Plan, relative_error, tolerance_for
 
 _NAME = "receptive_field_grad"
+_CHUNK = 2**13
 _CHUNK_BYTES = {"cpu": 2**25}
 _PASSES_IN_A_GRAPH = 4
 
@@ -146,14 +147,21 @@ class FieldCall(Call):
         self.function.draws.commit()
         return route
 
-    def size(self) -> int:
-        """Many rows share a forward pass; the route makes its own batches among them."""
+    def size(self, held: bool = False) -> int:
+        """Many rows share a forward pass; the route makes its own batches among them.
+
+        `held` says that a chunk has a result of its own, and is not written into the whole.
+        """
         settings = self.function.settings
         if not settings.automatic or self.traced:
             return settings.fixed_size(self.count)
         most = _CHUNK_BYTES.get(self.x.device.type, 2**29)
-        rows = min(most, self.function.room_for(8 * most) // 8) // self.row_bytes
-        return max(1, min(self.count, rows, 2**14))
+        rows = (
+            min(most, self.function.room_for(8 * most) // 8) // self.row_bytes if held else _CHUNK
+        )
+        if isinstance(self.ladder.route, FieldLoop):  # so that a progress bar moves
+            rows = min(rows, 64)
+        return max(1, min(self.count, rows, _CHUNK))
 
     def blank(self, rows: int) -> Tensor:
         return self.x.new_empty(rows, *self.grid.row_shape, requires_grad=False)
@@ -186,7 +194,7 @@ class FieldCall(Call):
                 self.attached(self.rows(route, span), span.start), origins[places]
             )
 
-        yield from chunks(range(self.count), self.size(), work, self.function.settings)
+        yield from chunks(range(self.count), self.size(held=True), work, self.function.settings)
 
     def attached(self, values: Tensor, first: int) -> Tensor:
         """Rows from `first` on, differentiable: a backward pass makes them again, with a graph."""

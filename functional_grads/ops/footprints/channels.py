@@ -24,7 +24,7 @@ PRODUCTS_PER_ELEMENT = 50
 class BatchNorm(Step):
     """With stored statistics: a scale and a shift for each channel."""
 
-    mixes = (1,)
+    mixes, fresh = (1,), True
 
     def __init__(
         self,
@@ -49,6 +49,11 @@ class BatchNorm(Step):
         scaled = grad * self.scale
         return [scaled if scaled.dtype == grad.dtype else scaled.to(grad.dtype)]
 
+    def overwrite(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        return [grad.mul_(self.scale)]
+
     def weights(self) -> Sequence[Tensor | None]:
         return self.weight, self.bias
 
@@ -56,7 +61,7 @@ class BatchNorm(Step):
         if place:
             return per_channel(grad, 2)
         centred = crop - self.mean.view(self.scale.shape)
-        return per_channel(centred.mul_(grad), 2) * (self.variance + self.eps).rsqrt_()
+        return per_channel(grad * centred, 2) * (self.variance + self.eps).rsqrt_()
 
     @cached_property
     def scale(self) -> Tensor:

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...rows import Convolved, Geometry, Rows
+from ...rows import Convolved, Geometry, Outer, Rows
 from .channels import PRODUCTS_PER_ELEMENT
 from .links import Spread, Strided, aligned
-from .step import Cut, Step, channels_last, folded, footprint, per_axis, per_channel
+from .step import Cut, Step, channels_last, each, folded, footprint, per_axis, per_channel
 from .windows import Span, Window, count
 
 _THIN = 4
@@ -23,6 +23,8 @@ _WORTH_REARRANGING = 2**17
 
 class Convolution(Step):
     """A convolution or its transpose. Padding is in the links, so the kernel runs with none."""
+
+    fresh = True
 
     def __init__(
         self,
@@ -101,9 +103,17 @@ class Convolution(Step):
             grad, crop = grad.unsqueeze(1), crop.unsqueeze(1)
         if place:
             return per_channel(grad, 2)
-        options = self.weight.shape[2:], self.stride, self.unpadded, self.dilation
-        geometry = Geometry(*map(tuple, options), self.groups)  # type: ignore[call-arg]
-        return Convolved(*((crop, grad) if self.transposed else (grad, crop)), geometry)  # type: ignore[call-arg]
+        kernel = tuple(self.weight.shape[2:])
+        stride, none, dilation = map(tuple, (self.stride, self.unpadded, self.dilation))
+        geometry = Geometry(kernel, stride, none, dilation, self.groups)
+        if self.transposed:
+            return Convolved(each(crop, len(grad)), grad, geometry)
+        rows = Convolved(grad, crop, geometry)
+        if self.groups > 1 or not rows.shares:
+            return rows
+        # One unfolded input serves all rows, and a channels-last gradient is a factor as it lies.
+        right = Convolved(grad[:1], crop, geometry).unfolded().right
+        return Outer(grad.movedim(2, -1).reshape(len(grad), -1, grad.shape[2]), right)
 
     def _adjoint(self, grad: Tensor, margins: list[int]) -> Tensor:
         thin = self.weight.shape[1] <= _THIN and self.groups == 1 and max(self.dilation) == 1

@@ -117,12 +117,19 @@ class _Sum(Step):
 
 
 class _ReLU(Step):
-    mixes = ()
+    mixes, fresh = (), True
 
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
     ) -> Sequence[Tensor]:
         return [torch.ops.aten.threshold_backward.default(grad, crops[0], 0)]
+
+    def overwrite(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        if len(grad) < len(crops[0]):
+            return self.backward(grad, crops, cut, wanted)
+        return [torch.ops.aten.threshold_backward.grad_input(grad, crops[0], 0, grad_input=grad)]
 
 
 @footprint("relu relu_")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .channels import reduction
 from .links import Link, Links, Strided, aligned
-from .step import Cut, Step, channels_last, each, folded, footprint, per_axis
+from .step import Cut, Step, channels_last, folded, footprint, per_axis
 from .windows import indices, sizes
 
 
@@ -41,18 +41,21 @@ def _with_channels(links: Sequence[Link]) -> list[Links]:
 
 class _MaxPool(Step):
     options: tuple[Any, ...]
+    fresh = True
 
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
     ) -> Sequence[Tensor]:
-        """Images go straight to the two kernels: autograd would take longer than they do."""
+        """Boxes that share a crop share its maxima, and autograd would take longer than this."""
         if len(self.options[1]) != 2 or grad.ndim != 5:
             return super().backward(grad, crops, cut, wanted)
-        boxes, aten = max(len(grad), len(crops[0])), torch.ops.aten
-        images, grad = (channels_last(each(t, boxes).flatten(0, 1)) for t in (crops[0], grad))
-        chosen = aten.max_pool2d_with_indices.default(images, *self.options)[1]
-        back = aten.max_pool2d_with_indices_backward.default(grad, images, *self.options, chosen)
-        return [back.unflatten(0, (boxes, -1))]
+        images = channels_last(crops[0].flatten(0, 1))
+        chosen = torch.ops.aten.max_pool2d_with_indices.default(images, *self.options)[1]
+        chosen = chosen.unflatten(0, crops[0].shape[:2])
+        grad, chosen = torch.broadcast_tensors(*(t.flatten(3).mT for t in (grad, chosen)))
+        *lead, channels, height, width = len(grad), *crops[0].shape[1:]
+        back = grad.new_zeros(*lead, height * width, channels).scatter_add_(2, chosen, grad)
+        return [back.mT.unflatten(3, (height, width))]
 
 
 @footprint("max_pool1d max_pool2d max_pool3d")

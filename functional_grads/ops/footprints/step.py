@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...rows import Rows
-from .links import Link, Links, Spread
+from .links import Link, Links, Spread, Strided
 from .windows import Block, Span, Window, count, fit, move, sizes, spanning
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -68,6 +68,8 @@ class Step:
     """
 
     detaches = False
+    fresh = False
+    """Whether `backward` gives new tensors, which may be written to."""
     mixes: tuple[int, ...] | None = None
     """Set where operands and output line up axis for axis: the axes that are read whole."""
 
@@ -114,7 +116,10 @@ class Step:
                     need.append(Span((0,), extent))
                     continue
                 span = cover[link.axis] = window[link.axis]
-                if type(link) is not Link:
+                if type(link) is Strided:  # the same, without a call for each box
+                    starts = tuple([start * link.stride - link.pad for start in span.starts])
+                    span = Span(starts, (span.size - 1) * link.stride + link.span)
+                elif type(link) is not Link:
                     span = spanning([link.need(*interval) for interval in span.intervals()])
                 if type(link) is Spread:
                     cover[link.axis] = spanning([link.reach(*part) for part in span.intervals()])
@@ -152,12 +157,21 @@ class Step:
             output = self.forward(crops, cut)
         return torch.autograd.grad(output, [crops[place] for place in wanted], each(grad, boxes))
 
+    def overwrite(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        """`backward`, where `grad` may be written to. Fresh pages cost more than arithmetic."""
+        return self.backward(grad, crops, cut, wanted)
+
     def weights(self) -> Sequence[Tensor | None]:
         """The tensors besides the operands that `weight_rows` knows the gradients of."""
         return ()
 
     def weight_rows(self, place: int, grad: Tensor, crop: Tensor) -> Rows | Tensor:
-        """Each box's gradient of `weights()[place]`, as factors or as `(P, *weight.shape)`."""
+        """Each box's gradient of `weights()[place]`, as factors or as `(P, *weight.shape)`.
+
+        `grad` has a row for each box; `crop` may be one that they share.
+        """
         raise NotImplementedError
 
     def crops(self, blocks: Sequence[Block], cut: Cut) -> list[Tensor]:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 Interval = tuple[int, int]
 
+_WORTH_A_MEMCPY = 16
+
 
 class Span(NamedTuple):
     """Along one axis, `P` intervals of one length. A single start serves all of them."""
@@ -112,7 +114,7 @@ def move(block: Block, window: Window, fill: float = 0.0) -> Tensor:
     data = block.data
     if window == block.window:
         return data
-    if (part := _inside(block, window)) is not None:
+    if (part := inside(block, window)) is not None:
         return part
     shifts = [
         Span(_shared([to - start for start, _, to, _ in _pairs(old, new)]), new.size)
@@ -131,7 +133,7 @@ def indices(values: Sequence[object], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.long, device="cpu").to(device, non_blocking=True)
 
 
-def _inside(block: Block, window: Window) -> Tensor | None:
+def inside(block: Block, window: Window) -> Tensor | None:
     """The commonest move, as one view: a single box that lies within a single box."""
     index = [slice(None)]
     for (old, extent), (new, size) in zip(block.window, window, strict=True):
@@ -168,18 +170,28 @@ def _shift(data: Tensor, shifts: Sequence[Span], fill: float) -> Tensor:
 
 def _gather(data: Tensor, scattered: dict[int, Span]) -> Tensor:
     """Row `p` of the result is row `p` of `data`, from each span's `p`-th start on."""
-    starts = [span.starts for span in scattered.values()]
-    rows = range(len(data)) if len(data) > 1 else [0] * len(starts[0])
+    strides, boxes = data.stride(), len(next(iter(scattered.values())).starts)
     shape = [scattered[a].size if a in scattered else n for a, n in enumerate(data.shape)]
+    firsts = [row * strides[0] for row in range(boxes)] if len(data) > 1 else [0] * boxes
+    for axis, (starts, _) in scattered.items():
+        firsts = [
+            first + start * strides[axis] for first, start in zip(firsts, starts, strict=True)
+        ]
+    offsets = indices(firsts, data.device)
     # Axes go in memory order, so that the copy moves the longest runs and keeps the format.
-    order = sorted(range(1, data.ndim), key=data.stride, reverse=True)
-    boxes = data.as_strided(
-        [len(data)]
-        + [data.shape[axis] - span.size + 1 for axis, span in scattered.items()]
-        + [shape[axis] for axis in order],
-        [data.stride(axis) for axis in (0, *scattered, *order)],
-    )
-    picked = boxes[indices([rows, *starts], data.device).unbind()]
+    order = sorted(range(1, data.ndim), key=strides.__getitem__, reverse=True)
+    outer, run = [axis for axis in order if shape[axis] > 1], 1
+    while outer and strides[outer[-1]] == run:
+        run *= shape[outer.pop()]
+    if data.is_cpu and run >= _WORTH_A_MEMCPY:
+        last = max(firsts) + sum((shape[axis] - 1) * strides[axis] for axis in outer)
+        for axis in outer:
+            offsets = offsets[..., None] + torch.arange(shape[axis], device="cpu") * strides[axis]
+        picked = data.as_strided((last + 1, run), (1, 1)).index_select(0, offsets.flatten())
+    else:
+        lengths, steps = [shape[axis] for axis in order], [strides[axis] for axis in order]
+        picked = data.as_strided((max(firsts) + 1, *lengths), (1, *steps))[offsets]
+    picked = picked.reshape(boxes, *[shape[axis] for axis in order])
     return picked.permute(0, *[order.index(axis) + 1 for axis in range(1, data.ndim)])
 
 

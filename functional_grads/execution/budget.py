@@ -15,6 +15,8 @@ ChunkSize = int | Literal["auto"] | None
 Memory = int | str | None
 
 _SHARE_OF_FREE = 0.5
+_AIM = 0.85
+"""The share of the budget that an estimate may fill, since it may be low."""
 _SURELY_FREE = 2**26
 _CPU_WORKING_SET = 384 * 2**20
 """Beyond about this, a CPU spends more on fresh pages and cache misses than it saves in Python."""
@@ -29,10 +31,19 @@ class Cost(NamedTuple):
     per_row: int
     scratch_per_row: int = 0
     """Temporaries that grow with the chunk only until they fill a few workspaces."""
+    share: int = 0
+    """A chunk's share of a total. A lone chunk's share is the result, and costs nothing."""
+    held_per_row: int = 0
+    """What a row takes in a panel, for its inner products with later chunks."""
 
-    def peak(self, rows: int, device: torch.device, workspace: int = 0) -> int:
-        scratch = min(rows * self.scratch_per_row, 3 * workspace)
-        return int((self.fixed + rows * self.per_row + scratch) * _UNSEEN.get(device.type, 1.3))
+    def peak(self, rows: int, device: torch.device, workspace: int = 0, alone: bool = False) -> int:
+        scratch = min((rows - 1) * self.scratch_per_row, 2 * workspace) if rows else 0
+        tensors = self.fixed + rows * self.per_row + scratch + (0 if alone else self.share)
+        return with_unseen(tensors, device)
+
+
+def with_unseen(nbytes: int, device: torch.device) -> int:
+    return int(nbytes * _UNSEEN.get(device.type, 1.3))
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,10 @@ class Settings:
     def budget(self, device: torch.device) -> int:
         return self.memory or max(_SURELY_FREE, int(free_bytes(device) * _SHARE_OF_FREE))
 
+    def room_beside(self, peak: int, device: torch.device) -> int:
+        """The bytes of tensors that may be kept while chunks with this peak are made."""
+        return int((self.budget(device) * _AIM - peak) / _UNSEEN.get(device.type, 1.3))
+
     def workspace(self, device: torch.device) -> int:
         """The bytes for one temporary of a reduction."""
         fastest = 2**23 if device.type == "cpu" else 2**28
@@ -80,7 +95,7 @@ class Settings:
         count, workspace = max(count, 1), self.workspace(device)
         if self.memory is None and cost.peak(count, device, workspace) <= _SURELY_FREE:
             return count
-        budget, one = self.budget(device), cost.peak(1, device, workspace)
+        budget, one = self.budget(device), cost.peak(1, device, workspace, count == 1)
         if self.memory is not None and one > budget * 1.1:
             raise final(
                 MemoryError(
@@ -88,13 +103,14 @@ class Settings:
                     f"{spelled(budget)}. Raise `memory`, or use a smaller input or fewer parameters."
                 )
             )
-        low, high = 1, count
+        low, high, aim = 1, count, budget * _AIM
         if device.type == "cpu":
             high = min(count, max(4, _CPU_WORKING_SET // max(1, cost.per_row)))
+        if high == count and cost.peak(count, device, workspace, alone=True) <= aim:
+            return count
         while low < high:
             middle = (low + high + 1) // 2
-            limit = budget if middle == count else budget * share
-            fits = cost.peak(middle, device, workspace) <= limit
+            fits = cost.peak(middle, device, workspace) <= aim * share
             low, high = (middle, high) if fits else (low, middle - 1)
         return -(-count // -(-count // low))  # chunks of even size
 

@@ -41,6 +41,10 @@ class Route(ABC):
     rows_per_pass = 1
     """How many rows share the memory that the probe measured for one."""
 
+    def fastest_rows(self, cost: Cost) -> int | None:
+        """The chunk size beyond which the route only gets slower, if it knows of one."""
+        return None
+
     @property
     def label(self) -> str:
         """The name that the plan shows, once the route has run."""

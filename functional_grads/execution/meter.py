@@ -34,9 +34,9 @@ class Meter(private.DispatchMode):
         self._counted: dict[int, Any] = {}
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Count what is made meanwhile on `side`, not on `main`."""
-        before, self._gauge = self._gauge, self.side
+    def aside(self, counted: bool = True) -> Iterator[None]:
+        """Count what is made meanwhile on `side`, or not at all, and not on `main`."""
+        before, self._gauge = self._gauge, self.side if counted else Gauge()
         try:
             yield
         finally:

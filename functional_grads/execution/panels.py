@@ -36,7 +36,7 @@ class Panel:
         """The number, among all rows, of the passing job's first."""
         self.held: list[_Held] = []
         self._pending: list[_Held] = []
-        self._bytes = 0
+        self._bytes = self._latest = 0
 
     def begin(self, rows: slice) -> None:
         self._pending, self._rows = [], shifted(rows, self.offset)
@@ -74,11 +74,14 @@ class Panel:
     def commit(self) -> None:
         if self.filling:
             assert isinstance(self._rows, slice)
-            self._bytes += sum(rows.nbytes for _, leaves in self._pending for rows in leaves)
+            self._latest = sum(rows.nbytes for _, leaves in self._pending for rows in leaves)
+            self._bytes += self._latest
             self.held, self._pending, self.end = self.held + self._pending, [], self._rows.stop
 
-    def stop_if_full(self, room: int) -> None:
-        self.filling = self.filling and self._bytes < room
+    def stop_if_full(self, room: int, last_to_come: bool) -> None:
+        """The last chunk of a symmetric product meets no later one, so it is never held."""
+        coming = 0 if last_to_come and self.symmetric else self._latest
+        self.filling = self.filling and self._bytes + coming <= room
 
     def _write(self, rows: Index, columns: Index, block: Tensor) -> None:
         if not (isinstance(rows, slice) and isinstance(columns, slice)):
@@ -97,7 +100,7 @@ def inner_products(
     refuse_if_too_large(left[0].settings.owner, shape[0] * shape[1] * 4, layout.device)
     out = torch.empty(shape, dtype=layout.wide, device=layout.device)
 
-    done = 0
+    done = room = 0
     while done < len(out) and out.numel():
         panel = Panel(layout, out, done, symmetric)
         for runner, first in zip(left, starts, strict=False):
@@ -106,8 +109,9 @@ def inner_products(
             panel.offset = first
             rows = range(max(done - first, 0), runner.layout.count)
             for span in runner.sweep([panel, *also], rows):
-                if first + span.stop < len(out):
-                    panel.stop_if_full(runner.room_to_hold())
+                if panel.filling and (left_over := len(out) - first - span.stop):
+                    room = room or runner.room_to_hold()  # before the panel has taken any of it
+                    panel.stop_if_full(room, left_over <= length(span))
                 if not (symmetric or panel.filling):
                     break
         panel.filling = False

@@ -14,7 +14,7 @@ from ..reduce.whole import Flat
 from ..rows import Layout, workspace
 from ..sandbox import Neutral
 from ..signals import final
-from .budget import Cost, refuse_if_too_large
+from .budget import Cost, refuse_if_too_large, with_unseen
 from .chunks import chunks
 from .collect import Collector, Fan, Values
 from .job import Job, Route
@@ -130,8 +130,9 @@ class Runner:
                     results = sum(r.result_bytes(self.layout) for r in self.reductions)
                     # The caller still has one chunk while the next is made.
                     cost = cost._replace(per_row=cost.per_row + 2 * results // self.layout.count)
-                share = 0.5 if any(r.kind == "pairs" for r in self.asked) else 1.0
+                share = 0.4 if any(r.kind == "pairs" for r in self.asked) else 1.0
                 size = self.settings.size(self.layout.count, cost, self.job.device, share)
+                size = min(size, route.fastest_rows(cost) or size)
                 if size < self.layout.count and size > route.rows_per_pass:
                     size -= size % route.rows_per_pass
             else:
@@ -164,17 +165,21 @@ class Runner:
         return self.job.memo[key]
 
     def peak_bytes(self, route: Route) -> int:
-        cost = self.cost if route in self._sizes and self.cost else self.cost_of(route, afresh=True)
-        device = self.job.device
-        return cost.peak(self.size(route), device, self.settings.workspace(device))
+        """A chunk's peak, and the rows held beside it."""
+        cost, size = self.cost_of(route, afresh=True), self.size(route)
+        held = min(max(0, self.layout.count - size) * cost.held_per_row, self.room_to_hold())
+        return self._chunk_peak(route) + with_unseen(max(held, 0), self.job.device)
+
+    def _chunk_peak(self, route: Route) -> int:
+        cost, size, device = self.cost_of(route), self.size(route), self.job.device
+        return cost.peak(size, device, self.settings.workspace(device), size >= self.layout.count)
 
     def room_to_hold(self) -> int:
-        """The bytes of rows that a panel may have, and still take in one more chunk."""
+        """The bytes of rows that a panel may hold."""
         if not self.settings.automatic and self.settings.memory is None:
             return _HELD_BESIDE_A_FIXED_CHUNK
         with self.working():
-            peak = self.peak_bytes(self.ladder.route)
-        return int((self.settings.budget(self.job.device) - 2 * peak) / 1.3)
+            return self.settings.room_beside(self._chunk_peak(self.ladder.route), self.job.device)
 
 
 def final_warning(ladder: Ladder[Route], cost: str) -> None:

@@ -1,6 +1,5 @@
 """What we know of single torch operations. Importing a module here registers its rules."""
 
-from . import taps  # isort: skip  (factors are tried before any other rule)
 from . import (
     arithmetic,
     attention,
@@ -12,6 +11,7 @@ from . import (
     losses,
     norms,
     recurrent,
+    taps,
 )
 from .registry import RULES, name_of, writes
 

@@ -39,9 +39,14 @@ def classification(
     scores, labels = lanes.unwrap(input), lanes.unwrap(target)
     with private.OneLevelDown():
         unreduced = {**options, "reduction": "none"}
-        losses = func(scores.flatten(0, 1), labels.flatten(0, 1), **unreduced).view(labels.shape)
-        if reduction != "none":
-            losses = losses.flatten(1).sum(1)
+        losses = func(scores.flatten(0, 1), labels.flatten(0, 1), **unreduced)
+        if reduction == "none":
+            return lanes.wrap(losses.view(labels.shape))
+        counted = labels != options.get("ignore_index", -100)
+        if labels.numel() == lanes.count == losses.shape[0] and losses.dim() == 1:
+            counted = counted.squeeze(1)
+        else:
+            losses, counted = losses.view(labels.shape).flatten(1).sum(1), counted.flatten(1).sum(1)
         if reduction == "mean":
-            losses = losses / (labels != options.get("ignore_index", -100)).flatten(1).sum(1)
+            losses = losses / counted
     return lanes.wrap(losses)

@@ -20,10 +20,13 @@ _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift 
 _WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
 
 
-def rule(*funcs: Callable[..., Any]) -> Callable[[Rule], Rule]:
+def rule(*funcs: Callable[..., Any], first: bool = False) -> Callable[[Rule], Rule]:
+    """Register a rule. A tap goes `first`, ahead of any other form of its operation."""
+
     def register(handler: Rule) -> Rule:
         for func in funcs:
-            RULES.setdefault(func, []).append(handler)
+            rules = RULES.setdefault(func, [])
+            rules.insert(0 if first else len(rules), handler)
         return handler
 
     return register

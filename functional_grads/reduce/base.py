@@ -31,7 +31,8 @@ class Chunk:
 
     def accumulate(self, key: Any, term: Tensor) -> None:
         """Add a leaf's share to a sum over the leaves."""
-        term = term.to(self.layout.device, self.layout.wide)
+        if term.dtype != self.layout.wide or term.device != self.layout.device:
+            term = term.to(self.layout.device, self.layout.wide)
         self.pieces[key] = self.pieces[key] + term if key in self.pieces else term
 
 
@@ -84,14 +85,14 @@ class Reduction(ABC):
 
 def unpack(reduce: Any, owner: str) -> list[Reduction]:
     """The reductions in a `reduce=` option."""
-    from .whole import Whole
-
+    if isinstance(reduce, Reduction):
+        return [reduce]
     if isinstance(reduce, Mapping) and reduce:
         return [one for part in reduce.values() for one in unpack(part, owner)]
     if reduce is None:
+        from .whole import Whole
+
         return [Whole()]
-    if isinstance(reduce, Reduction):
-        return [reduce]
     uncalled = callable(reduce) and getattr(reduce, "__module__", "").startswith(__package__ or "")
     remedy = (
         f"Call it: fg.reduce.{reduce.__name__}()."

@@ -39,7 +39,7 @@ class Loop(Route):
             for sample in segment.samples:
                 for pixel in segment.pixels:
                     seed = torch.zeros_like(self._forward(sample).outputs[segment.output])
-                    seed[pixel].fill_(1)
+                    seed.view(-1)[pixel].fill_(1)
                     grads = self._forward(sample).gradients(segment.output, seed)
                     for column, grad in zip(columns, grads, strict=True):
                         column.append(

@@ -72,7 +72,8 @@ class Problem(Job):
 
     @abstractmethod
     def outputs(self, result: Any) -> list[Tensor]:
-        """The elements of one evaluation's result that have rows: a vector for each output."""
+        """The elements of one evaluation's result that have rows: a vector for each output, or a
+        loss as it is."""
 
     def layout_of(
         self, shapes: Sequence[torch.Size], by_output: Callable[[list[Any]], Any] | None = None

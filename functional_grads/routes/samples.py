@@ -62,9 +62,13 @@ class AcrossSamples(Vectorised):
             for forward in self.passes(segment.samples):
                 output = forward.outputs[segment.output]
                 for pixel in segment.pixels:
-                    seeds = torch.zeros_like(output)
-                    seeds[:, pixel].fill_(1)
-                    index = index_of([segment.number(sample, pixel) for sample in forward.samples])
+                    if segment.per_sample == 1:
+                        seeds = torch.ones_like(output)
+                    else:
+                        seeds = torch.zeros_like(output)
+                        seeds[:, pixel].fill_(1)
+                    first = segment.number(0, pixel)
+                    index = index_of([first + s * segment.per_sample for s in forward.samples])
                     keep = pixel != segment.pixels[-1]
                     forward.rows(segment.output, seeds, sink.open(index), keep)
                 del forward, output

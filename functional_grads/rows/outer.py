@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from .base import Dense, Rows, total, widened
 from .sketch import Sketch
@@ -24,11 +25,10 @@ class Outer(Rows):
     def __init__(
         self, left: Tensor, right: Tensor, shared: dict[str, Tensor] | None = None
     ) -> None:
-        self.count = max(len(left), len(right))
-        self.left = left if len(left) == self.count else left.expand(self.count, -1, -1)
-        self.right = right
-        self.tokens, self.height, self.width = left.shape[1], left.shape[2], right.shape[2]
-        self.shares = len(right) < self.count
+        (lefts, self.tokens, self.height), (rights, _, self.width) = left.shape, right.shape
+        self.count = max(lefts, rights)
+        self.left = left if lefts == self.count else left.expand(self.count, -1, -1)
+        self.right, self.shares = right, rights < self.count
         self.shared = shared if self.shares and shared is not None else {}
 
     def __getitem__(self, rows: slice | Tensor) -> Outer:
@@ -43,8 +43,8 @@ class Outer(Rows):
         return left, right.expand(self.count, -1, -1) if self.shares else right
 
     def _wide(self) -> tuple[Tensor, Tensor]:
-        left = widened(self.left)
-        return left, self.right.to(left.dtype)
+        left, right = widened(self.left), self.right
+        return left, right if right.dtype == left.dtype else right.to(left.dtype)
 
     def transposed(self) -> Outer:
         return Outer(self.right, self.left)
@@ -83,7 +83,8 @@ class Outer(Rows):
     def squares(self) -> Tensor:
         if self.tokens == 1:
             left, right = self._wide()
-            return left.square().sum((1, 2)) * right.square().sum((1, 2))
+            lengths = vector_norm(left, dim=(1, 2)) * vector_norm(right, dim=(1, 2))
+            return lengths.square_()
         if not self.prefers_gram():
             return super().squares()
         wide = self.tokens * (self.height + self.width) * 2 if self.left.is_cuda else 0

@@ -4,7 +4,7 @@ from .ambient import Ambient, Neutral
 from .box import Habits, Sandbox, substituted, substitutes_of
 from .draws import Draws
 from .graph import Survey
-from .intercept import LOCK, current
+from .intercept import LOCK, Switches, current
 from .lanes import Lanes
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Neutral",
     "Sandbox",
     "Survey",
+    "Switches",
     "current",
     "substituted",
     "substitutes_of",

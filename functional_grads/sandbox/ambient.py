@@ -16,11 +16,7 @@ class Ambient:
 
     def __init__(self) -> None:
         self.grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        self.autocast = {
-            kind: torch.get_autocast_dtype(kind)
-            for kind in _DEVICE_TYPES
-            if torch.is_autocast_enabled(kind)
-        }
+        self.autocast = {kind: torch.get_autocast_dtype(kind) for kind in _autocasting()}
         # Filled as modules are met. A pass that comes later, for a stream or for the backward
         # pass of a result, then runs the same function whatever has been switched since.
         self.training: dict[tuple[int, int], tuple[nn.Module, bool]] = {}
@@ -41,14 +37,20 @@ class Neutral:
         self.grad = grad
 
     def __enter__(self) -> None:
-        self.stack = ExitStack()
-        if torch.is_inference_mode_enabled():
-            self.stack.enter_context(torch.inference_mode(False))
-        if torch.is_grad_enabled() != self.grad:
+        self.stack = None
+        inference, autocast = torch.is_inference_mode_enabled(), _autocasting()
+        if inference or autocast or torch.is_grad_enabled() != self.grad:
+            self.stack = ExitStack()
+            if inference:
+                self.stack.enter_context(torch.inference_mode(False))
             self.stack.enter_context(torch.set_grad_enabled(self.grad))
-        for kind in _DEVICE_TYPES:
-            if torch.is_autocast_enabled(kind):
+            for kind in autocast:
                 self.stack.enter_context(torch.autocast(kind, enabled=False))
 
     def __exit__(self, *_: object) -> None:
-        self.stack.close()
+        if self.stack is not None:
+            self.stack.close()
+
+
+def _autocasting() -> list[str]:
+    return list(filter(torch.is_autocast_enabled, _DEVICE_TYPES))

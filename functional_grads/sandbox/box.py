@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -128,26 +128,21 @@ class Sandbox:
         return self._twice or self.habits.differentiates
 
     def __enter__(self) -> Sandbox:
-        with ExitStack() as stack:
-            stack.enter_context(intercept.LOCK)
-            if not intercept.OPEN.boxes:
-                stack.callback(intercept.remove)
-                intercept.install()
-                stack.enter_context(private.eager_compiled_code())
-                # An optimised script keeps the derivative that it was first profiled with.
-                stack.enter_context(torch.jit.optimized_execution(False))
-                # Backward passes stay in this thread, which holds the lock.
-                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            if self.ambient is not None:
-                stack.enter_context(Neutral())
-            intercept.OPEN.boxes.append(self)
-            stack.callback(intercept.OPEN.boxes.pop)
-            stack.callback(self._return_loans)
-            self._exits = stack.pop_all()
+        self._switches = intercept.Switches().__enter__()
+        self._neutral = None if self.ambient is None else Neutral()
+        if self._neutral is not None:
+            self._neutral.__enter__()
+        intercept.OPEN.boxes.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._exits.close()
+        try:
+            self._return_loans()
+        finally:
+            intercept.OPEN.boxes.pop()
+            if self._neutral is not None:
+                self._neutral.__exit__()
+            self._switches.__exit__()
 
     def call(self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         """`fn(*args, **kwargs)`. It starts over if `fn` turns out to need copies of its tensors."""

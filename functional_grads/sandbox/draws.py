@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import pickle
 import random
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +16,16 @@ from torch import Tensor
 
 from .. import private
 from ..signals import final
+from .intercept import LOCK
+
+
+_TWISTER_BYTES = 4 * (624 + 1)  # a Mersenne Twister's words and its place among them
 
 
 class _State(NamedTuple):
-    torch: list[Tensor]
+    torch: list[bytes]
     python: Any
-    numpy: Any
+    numpy: bytes
 
 
 class Draws:
@@ -39,7 +45,8 @@ class Draws:
             for device in (torch.device("cuda", torch.cuda.current_device()), *devices):
                 if device.type == "cuda":
                     self.generators[device] = torch.cuda.default_generators[device.index]
-        self._start = self._pass_start = self._capture()
+        with LOCK:  # another thread's pass may have the generators in a state of its own
+            self._start = self._pass_start = self._capture()
         self._after: _State | None = None
         self._committed = False
         self._seed: tuple[int, _State] | None = None
@@ -65,7 +72,7 @@ class Draws:
         finally:
             end = self._capture()
             self._restore(caller, end)
-        if any(_differences(start, end)):
+        if _differ(start, end):
             self._after = self._base()[1] if separate else end
             if self.randomness == "error":
                 raise final(
@@ -78,7 +85,7 @@ class Draws:
 
     def shared_draw_made(self) -> bool:
         """Inside `replay()`: whether anything has drawn from the global generators."""
-        return any(_differences(self._start, self._capture()))
+        return _differ(self._start, self._capture())
 
     def rewind(self) -> None:
         """Inside `replay()`: go back to the start of the pass."""
@@ -106,17 +113,17 @@ class Draws:
     def commit(self) -> None:
         """Move the caller's generators on, if the function drew from them."""
         if self._after is not None and not self._committed:
-            moved = list(_differences(self._start, self._after))
-            self._write(self._after, moved)
+            with LOCK:
+                self._write(self._after, self._start, self._after)
         self._committed = self.used
 
     def _base(self) -> tuple[int, _State]:
         """The first sample's seed, and the state after drawing it."""
         if self._seed is None:
             with private.outside_transforms(), private.without_function_modes():
-                source = torch.Generator("cpu").set_state(self._start.torch[0])
+                source = torch.Generator("cpu").set_state(_tensor_of(self._start.torch[0]))
                 seed = int(torch.randint(2**62, (), generator=source, device="cpu"))
-                after = [source.get_state(), *self._start.torch[1:]]
+                after = [_bytes_of(source.get_state()), *self._start.torch[1:]]
             self._seed = seed, self._start._replace(torch=after)
         return self._seed
 
@@ -124,40 +131,57 @@ class Draws:
         for generator in self.generators.values():
             generator.manual_seed(seed)
         random.seed(seed)
-        if self._start.numpy is not None:
+        if self._start.numpy:
             sys.modules["numpy.random"].seed(seed % 2**32)
 
     def _capture(self) -> _State:
-        numpy = sys.modules.get("numpy.random")
-        with private.outside_transforms():
-            states = [generator.get_state() for generator in self.generators.values()]
-        return _State(states, random.getstate(), numpy and numpy.get_state(legacy=False))
+        with private.outside_transforms(), private.without_function_modes():
+            states = [_bytes_of(generator.get_state()) for generator in self.generators.values()]
+        return _State(states, random.getstate(), _numpy_state())
 
     def _restore(self, state: _State, now: _State) -> None:
-        self._write(state, list(_differences(state, now)))
+        self._write(state, now, state)
 
-    def _write(self, state: _State, which: list[bool]) -> None:
-        *in_torch, in_python, in_numpy = which
-        for generator, value, write in zip(
-            self.generators.values(), state.torch, in_torch, strict=True
+    def _write(self, state: _State, a: _State, b: _State) -> None:
+        """Set the generators on which `a` and `b` differ."""
+        if a == b:
+            return
+        for generator, own, x, y in zip(
+            self.generators.values(), state.torch, a.torch, b.torch, strict=True
         ):
-            if write:
-                generator.set_state(value)
-        if in_python:
+            if x != y:
+                generator.set_state(_tensor_of(own))
+        if a.python != b.python:
             random.setstate(state.python)
-        if in_numpy:
-            sys.modules["numpy.random"].set_state(state.numpy)
+        if a.numpy and b.numpy and a.numpy != b.numpy:
+            sys.modules["numpy.random"].set_state(pickle.loads(state.numpy))
 
 
-def _differences(a: _State, b: _State) -> Iterator[bool]:
-    """For each of torch's generators, then Python's and NumPy's, whether the states differ."""
+def _differ(a: _State, b: _State) -> bool:
+    """NumPy may have been imported in between."""
+    return a[:2] != b[:2] or bool(a.numpy and b.numpy and a.numpy != b.numpy)
+
+
+def _bytes_of(state: Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+def _tensor_of(state: bytes) -> Tensor:
     with private.outside_transforms(), private.without_function_modes():
-        differ = [not torch.equal(x, y) for x, y in zip(a.torch, b.torch, strict=True)]
-    yield from differ
-    yield a.python != b.python
-    yield a.numpy is not None and b.numpy is not None and _bytes(a.numpy) != _bytes(b.numpy)
+        return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
-def _bytes(state: dict[str, Any]) -> list[Any]:
-    values = state["state"].values()
-    return [state.get("has_gauss"), *(v.tobytes() if hasattr(v, "tobytes") else v for v in values)]
+def _numpy_state() -> bytes:
+    """NumPy's global state, pickled. Asking for it is slow, so we ask only when it has moved."""
+    numpy = sys.modules.get("numpy.random")
+    if numpy is None or not hasattr(numpy, "get_bit_generator"):
+        return b""
+    source = numpy.get_bit_generator()
+    if type(source) is not numpy.MT19937:
+        return _pickled_numpy_state.__wrapped__(b"")
+    return _pickled_numpy_state(ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES))
+
+
+@lru_cache(maxsize=2)
+def _pickled_numpy_state(_key: bytes) -> bytes:
+    return pickle.dumps(sys.modules["numpy.random"].get_state(legacy=False))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,6 +26,7 @@ LOCK = threading.RLock()
 class _Open(threading.local):
     def __init__(self) -> None:
         self.boxes: list[Sandbox] = []
+        self.switched = False
 
 
 OPEN = _Open()
@@ -38,6 +40,40 @@ def current() -> Sandbox | None:
         if box.running:
             return box
     return None
+
+
+class Switches:
+    """The lock, and for the outermost holder the patches and torch's switches.
+
+    A transform holds them for its whole call, since each patch empties Python's method caches.
+    """
+
+    def __enter__(self) -> Switches:
+        LOCK.acquire()
+        self._undo = None
+        if not OPEN.switched:
+            self._undo = undo = ExitStack()
+            try:
+                undo.callback(setattr, OPEN, "switched", False)
+                OPEN.switched = True
+                undo.callback(remove)
+                install()
+                undo.enter_context(private.eager_compiled_code())
+                # An optimised script keeps the derivative that it was first profiled with.
+                undo.enter_context(torch.jit.optimized_execution(False))
+                # Backward passes stay in this thread, which holds the lock.
+                undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+            except BaseException:
+                self.__exit__()
+                raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._undo is not None:
+                self._undo.close()
+        finally:
+            LOCK.release()
 
 
 def install() -> None:

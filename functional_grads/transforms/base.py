@@ -10,6 +10,7 @@ import torch
 
 from .. import private
 from ..execution import Settings, memo_for
+from ..sandbox import Switches
 from .reports import Check, Plan
 
 
@@ -61,7 +62,8 @@ class Transform(ABC):
         return uncompiled(self._run)(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        return self.bind(args, kwargs).run()
+        with Switches():
+            return self.bind(args, kwargs).run()
 
     def __repr__(self) -> str:
         fn = self.fn

@@ -70,6 +70,10 @@ class OverBatches(Transform):
     def __repr__(self) -> str:
         return f"{_NAME}({self.transform!r}, <{type(self.batches).__name__}>)"
 
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        """Not under the lock: the batches may come from a thread that needs it."""
+        return self.bind(args, kwargs).run()
+
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         return BatchesCall(self, args, kwargs)
 

@@ -153,7 +153,7 @@ class Losses(Problem):
                 f"`fn` returned a tensor of {result.dtype}. Return a real floating-point loss."
             )
             raise final(TypeError(f"{_NAME}: {problem}"))
-        return [result.reshape(1)]
+        return [result]
 
 
 class LossCall(RowCall):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Sizes = int | Sequence[int]
 
 
-@rule(F.conv1d, F.conv2d, F.conv3d)
+@rule(F.conv1d, F.conv2d, F.conv3d, first=True)
 def conv(
     box: Sandbox,
     func: Callable[..., Any],
@@ -44,7 +44,7 @@ def conv(
     return _run(box, func, input, weight, bias, geometry, None)
 
 
-@rule(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+@rule(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, first=True)
 def conv_transpose(
     box: Sandbox,
     func: Callable[..., Any],

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...rows import Dense, Outer, Rows, widened
 from ..registry import rule
+from .one_forward import FewTokens, WithBackward, shares_forward
 from .tape import Site
 
 if TYPE_CHECKING:
@@ -21,7 +22,18 @@ def _is_weight(box: Sandbox, tensor: Any) -> bool:
     return box.tape is not None and box.tape.weight(tensor) is not None
 
 
-@rule(F.linear)
+def _requires_grad(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad
+
+
+def bias_rows(g: Tensor, *_: Tensor) -> Rows:
+    rows, outputs = g.shape[0], g.shape[-1]
+    if g.numel() > rows * outputs:
+        g = widened(g).reshape(rows, -1, outputs).sum(1)
+    return Dense(g.reshape(rows, outputs, 1))
+
+
+@rule(F.linear, first=True)
 def linear(
     box: Sandbox,
     func: Callable[..., Any],
@@ -36,22 +48,33 @@ def linear(
         return NotImplemented
     outputs, inputs = weight.shape
     shared: dict[str, Tensor] = {}
+    few = None
+    if site.tapped and shares_forward(box, input) and not any(map(_requires_grad, site.values)):
+        few = FewTokens(site.values[0])
 
     def of_weight(g: Tensor, a: Tensor) -> Rows:
-        return Outer(g.reshape(len(g), -1, outputs), a.reshape(len(a), -1, inputs), shared)
-
-    def of_bias(g: Tensor, *_: Tensor) -> Rows:
-        tokens = widened(g.reshape(len(g), -1, outputs))
-        return Dense((tokens[:, 0] if tokens.shape[1] == 1 else tokens.sum(1)).unsqueeze(-1))
+        g, a = g.reshape(len(g), -1, outputs), a.reshape(len(a), -1, inputs)
+        return (few and few.rows(g, a)) or Outer(g, a, shared)
 
     with site:
         x = site.enter(input)
-        out = F.linear(x, *site.values)
+        out = F.linear(x if few is None else x.detach(), *site.values)
+        if few is not None:
+            out = WithBackward.apply([out], few.pull, x)
         saved = [] if site.weights[0].leaf is None else [x.to(out.dtype)]
-        return site.leave(out, (of_weight, of_bias), *saved)
+        return site.leave(out, (of_weight, bias_rows), *saved)
 
 
-@rule(torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm, torch.mv, Tensor.mv)
+@rule(
+    torch.matmul,
+    Tensor.matmul,
+    Tensor.__matmul__,
+    torch.mm,
+    Tensor.mm,
+    torch.mv,
+    Tensor.mv,
+    first=True,
+)
 def matmul(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if box.tape is None or kwargs or len(args) != 2:
         return NotImplemented
@@ -68,7 +91,7 @@ def matmul(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return NotImplemented
 
 
-@rule(torch.addmm, Tensor.addmm)
+@rule(torch.addmm, Tensor.addmm, first=True)
 def addmm(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) != 3 or "out" in kwargs:
         return NotImplemented
@@ -81,7 +104,7 @@ def addmm(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     return (kwargs.get("beta", 1) * bias + kwargs.get("alpha", 1) * product).to(product.dtype)
 
 
-@rule(torch.einsum)
+@rule(torch.einsum, first=True)
 def einsum(box: Sandbox, func: Callable[..., Any], *args: Any) -> Any:
     """Two operands, of which one is a weight whose every axis is either summed or new."""
     if box.tape is None or not isinstance(args[0], str):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ...sandbox import Sandbox
 
 
-@rule(F.embedding)
+@rule(F.embedding, first=True)
 def embedding(
     box: Sandbox,
     func: Callable[..., Any],

@@ -21,7 +21,7 @@ Normalise = Callable[[Tensor, Any, Any], Tensor]
 """`(x, weight, bias) -> out`, where the samples have joined the first axis of `x`."""
 
 
-@rule(F.layer_norm)
+@rule(F.layer_norm, first=True)
 def layer_norm(
     box: Sandbox,
     func: Callable[..., Any],
@@ -41,7 +41,7 @@ def layer_norm(
     return _run(box, normalise, input, weight, bias, shape, channels_first=False)
 
 
-@rule(F.rms_norm)
+@rule(F.rms_norm, first=True)
 def rms_norm(
     box: Sandbox,
     func: Callable[..., Any],
@@ -59,7 +59,7 @@ def rms_norm(
     return _run(box, normalise, input, weight, None, shape, channels_first=False)
 
 
-@rule(F.group_norm)
+@rule(F.group_norm, first=True)
 def group_norm(
     box: Sandbox,
     func: Callable[..., Any],
@@ -75,7 +75,7 @@ def group_norm(
     return _run(box, normalise, input, weight, bias, input.shape[1:2], channels_first=True)
 
 
-@rule(F.batch_norm)
+@rule(F.batch_norm, first=True)
 def batch_norm(
     box: Sandbox,
     func: Callable[..., Any],

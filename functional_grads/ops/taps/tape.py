@@ -134,6 +134,10 @@ class Site:
         """`(samples, *input.shape)`, with one sample where there are no lanes."""
         return input.unsqueeze(0) if self.lanes is None else self.lanes.unwrap(input)
 
+    def back(self, out: Tensor) -> Tensor:
+        """The inverse of `enter`."""
+        return out.squeeze(0) if self.lanes is None else self.lanes.wrap(out)
+
     def leave(self, out: Tensor, factors: Sequence[Factors], *saved: Tensor) -> Tensor:
         """The operation's result, from `(samples, ...)`; `factors` has an entry for each weight."""
         if self.lanes is None:

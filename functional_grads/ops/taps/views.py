@@ -33,7 +33,7 @@ def _weight(box: Sandbox, args: Any, kwargs: Any) -> Weight | None:
     return None if any(isinstance(other, Tensor) for other in others + bounds) else weight
 
 
-@rule(*_VIEWS)
+@rule(*_VIEWS, first=True)
 def view(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     weight = _weight(box, args, kwargs)
     if weight is None or weight.leaf is None or box.tape is None:
@@ -50,7 +50,7 @@ def view(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return result
 
 
-@rule(*_COPIES)
+@rule(*_COPIES, first=True)
 def copy(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     weight = _weight(box, args, kwargs)
     if weight is None or box.tape is None:

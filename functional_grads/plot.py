@@ -190,7 +190,7 @@ def gram(
         labels: A class for each row. Rows and columns are sorted by it, and the blocks are named.
         cosine: Whether to divide by the rows' norms, the roots of the diagonal.
         limit: The scale runs from `-limit` to `limit`. By default it covers 99.5% of the non-zero
-            values.
+            values, or is 1 for cosines.
         colorbar: Whether to draw the scale.
         ax: Where to draw. None makes a new figure.
     """
@@ -207,7 +207,8 @@ def gram(
         )
     if cosine:
         lengths = matrix.diagonal().sqrt()
-        matrix = matrix / lengths[:, None] / lengths
+        matrix = (matrix / lengths[:, None] / lengths).clamp(-1, 1)
+        limit = 1 if limit is None else limit
     blocks = {} if labels is None else _blocks(labels, len(matrix), owner)
     if blocks:
         order = [row for rows in blocks.values() for row in rows]

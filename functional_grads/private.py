@@ -228,6 +228,9 @@ weight_norm: Callable[..., Tensor] = torch._weight_norm
 pack_sequences: Callable[..., Any] = torch._pack_padded_sequence
 """The kernel behind `pack_padded_sequence`, whose result has no axis for the sample."""
 
+cond: Callable[..., Any] = torch.ops.higher_order.cond
+"""What a mode sees of `torch.cond`."""
+
 
 def parametrization_cache() -> dict[Any, Any]:
     """What `parametrize.cached()` holds: weights computed from other parameters than ours."""

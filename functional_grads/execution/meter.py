@@ -27,6 +27,8 @@ class Meter(private.DispatchMode):
     change the caller's state.
     """
 
+    supports_higher_order_operators = True  # such as flex_attention
+
     def __init__(self) -> None:
         super().__init__()
         self.main, self.side = Gauge(), Gauge()

@@ -11,6 +11,7 @@ from . import (
     losses,
     norms,
     recurrent,
+    spellings,
     taps,
 )
 from .registry import RULES, name_of, writes
@@ -28,6 +29,7 @@ __all__ = [
     "name_of",
     "norms",
     "recurrent",
+    "spellings",
     "taps",
     "writes",
 ]

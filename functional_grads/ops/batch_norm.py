@@ -58,15 +58,6 @@ def batch_norm(
     return box.run(func, input, running_mean, running_var, weight, bias, False, momentum, eps)
 
 
-@rule(torch.batch_norm)
-def builtin_batch_norm(
-    box: Sandbox, func: Callable[..., Any], input: Tensor, *rest: Any, **named: Any
-) -> Any:
-    names = ("weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
-    named = {**dict(zip(names, rest, strict=False)), **named}
-    return box.run(F.batch_norm, input, **{name: named[name] for name in names})
-
-
 @rule(F.instance_norm)
 def instance_norm(
     box: Sandbox,

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .. import private, trees
-from ..signals import final
 
 if TYPE_CHECKING:
     from ..sandbox import Sandbox
@@ -29,12 +28,10 @@ def apply_function(
 
     def plain(_: int, own: Any) -> Any:
         if not new_style and private.transform_level() is not None:
-            raise final(
-                RuntimeError(
-                    f"`{name}` is an autograd.Function with `forward(ctx, ...)`, which cannot run "
-                    "inside a torch.func transform. Give it a `setup_context`, or call our "
-                    "transform on its own and differentiate its result with .backward()."
-                )
+            raise RuntimeError(
+                f"`{name}` is an autograd.Function with `forward(ctx, ...)`, which cannot run "
+                "inside a torch.func transform. Give it a `setup_context`, or call our "
+                "transform on its own and differentiate its result with .backward()."
             )
         result = apply(*own[0], **own[1])
         if private.transform_level() is None:

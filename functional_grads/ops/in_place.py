@@ -1,4 +1,4 @@
-"""Operations in place that `vmap` would run for one sample at a time, or not at all."""
+"""Operations on storage that `vmap` would run slowly, wrongly or not at all."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ def through_a_copy(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs:
 @rule(Tensor.detach_, torch.detach_)
 def detach_(box: Sandbox, func: Callable[..., Any], tensor: Tensor) -> Any:
     lanes = box.own_lanes()
+    if private.level_of(tensor) > 1:
+        box.redirect(tensor, tensor.detach())  # in place, only the innermost transform would stop
     if lanes is None or not lanes.holds(tensor):
         return NotImplemented
     physical, _ = private.split_batch_axis(tensor, lanes.level)
@@ -60,3 +62,12 @@ def set_data(box: Sandbox, func: Callable[..., Any], tensor: Tensor, value: Tens
         if not values.is_set_to(physical):  # as after `tensor.data *= mask`
             physical.data = torch.empty_like(physical).copy_(values)
     return None
+
+
+@rule(Tensor.as_strided, torch.as_strided)
+def as_strided(box: Sandbox, func: Callable[..., Any], input: Tensor, *_: Any, **__: Any) -> Any:
+    """Its backward pass goes by storage, and would mix the samples that share a weight's."""
+    lanes = box.lanes
+    if lanes is not None and lanes.count > 1 and 0 in private.innermost(input).stride():
+        raise Unsupported("`fn` calls `as_strided` on a weight")
+    return NotImplemented

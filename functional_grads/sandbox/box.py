@@ -148,8 +148,9 @@ class Sandbox:
         """`fn(*args, **kwargs)`. It starts over if `fn` turns out to need copies of its tensors."""
         draws, ambient = self.draws, self.ambient
         self._watch = ambient is not None and ambient.grad and intercept.current() is None
+        idle = self.lanes is not None and self.lanes.separate_draws
         with (
-            draws.replay(self.sample) if draws else nullcontext(),
+            draws.replay(self.sample, idle) if draws else nullcontext(),
             ambient.restored() if ambient and ambient.autocast else nullcontext(),
         ):
             while True:

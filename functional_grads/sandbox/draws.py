@@ -18,8 +18,8 @@ from .. import private
 from ..signals import final
 from .intercept import LOCK
 
-
 _TWISTER_BYTES = 4 * (624 + 1)  # a Mersenne Twister's words and its place among them
+_IDLE_SEED = 0x5EED_0F_1D1E_2B7C
 
 
 class _State(NamedTuple):
@@ -56,8 +56,12 @@ class Draws:
         return self._after is not None
 
     @contextmanager
-    def replay(self, sample: int | None = None) -> Iterator[None]:
-        """One pass over the function, or over one sample of it."""
+    def replay(self, sample: int | None = None, idle: bool = False) -> Iterator[None]:
+        """One pass over the function, or over one sample of it.
+
+        Where the samples draw from streams of their own, the global generator is `idle`: it has a
+        seed that nobody picks, so that it shows if the function seeds it.
+        """
         caller = self._capture()
         separate = sample is not None and self.randomness == "different"
         try:
@@ -66,6 +70,8 @@ class Draws:
                 start = self._capture()
             else:
                 start = self._start
+                if idle:
+                    start = start._replace(torch=[_idle_state(), *start.torch[1:]])
                 self._restore(start, caller)
             self._pass_start = start
             yield
@@ -85,7 +91,10 @@ class Draws:
 
     def shared_draw_made(self) -> bool:
         """Inside `replay()`: whether anything has drawn from the global generators."""
-        return _differ(self._start, self._capture())
+        return _differ(self._pass_start, self._capture())
+
+    def is_idle(self) -> bool:
+        return torch.default_generator.initial_seed() == _IDLE_SEED
 
     def rewind(self) -> None:
         """Inside `replay()`: go back to the start of the pass."""
@@ -160,6 +169,12 @@ class Draws:
 def _differ(a: _State, b: _State) -> bool:
     """NumPy may have been imported in between."""
     return a[:2] != b[:2] or bool(a.numpy and b.numpy and a.numpy != b.numpy)
+
+
+@lru_cache(maxsize=1)
+def _idle_state() -> bytes:
+    with private.outside_transforms(), private.without_function_modes():
+        return _bytes_of(torch.Generator("cpu").manual_seed(_IDLE_SEED).get_state())
 
 
 def _bytes_of(state: Tensor) -> bytes:

@@ -54,6 +54,8 @@ class Lanes:
 
     def generators(self, device: torch.device) -> list[torch.Generator]:
         """Each sample's random stream."""
+        if not self.draws.is_idle():
+            raise Unsupported("`fn` seeds torch's generator")
         if device not in self.streams:
             self.streams[device] = [self.draws.stream(sample, device) for sample in self.samples]
         return self.streams[device]
@@ -100,10 +102,12 @@ class Lanes:
                 yield
             finally:
                 if self.separate_draws:
-                    for (device, generator), state in zip(shared.items(), start, strict=True):
-                        if not _same(now := generator.get_state(), state):
-                            self.generators(device)[lane].set_state(now)
+                    ends = [generator.get_state() for generator in shared.values()]
+                    for device, generator in shared.items():
                         generator.set_state(before[device])
+                    for device, state, end in zip(shared, start, ends, strict=True):
+                        if not _same(end, state):
+                            self.generators(device)[lane].set_state(end)
 
         return map(turn, range(self.count))
 

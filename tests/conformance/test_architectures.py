@@ -1,12 +1,16 @@
 """Every transform on every architecture, against plain autograd in float64."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 
+import functional_grads as fg
 from tests.conformance.zoo import ARCHITECTURES, build
-from tests.support.tasks import float64
-from tests.support.trials import TRIALS
+from tests.support import assert_matches
+from tests.support.tasks import flattened, float64, sample_rows
+from tests.support.trials import TRIALS, per_sample
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the libraries' own deprecations
 PER_SAMPLE = ("rows", "norms")
@@ -23,6 +27,41 @@ def test_architecture(name, trial, device):
         assert (outcome.route == "loop") == bool(architecture.loops)
     else:
         assert outcome.route != "loop"
+
+
+@pytest.mark.parametrize(
+    "name", ["BERT", "EfficientNet, train mode", "GPT-2", "SegFormer", "Swin", "T5"]
+)
+def test_training_mode_with_dropout_and_batch_statistics(name, device):
+    with float64():
+        task = replace(build(name, device), batch_norm="batch")
+        task.model.train()
+        transform, args = per_sample(task, fg.reduce.norm())
+        assert fg.check(transform)(*args).ok
+        assert fg.explain(transform)(*args).route == "factored"
+
+
+@pytest.mark.parametrize("name", ["BERT", "LeViT", "Llama", "ResNet", "ViT", "Whisper"])
+def test_autocast(name, device):
+    make = partial(build, name, device)
+    with torch.autocast(device.type, torch.bfloat16):
+        transform, args = per_sample(make(), fg.reduce.norm())
+        norms, route = transform(*args), fg.explain(transform)(*args).route
+    assert_matches(norms, flattened(sample_rows(make)).norm(dim=1), 0.1)
+    assert route == "factored"
+
+
+def test_experts_in_one_grouped_product(device):
+    """The default implementation of a mixture of experts, which has no float64 kernel."""
+
+    def make():
+        task = build("Mixtral (mixture of experts)", device)
+        task.model.set_experts_implementation("grouped_mm")
+        return task
+
+    outcome = TRIALS["norms"](make, make())
+    assert outcome.error < 1e-3
+    assert outcome.route != "loop"
 
 
 def test_enough_architectures_are_held_to_a_vectorised_route():

@@ -76,7 +76,7 @@ def test_each_row_belongs_to_the_draw_that_its_sample_saw(
     assert fg.explain(transform)(*args).route != "loop"
 
 
-@pytest.mark.filterwarnings("ignore:.*loop")
+@pytest.mark.filterwarnings("ignore:.*one row at a time")
 @pytest.mark.parametrize(("randomness", "count"), [("different", 5), ("same", 1)])
 @pytest.mark.parametrize("name", OUTSIDE_TORCH)
 def test_draws_outside_torch(name, randomness, count, device):

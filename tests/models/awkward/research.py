@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd import Function, Variable
 
-from tests.models.awkward.base import awkward, lengths
+from tests.models.awkward.base import awkward, lengths, tokens
 
 
 class Recomputed(Function):
@@ -222,3 +222,32 @@ def _script_embedding(m):
 @awkward(loops=True, setup=_script_embedding, embedding=lambda: nn.Embedding(2, 4, padding_idx=0))
 def scripted_embedding_with_padding(m, x):
     return m.a(m.embedding((x[..., 0] > 0).long()) + x)
+
+
+@awkward(loops=True)
+def seeded_in_forward(m, x):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)  # the seed that the caller has set, too
+        return F.dropout(m.a(x)) * torch.randn(4, device=x.device)
+
+
+@awkward(loops=True)
+def strided_view_of_a_weight(m, x):
+    return x @ m.a.weight.as_strided((4, 3), (4, 1), 1)
+
+
+@awkward()
+def builtin_spellings(m, x):
+    found = torch.embedding(m.b.weight, tokens(x) % 4, 0)
+    return torch.layer_norm(m.a(x) + found, (4,), m.w, m.b.bias)
+
+
+@awkward()
+def cond(m, x):
+    return torch.cond(x[0, 0, 0] > 0, torch.sin, torch.cos, (m.a(x),))
+
+
+@awkward(embedding=lambda: nn.Embedding(5, 4, padding_idx=0))
+def kernels_as_an_exported_program_calls_them(m, x):
+    found = torch.ops.aten.embedding.default(m.embedding.weight, tokens(x), 0)
+    return torch.ops.aten.linear.default(found + x, m.a.weight)

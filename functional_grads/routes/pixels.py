@@ -1,4 +1,4 @@
-"""The vectorised and factored routes over pixels: one forward pass, and a `vmap` of the backward."""
+"""Reverse mode over pixels: one forward pass, and a `vmap` of the backward pass."""
 
 from __future__ import annotations
 
@@ -8,11 +8,16 @@ import torch
 from torch import Tensor
 
 from .. import private
+from ..execution import Cost
+from ..execution.free_memory import keep_freed_pages
 from ..execution.job import Sink
 from ..rows import Layout
 from .passes import Pass
 from .problem import Problem
 from .samples import Vectorised
+
+_CPU_CHUNK_BYTES = 3 * 2**23  # about a last-level cache
+_FEWEST_ROWS = 8
 
 
 def basis(pixels: range, like: Tensor) -> Tensor:
@@ -23,7 +28,7 @@ def basis(pixels: range, like: Tensor) -> Tensor:
 
 
 class PixelProblem(Problem):
-    """A problem whose number of rows only an evaluation shows. The next route can reuse that one."""
+    """A problem whose number of rows only an evaluation shows. The next route may reuse it."""
 
     mode: str
     spare: Pass | None = None
@@ -78,8 +83,14 @@ class AcrossPixels(Vectorised):
         super().__init__(problem, taps, traced)
         self._last: Pass | None = None
 
+    def fastest_rows(self, cost: Cost) -> int | None:
+        if self.problem.device.type != "cpu" or self.traced:
+            return None
+        return max(_FEWEST_ROWS, _CPU_CHUNK_BYTES // max(1, cost.per_row))
+
     def prepare(self) -> None:
         if self._last is None:
+            keep_freed_pages()
             self.forward(0)
 
     def forward(self, sample: int) -> Pass:

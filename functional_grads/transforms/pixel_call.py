@@ -27,7 +27,10 @@ class PixelCall(RowCall):
         def whole(route: Route) -> list[list[Tensor]] | None:
             nbytes = sum(reduction.result_bytes(runner.layout) for reduction in runner.reductions)
             fits = nbytes <= problem.settings.budget(problem.device) // 8
-            return route.whole(runner) if fits else None
+            if not fits or (values := route.whole(runner)) is None:
+                route.prepare()  # one that cannot run gives way to the next
+                return None
+            return values
 
         if any(reduction.writes_rows or reduction.kind == "pairs" for reduction in self.asked):
             return None

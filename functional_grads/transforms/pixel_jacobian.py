@@ -220,8 +220,8 @@ class Pixels(PixelProblem):
             if shape and shape[0] != 1:
                 raise final(
                     ValueError(
-                        f"{_NAME}: with `in_dims`, `fn` sees one-sample batches, but it returned the "
-                        f"shape {tuple(shape)}. Keep a batch axis of length one in front."
+                        f"{_NAME}: with `in_dims`, `fn` sees one-sample batches, but it returned "
+                        f"the shape {tuple(shape)}. Keep a batch axis of length one in front."
                     )
                 )
             shape = torch.Size([count, *shape[1:]])

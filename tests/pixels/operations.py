@@ -87,7 +87,7 @@ def _function(name: str):
 
 NATIVE = {
     **{name: _function(name) for name in sorted(native.SMOOTH | native.KINKED)},
-    **{name: lambda x, f=_function(name): f(x * 0.2 + 0.4) for name in sorted(native.STEEP)},
+    **{name: lambda x, n=name: _function(n)(x * 0.2 + 0.4) for name in sorted(native.STEEP)},
     "arithmetic": lambda x: (1 - x) * x / (3 + x.T) - 2 / (x + 2) + 2**x,
     "powers": lambda x: x**2 + x**0 + x**1 + (x.abs() + 1) ** x.T,
     "extremes": lambda x: torch.maximum(x, x.T) + 2 * torch.minimum(x, x.flip(0)),
@@ -117,6 +117,12 @@ TRANSPOSED_ALONE = {
     "ties": lambda x: x.amax(1) + x.max(0).values + x.max() + x.sort(1)[0] + x.median(),
     "norms": lambda x: (x - x[0]).norm(dim=1) + F.normalize(x) + x.std(0) + x.prod(1),
     "layer norm": lambda x: F.layer_norm(x, (4,), x[3], x[2]) + F.layer_norm(x, (4, 4)),
+    "rms norm": lambda x: F.rms_norm(x, (4,), x[3], 1e-3),
+    "weight norm": lambda x: torch._weight_norm(x, x[:, 3:].contiguous(), 0),
+    "gates": lambda x: F.hardsigmoid(3 * x) + F.hardswish(3 * x) + F.mish(x) + F.prelu(x, x[3]),
+    "logits": lambda x: torch.xlogy(x, x.T + 2) + x.logit(0.1),
+    "changed afterwards": lambda x: F.layer_norm(x, (4,)).relu_().div_(2),
+    "rare rows": lambda x: F.embedding(ids(x, 0, 2, 2), x, scale_grad_by_freq=True),
     "group norm": lambda x: F.group_norm(x.view(1, 4, 4), 2, x[3], x[1]),
     "batch norm": lambda x: F.batch_norm(x, fixed(x, 4), fixed(x, 4).exp(), x[3], x[1]),
     "batch statistics": lambda x: F.batch_norm(x, None, None, x[3], x[1], training=True),

@@ -1,5 +1,7 @@
 """`norm_estimate`: close, honest about its error, and the same for any chunking."""
 
+from functools import cache
+
 import pytest
 import torch
 from torch import nn
@@ -14,6 +16,12 @@ pytestmark = pytest.mark.filterwarnings("error:pixel_jacobian")
 
 @pytest.fixture
 def net(device):
+    return _net(device)
+
+
+@cache
+def _net(device):
+    torch.manual_seed(0)
     layers = [nn.Conv2d(3, 12, 3, padding=1), nn.GELU(), nn.Conv2d(12, 12, 3, padding=1), nn.ReLU()]
     model = nn.Sequential(*layers, nn.Conv2d(12, 3, 1)).double().to(device)
     x = torch.randn(2, 3, 10, 10, dtype=torch.float64, device=device)

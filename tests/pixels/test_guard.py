@@ -10,7 +10,7 @@ from tests.pixels import backwards
 from tests.pixels.common import jacobian, why
 from tests.support import assert_matches
 
-pytestmark = pytest.mark.filterwarnings("error:pixel_jacobian")
+pytestmark = pytest.mark.filterwarnings("error:pixel_jacobian", "ignore:There is a performance")
 
 
 def with_inputs(fn, count, device):
@@ -76,7 +76,6 @@ class DoubledBothWays(Doubled):
         return 2 * tangent
 
 
-@pytest.mark.filterwarnings("ignore:.*may differ")
 def test_forced_forward_on_a_large_opaque_backward_needs_its_jvp(device):
     ramp = torch.linspace(0, 1, 10_000, dtype=torch.float64, device=device)
     x = ramp.new_ones(2)
@@ -84,9 +83,11 @@ def test_forced_forward_on_a_large_opaque_backward_needs_its_jvp(device):
     def forced(function):
         return fg.pixel_jacobian(lambda x: function.apply(ramp * x[0] + x[1]), mode="forward")
 
-    with pytest.raises(RuntimeError, match=r"`Doubled`.*too large.*`jvp`"):
+    refused = pytest.raises(RuntimeError, match=r"`Doubled`.*too large.*`jvp`")
+    with pytest.warns(UserWarning, match="may differ"), refused:
         forced(Doubled)(x)
-    assert_matches(forced(DoubledBothWays)(x), 2 * torch.stack([ramp, ramp**0], 1))
+    with pytest.warns(UserWarning, match="may differ"):
+        assert_matches(forced(DoubledBothWays)(x), 2 * torch.stack([ramp, ramp**0], 1))
 
 
 def test_a_jvp_that_disagrees_with_its_backward_is_not_used(device):
@@ -110,6 +111,17 @@ def test_a_backward_with_no_derivative_steps_down(device):
 
     x = image.new_ones(2)
     with pytest.warns(UserWarning, match="roi_align"):
+        assert_matches(fg.pixel_jacobian(fn)(x), jacobian(fn, x))
+
+
+def test_a_nan_that_reverse_mode_masks_steps_down(device):
+    hidden = torch.tensor([[False, True], [True, True]], device=device)
+
+    def fn(x):
+        return torch.outer(x, x).masked_fill(hidden, -torch.inf).softmax(1)
+
+    x = torch.rand(2, dtype=torch.float64, device=device)
+    with pytest.warns(UserWarning, match="NaN"):
         assert_matches(fg.pixel_jacobian(fn)(x), jacobian(fn, x))
 
 

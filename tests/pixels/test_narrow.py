@@ -26,7 +26,7 @@ class Widening(nn.Module):
 
 
 def resized(mode, **options):
-    return lambda _, z: F.interpolate(z, (13, 15), mode=mode, **options)
+    return lambda _, z: F.interpolate(z, (12, 13), mode=mode, **options)
 
 
 TAILS = {
@@ -66,20 +66,23 @@ def test_a_head_that_unfolds_tokens(device):
 
 
 @pytest.mark.parametrize(
-    "options", [{"in_dims": (None, 0)}, {"chunk_size": 12}, {"pixels": fg.at[:, 1, 1:]}]
+    "options", [{"in_dims": (None, 0)}, {"chunk_size": 20}, {"pixels": fg.at[:, 1, 1:]}]
 )
 def test_options(options, device):
     compare(Widening(TAILS["bilinear"]), torch.randn(2, 6), device, **options)
 
 
+def test_one_pixel_that_reaches_further_is_noticed(device):
+    compare(Widening(far_for_one_pixel), torch.randn(1, 6), device)
+
+
 def far_for_one_pixel(model, z):
     out = TAILS["bilinear"](model, z)
-    out[:, 0, 7, 7] += z[:, 1, 0, 0]
+    out[:, 0, 7, 7] += z.sum()
     return out
 
 
 NOT_NARROW = {
-    "one pixel reaches further": Widening(far_for_one_pixel),
     "a weight on both sides": Widening(lambda m, z: TAILS["nearest"](m, z) * m.first.bias[0]),
     "a clip before it": Widening(
         TAILS["bilinear"],

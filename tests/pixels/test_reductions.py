@@ -48,6 +48,22 @@ def test_reductions(net, in_dims, chunk_size):
         assert why(transform, params, x)
 
 
+def test_samples_have_their_own_inputs_draws_and_aux(device):
+    ramp = torch.linspace(0, 1, 60, dtype=torch.float64, device=device)
+
+    def render(pose):
+        gain = torch.rand(1, 60, dtype=pose.dtype, device=device)
+        return gain * (ramp * pose[:, :1] + pose[:, 1:]), gain
+
+    poses = torch.randn(3, 2).to(ramp)
+    transform = fg.pixel_jacobian(render, in_dims=0, has_aux=True)
+    found, gains = transform(poses)
+    assert_matches(found, torch.stack([gains * ramp, gains], -1))
+    assert not torch.equal(gains[0], gains[1])
+    assert why(transform, poses)
+    assert transform(poses[:0])[0].shape == (0, 60, 2)
+
+
 @pytest.mark.parametrize("dim", [1, 8, 50])
 def test_projection_is_the_same_in_both_modes(net, dim):
     f, params, x, rows = net
@@ -60,7 +76,7 @@ def test_projection_is_the_same_in_both_modes(net, dim):
     expected = fg.per_sample_grad(linear, in_dims=(None, 0), reduce=reduce)(params, as_samples)
     transform = fg.pixel_jacobian(f, reduce=reduce, chunk_size=3)
     assert_matches(transform(params, x).flatten(0, 3), expected)
-    assert why(transform, params, x).startswith(f"{min(dim, 34)} columns")
+    assert why(transform, params, x).startswith(f"{min(dim, 34)} column")
 
 
 @pytest.mark.parametrize("mode", ["forward", "reverse"])

@@ -54,7 +54,7 @@ class WithBackward(torch.autograd.Function):
         return None, None, *(private.add_batch_axis(found, 0, level) for found in pulled)
 
 
-@rule(F.gelu, F.silu, F.mish, F.softplus)
+@rule(F.gelu, F.silu, F.mish, F.softplus, first=True)
 def activation(box: Sandbox, func: Callable[..., Any], *args: Any, **options: Any) -> Any:
     if len(args) != 1 or options.get("inplace") or not shares_forward(box, *args):
         return NotImplemented
@@ -64,7 +64,7 @@ def activation(box: Sandbox, func: Callable[..., Any], *args: Any, **options: An
     return WithBackward.apply([out], lambda grads: [grads * slope], *args)
 
 
-@rule(F.scaled_dot_product_attention)
+@rule(F.scaled_dot_product_attention, first=True)
 def attention(box: Sandbox, func: Callable[..., Any], *args: Any, **options: Any) -> Any:
     given = {
         **dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False)),

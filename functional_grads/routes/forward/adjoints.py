@@ -117,13 +117,51 @@ def _group_norm(op: Any, a: Arguments) -> Push:
     return push
 
 
+def _rms_norm(op: Any, a: Arguments) -> Push:
+    x, like = a["input"], a["normalized_shape"]
+    axes = tuple(range(-len(like), 0))
+    rstd = a["rstd"].view(*x.shape[: -len(like)], *[1] * len(like))
+    normal = x * rstd
+
+    def push(dx: Tangent, dweight: Tangent) -> Tensor:
+        dy = None if dx is None else rstd * (dx - normal * (normal * dx).mean(axes, keepdim=True))
+        return _total([_affine(dy, a["weight"], normal, dweight, None, like)], x.shape)
+
+    return push
+
+
+def _weight_norm(op: Any, a: Arguments) -> Push:
+    g, norms = a["saved_g"], a["saved_norms"]
+    unit = a["saved_v"] / norms
+
+    def push(dv: Tangent, dg: Tangent) -> Tensor:
+        terms = [None if dg is None else dg * unit]
+        if dv is not None:
+            terms.append(g / norms * (dv - unit * (unit * dv).sum_to_size(norms.shape)))
+        return _total(terms, unit.shape)
+
+    return push
+
+
 def _elementwise(op: Any, a: Arguments) -> Push:
-    slope = op(torch.ones_like(a["self"]), a["self"])
+    slope = op(torch.ones_like(a["self"]), *list(a.values())[1:])
     return lambda dx: dx * slope
 
 
+def _prelu(op: Any, a: Arguments) -> Push:
+    """Torch's own transpose takes the other side of the kink."""
+    slopes = op(torch.ones_like(a["self"]), a["self"], a["weight"])
+
+    def push(*tangents: Tangent) -> Tensor:
+        pairs = zip(tangents, slopes, strict=True)
+        return _total([None if t is None else t * slope for t, slope in pairs], a["self"].shape)
+
+    return push
+
+
 def _grid_sample(op: Any, a: Arguments) -> Push:
-    image, grid, shape = a["input"], a["grid"], a["grad_output"].shape
+    image: Any  # cuDNN's kernel calls it `self`, and has one set of modes
+    image, grid, shape = a.get("input", a.get("self")), a["grid"], a["grad_output"].shape
     modes = [a.get("interpolation_mode", 0), a.get("padding_mode", 0), a.get("align_corners", True)]
     slopes = None  # (N, C, *positions, 2 or 3): each sample's gradient for its own grid point
     if grid.numel() and a.get("output_mask", (True, True))[1]:
@@ -167,6 +205,11 @@ RULES: dict[str, Callable[[Any, Arguments], Push | None]] = {
     "native_layer_norm_backward": _layer_norm,
     "native_batch_norm_backward": _batch_norm,
     "native_group_norm_backward": _group_norm,
+    "_fused_rms_norm_backward": _rms_norm,
+    "_weight_norm_interface_backward": _weight_norm,
+    "hardsigmoid_backward": _elementwise,
+    "_prelu_kernel_backward": _prelu,
+    "logit_backward": _elementwise,
     "silu_backward": _elementwise,
     "mish_backward": _elementwise,
     "grid_sampler_2d_backward": _grid_sample,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...execution import Cost, Meter, recomputed
+from ...execution.free_memory import keep_freed_pages
 from ...execution.job import Route, Sink
 from ...execution.recompute import pairing
 from ...execution.runner import Runner
@@ -30,6 +31,7 @@ class ByColumns(Route):
 
     def __init__(self, problem: PixelProblem, reductions: Sequence[Reduction]) -> None:
         self.problem = problem
+        keep_freed_pages()
         self.columns, self.direct = columns_needed(reductions, problem.leaves)
         self._read: list[list[tuple[Reading, Tensor]]] = []
         self._spreads: dict[int, Tensor] = {}
@@ -89,7 +91,7 @@ class Dual(ByColumns):
     """One column, from one evaluation on dual numbers."""
 
     def notes(self) -> list[str]:
-        return ["one column, from one evaluation on dual numbers"]
+        return ["1 column, from one evaluation on dual numbers"]
 
     def whole(self, runner: Runner) -> list[list[Tensor]]:
         if runner.settings.memory is not None:

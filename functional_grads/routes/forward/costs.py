@@ -32,9 +32,8 @@ def record_cost(op: Any, args: Any, result: Any) -> None:
         elif name == "convolution_backward" and place < 2:
             products = args[0].numel() * args[2].shape[1:].numel()
         moved = 0 if op.is_view else read + shadow.numel()
-        shadow.grad_fn.metadata[shadow.output_nr] = (
-            _OVERHEAD + moved + products / _PRODUCTS_PER_ELEMENT
-        )
+        node: Any = shadow.grad_fn
+        node.metadata[shadow.output_nr] = _OVERHEAD + moved + products / _PRODUCTS_PER_ELEMENT
 
 
 def work_behind(shadows: Sequence[Tensor | None]) -> list[Work]:
@@ -43,7 +42,7 @@ def work_behind(shadows: Sequence[Tensor | None]) -> list[Work]:
     found = []
     for shadow in shadows:
         work: Work = {}
-        stack = [] if shadow is None else [(shadow.grad_fn, shadow.output_nr)]
+        stack: list[Any] = [] if shadow is None else [(shadow.grad_fn, shadow.output_nr)]
         while stack:
             node, place = edge = stack.pop()
             if node is None:

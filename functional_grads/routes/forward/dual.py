@@ -24,6 +24,7 @@ from ...signals import Unsupported, is_out_of_memory
 from .guard import tensors_in
 from .native import is_native, is_steep, short_name
 from .pushforward import Pushforward
+from .shortcuts import shortcut
 
 _QUERIES = frozenset(
     "shape size dim ndim numel len dtype device is_cuda requires_grad detach".split()  # noqa: SIM905
@@ -129,7 +130,7 @@ class Duals(TorchFunctionMode):
             return targets[0] if len(targets) == 1 and isinstance(result, Tensor) else result
         if is_native(name, args):
             with saved_tensors_hooks(_discard, _discard):
-                result = None if kwargs or targets else _shortcut(name, func, args)
+                result = None if kwargs or targets else shortcut(name, func, args)
                 result = func(*args, **kwargs) if result is None else result
             if is_steep(name, args) and args and not targets:
                 _keep_zeros(args[0], result)
@@ -173,31 +174,10 @@ class Duals(TorchFunctionMode):
                 raise Unsupported(f"`{name}` returns a view of its input")
             pushed = Pushforward(outputs, edges, lenient=self.lenient, keep_graph=False)(tangents)
             theirs = set(map(private.storage_id, tangents))
-            for output, (tangent,) in zip(outputs, pushed, strict=True):
+            for output, tangent in zip(outputs, (t[0].detach() for t in pushed), strict=True):
                 own = tangent.clone() if private.storage_id(tangent) in theirs else tangent
                 duals[id(output)] = private.make_dual(output, own)
         return _mapped(lambda tensor: duals.get(id(tensor), tensor), result)
-
-
-def _shortcut(name: str, func: Any, args: Any) -> Tensor | None:
-    """Scaling and squaring in one pass over the tangent, where torch's rules take two or three."""
-    if name not in ("mul", "rmul", "div", "truediv", "pow") or len(args) != 2:
-        return None
-    first, second = (isinstance(a, Tensor) and tangent_of(a) is not None for a in args)
-    if first == second or (second and name not in ("mul", "rmul")):
-        return None
-    dual, other = args if first else args[::-1]
-    if not isinstance(other, (Tensor, int, float)):
-        return None
-    if name == "pow" and (isinstance(other, Tensor) or other != 2):
-        return None
-    x, tangent = forward_ad.unpack_dual(dual)
-    with torch.no_grad():
-        if name == "pow":
-            tangent = torch.addcmul(tangent.new_zeros(()), tangent, x, value=2)
-        else:
-            tangent = func(tangent, other)
-    return private.make_dual(func(x, other), tangent)
 
 
 def _keep_zeros(x: Any, y: Tensor) -> None:

@@ -137,7 +137,7 @@ class Guard(DispatchMode):
         through_out = written and not _in_place(op)
         if group is None or through_out or not (dtype.is_floating_point or dtype.is_complex):
             return self.blame(f"applies `{name_of(op)}` to its gradient, not known to be linear")
-        addends = [_whole(t) for t in written if not self.follows(t) and not _fills(t)]
+        addends: list[Any] = [_whole(t) for t in written if not self.follows(t) and not _fills(t)]
         for key in group:
             value = arguments.get(key)
             addends += value if isinstance(value, (list, tuple)) else [value]

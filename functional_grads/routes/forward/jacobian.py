@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ... import private
+from ...rows import Leaf
 from ...sandbox import LOCK
 from ..passes import Pass
 from ..problem import Problem
@@ -40,7 +41,7 @@ class Transposed:
     """Products from the guarded transpose of a pass. Without `pulls`, its graph is let go."""
 
     def __init__(self, forward: Pass, lenient: bool, pulls: bool) -> None:
-        self.leaves = forward.problem.leaves
+        self.leaves: Sequence[Leaf] = forward.problem.leaves
         self.count = sum(len(output) for output in forward.outputs)
         with forward.box:
             self._push = Pushforward(forward.outputs, forward.leaves, lenient=lenient)

@@ -25,38 +25,42 @@ _FIRST = """
     replication_pad2d replication_pad3d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d
     upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa
-    _upsample_bicubic2d_aa grid_sampler_2d grid_sampler_3d cholesky_solve
+    _upsample_bicubic2d_aa grid_sampler_2d grid_sampler_3d cholesky_solve triangular_solve xlogy
+    special_xlog1py
 """.split()
 
 # Linear in the arguments of one group taken together: those that are constants must be zero.
-_GROUPS: dict[str, list[Group]] = {
-    **dict.fromkeys(["add", "sub", "rsub", "where"], [("self", "other")]),
-    **dict.fromkeys(["mul", "linalg_cross", "vdot"], [("self",), ("other",)]),
-    **dict.fromkeys(["mm", "bmm"], [("self",), ("mat2",)]),
-    **dict.fromkeys(["cat", "stack", "block_diag"], [("tensors",)]),
-    **dict.fromkeys(["masked_fill", "index_fill", "constant_pad_nd"], [("self", "value")]),
-    **dict.fromkeys(["index_put", "_index_put_impl", "_unsafe_index_put"], [("self", "values")]),
-    **dict.fromkeys(["index_add", "index_copy", "masked_scatter", "put"], [("self", "source")]),
-    **dict.fromkeys(
-        ["scatter_add", "slice_scatter", "select_scatter", "diagonal_scatter"], [("self", "src")]
-    ),
-    **dict.fromkeys(["linalg_solve_triangular", "linalg_lu_solve", "_linalg_solve_ex"], [("B",)]),
-    "as_strided_scatter": [("self", "src")],
-    "scatter": [("self", "src", "value")],
-    "complex": [("real", "imag")],
-    "lerp": [("self", "end")],
-    "copy": [("src",)],
-    "fill": [("value",)],
-    "dot": [("self",), ("tensor",)],
-    "mv": [("self",), ("vec",)],
-    "addmm": [("self", "mat1"), ("self", "mat2")],
-    "addmv": [("self", "mat"), ("self", "vec")],
-    "addr": [("self", "vec1"), ("self", "vec2")],
-    "baddbmm": [("self", "batch1"), ("self", "batch2")],
-    "addcmul": [("self", "tensor1"), ("self", "tensor2")],
-    "addcdiv": [("self", "tensor1")],
-    "convolution": [("input", "bias"), ("weight", "bias")],
-    "_trilinear": [("i1",), ("i2",), ("i3",)],
+_SPELT = {
+    "add sub rsub where": "self other",
+    "mul linalg_cross vdot": "self | other",
+    "mm bmm": "self | mat2",
+    "cat stack block_diag": "tensors",
+    "masked_fill index_fill constant_pad_nd": "self value",
+    "index_put _index_put_impl _unsafe_index_put": "self values",
+    "index_add index_copy masked_scatter put": "self source",
+    "scatter_add slice_scatter select_scatter diagonal_scatter as_strided_scatter": "self src",
+    "linalg_solve_triangular linalg_lu_solve _linalg_solve_ex": "B",
+    "scatter": "self src value",
+    "complex": "real imag",
+    "ormqr": "input3",
+    "lerp": "self end",
+    "copy": "src",
+    "fill": "value",
+    "dot": "self | tensor",
+    "mv": "self | vec",
+    "addmm": "self mat1 | self mat2",
+    "addmv": "self mat | self vec",
+    "addr": "self vec1 | self vec2",
+    "baddbmm": "self batch1 | self batch2",
+    "addcmul": "self tensor1 | self tensor2",
+    "addcdiv": "self tensor1",
+    "convolution": "input bias | weight bias",
+    "_trilinear": "i1 | i2 | i3",
+}
+_GROUPS = {
+    name: [tuple(group.split()) for group in groups.split("|")]
+    for names, groups in _SPELT.items()
+    for name in names.split()
 }
 
 # These read only the shape of ``self``.

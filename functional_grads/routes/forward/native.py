@@ -30,7 +30,8 @@ _OTHERS = frozenset(
     matmul mm bmm mv dot linear einsum conv1d conv2d conv3d avg_pool2d cat stack clone contiguous
     to float double type_as copy fill zero view view_as reshape flatten unflatten squeeze unsqueeze
     expand expand_as broadcast_to broadcast_tensors permute transpose t T mT movedim narrow select
-    split chunk unbind flip roll repeat getitem index_select gather index_add""".split()
+    split chunk unbind flip roll repeat getitem index_select gather index_add reshape_as
+    tensor_split split_with_sizes swapaxes moveaxis ravel meshgrid""".split()
 )
 _NATIVE = SMOOTH | STEEP | KINKED | BINARY | _OTHERS
 

@@ -86,8 +86,8 @@ class Opener:
         """Warn; and unless forward mode was asked for, step down."""
         problem, owner = self.problem, self.problem.settings.owner
         message = (
-            f'{owner}: mode="forward" may differ from reverse mode here, because {reason}. It takes '
-            "that step to be linear."
+            f'{owner}: mode="forward" may differ from reverse mode here, because {reason}. '
+            "It takes that step to be linear."
             if self.forced
             else f"{owner} runs {self.rows:,} backward passes where forward mode would take "
             f'{self.columns:,}, because {reason}. If that step is linear, pass mode="forward"; '

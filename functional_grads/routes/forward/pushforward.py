@@ -94,9 +94,12 @@ class Pushforward:
         """Push ``(k, *input.shape)`` tangents, ``None`` for zero, to ``(k, *output.shape)``."""
         with private.without_function_modes():
             pushed = self._batch(tangents)
-            if not self._careful and any(t.sum().isnan() for t in pushed):
+            if not self._careful and _any_nan(pushed):
                 self._keep_zeros()
                 pushed = self._batch(tangents)
+            # The shadows hold the gradients of one cotangent, which no row's NaN would escape.
+            if self._careful and _any_nan(pushed) and _all_finite([*self._shadows, *tangents]):
+                raise NotLinear("a tangent meets a NaN that reverse mode masks")
         return pushed
 
     def work(self) -> list[Work]:
@@ -139,6 +142,14 @@ class Pushforward:
                 node.register_hook(_zero_where_zero)
 
 
+def _any_nan(tensors: Sequence[Tensor]) -> bool:
+    return any(t.sum().isnan() and t.isnan().any() for t in tensors)
+
+
+def _all_finite(tensors: Sequence[Tangent]) -> bool:
+    return all(t is None or t.detach().to_dense().isfinite().all() for t in tensors)
+
+
 def _zero_where_zero(pushed: Any, arriving: Any) -> Any:
     (tangent,) = arriving
     if tangent is None:
@@ -174,7 +185,9 @@ def _watch(node: Any, guard: Guard, stack: ExitStack) -> None:
     """Name a custom Function in what the guard finds, and check its gradients as they leave it."""
 
     def enter(cotangents: Any) -> None:
-        guard.place = f"the backward of `{node.name().removesuffix('Backward')}`"
+        name = node.name().removesuffix("Backward")
+        hooked = name == "BackwardHookFunction"
+        guard.place = "a module's backward hook" if hooked else f"the backward of `{name}`"
 
     def leave(gradients: Any, cotangents: Any) -> Any:
         guard.busy = True

@@ -22,6 +22,7 @@ from .stencil import box_of
 _LOOK_BACK = 24  # operations
 _LARGEST_BOX = 1024
 _SAMPLES = 6
+_ROWS_PER_COLOUR = 4  # what reading one colour costs
 
 
 class Made(NamedTuple):
@@ -70,13 +71,14 @@ class Cut:
 
 
 def find_cut(forward: Pass, recorded: Sequence[Made]) -> Cut | None:
-    """The smallest of the recorded tensors that is a cut; of equals, the latest."""
+    """The recorded tensor that is the cheapest cut; of equals, the latest."""
     outputs = [output for output in forward.outputs if output.grad_fn and len(output)]
+    best, least = None, math.inf
     sizes = [made.tensor.numel() for made in recorded]
     widest = max([*sizes[-1:], sum(map(len, outputs))])
     leaves = {get_gradient_edge(leaf).node: n for n, leaf in enumerate(forward.leaves)}
-    for number, tensor, version in sorted(reversed(recorded), key=lambda made: made.tensor.numel()):
-        if not 1 < tensor.numel() < widest or private.version_of(tensor) != version:
+    for number, tensor, version in sorted(recorded, key=lambda m: (m.tensor.numel(), -m.number)):
+        if not 1 < tensor.numel() < min(widest, least) or private.version_of(tensor) != version:
             continue
         node = tensor.grad_fn
         after = list(nodes_behind((output.grad_fn for output in outputs), [node]))
@@ -89,24 +91,31 @@ def find_cut(forward: Pass, recorded: Sequence[Made]) -> Cut | None:
         before = {leaves[n] for n in nodes_behind([node]) if n in leaves}
         if not before or before.intersection(tail):
             continue
-        boxes = _boxes(forward, outputs, [tensor, *(forward.leaves[leaf] for leaf in tail)])
-        if all(math.prod(box) <= _LARGEST_BOX for box in boxes):
-            return Cut(number, tensor, boxes[0], dict(zip(tail, boxes[1:], strict=True)))
-    return None
+        cut = Cut(
+            number, tensor, (1,) * tensor.ndim, {n: (1,) * forward.leaves[n].ndim for n in tail}
+        )
+        if widen(cut, forward, torch.arange(sum(map(len, forward.outputs)), device="cpu")):
+            colours = sum(map(math.prod, (cut.box, *cut.tail.values())))
+            cost = tensor.numel() + _ROWS_PER_COLOUR * colours
+            if cost < least and colours < sum(map(len, outputs)):
+                best, least = cut, cost
+    return best
 
 
-def _boxes(forward: Pass, outputs: list[Tensor], inputs: list[Tensor]) -> list[tuple[int, ...]]:
-    """What a few outputs depend on. It is a guess, which reading the stencil then checks."""
-    boxes = [(1,) * tensor.ndim for tensor in inputs]
-    source = torch.Generator("cpu").manual_seed(0)
-    for output in outputs:
-        for pixel in torch.randint(
-            len(output), (_SAMPLES,), generator=source, device="cpu"
-        ).tolist():
-            with forward.box:
-                rows = torch.autograd.grad(
-                    output[pixel], inputs, retain_graph=True, materialize_grads=True
-                )
-            pairs = zip(boxes, rows, strict=True)
-            boxes = [tuple(map(max, box, box_of(row.to_dense()))) for box, row in pairs]
-    return boxes
+def widen(cut: Cut, forward: Pass, pixels: Tensor) -> bool:
+    """Let the boxes hold what a few of `pixels` depend on, and say whether they are still small."""
+    inputs = [cut.tensor, *(forward.leaves[leaf] for leaf in cut.tail)]
+    boxes, source = [cut.box, *cut.tail.values()], torch.Generator("cpu").manual_seed(0)
+    chosen = torch.randint(len(pixels), (_SAMPLES,), generator=source, device="cpu")
+    everything = torch.cat([output.to(cut.tensor.device) for output in forward.outputs])
+    for pixel in pixels.cpu()[chosen].tolist():
+        with forward.box:
+            rows = torch.autograd.grad(
+                everything[pixel], inputs, retain_graph=True, materialize_grads=True
+            )
+        pairs = zip(boxes, rows, strict=True)
+        boxes = [tuple(map(max, box, box_of(row.to_dense()))) for box, row in pairs]
+        if any(math.prod(box) > _LARGEST_BOX for box in boxes):
+            return False
+    cut.box, cut.tail = boxes[0], dict(zip(cut.tail, boxes[1:], strict=True))
+    return True

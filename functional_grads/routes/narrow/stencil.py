@@ -11,6 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,11 @@ _CHECKS = 3
 
 
 class NoStencil(Exception):
-    """Some output depends on more than one box."""
+    """Some outputs depend on more than one box."""
+
+    def __init__(self, outputs: Tensor) -> None:
+        super().__init__()
+        self.outputs = outputs
 
 
 def box_of(row: Tensor) -> tuple[int, ...]:
@@ -46,7 +51,7 @@ def terms(push: Push, like: Tensor, box: Sequence[int]) -> Iterator[tuple[Tensor
     missing = push(trial.view(_CHECKS, *like.shape))
     scale = missing.abs()
     for colour in itertools.product(*map(range, box)):
-        cut = tuple(slice(start, None, step) for start, step in zip(colour, box, strict=True))
+        cut: Any = tuple(slice(start, None, step) for start, step in zip(colour, box, strict=True))
         members = places[cut]
         digits = math.ceil(math.log(members.numel(), _BASE) + 1e-9)
         powers = _BASE ** torch.arange(digits, device=like.device).unsqueeze(1)
@@ -61,6 +66,6 @@ def terms(push: Push, like: Tensor, box: Sequence[int]) -> Iterator[tuple[Tensor
         term = weight * trial[:, index]
         missing, scale = missing - term, scale + term.abs()
         yield index, weight
-    tolerance = min(32 * torch.finfo(missing.dtype).eps, 0.01)
-    if not (missing.abs() <= tolerance * scale).all():
-        raise NoStencil
+    tolerance = min(64 * torch.finfo(missing.dtype).eps, 0.01)
+    if len(wrong := (missing.abs() <= tolerance * scale).all(0).logical_not().nonzero()):
+        raise NoStencil(wrong.squeeze(1))

@@ -1,0 +1,159 @@
+"""Pixel Jacobians: `python -m benchmarks.pixels [job ...] [--device cuda]`.
+
+Every answer is compared with plain autograd on a sample of rows before it is timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import functional_grads as fg
+
+from . import harness, pixel_workloads
+
+Line = tuple[str, str, str, float, str]  # job, route, what is measured, its value, the target
+
+SAMPLED_ROWS = 64
+
+
+def some_rows(count: int, rows: int = SAMPLED_ROWS) -> list[int]:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(1))[:rows].tolist()
+
+
+def loop_norms(output: Tensor, model: nn.Module, rows: list[int]) -> Tensor:
+    """The loop: one forward pass, made beforehand, and a backward pass for each row."""
+    weights, flat, norms = list(model.parameters()), output.flatten(), []
+    for row in rows:
+        grads = torch.autograd.grad(flat[row], weights, retain_graph=True)
+        norms.append(torch.nn.utils.get_total_norm(grads))
+    return torch.stack(norms)
+
+
+def jacrev_norms(f: Callable[..., Tensor], params: Any, x: Tensor, chunk: int, rows: int) -> Tensor:
+    """`jacrev`'s own `vmap` of a VJP, each chunk reduced at once so that no rows are stored."""
+    with sdpa_kernel(SDPBackend.MATH):
+        output, pull = torch.func.vjp(lambda p: f(p, x).flatten(), params)
+    norms = []
+    for numbers in torch.arange(rows, device=x.device).split(chunk):
+        (grads,) = torch.vmap(pull)(nn.functional.one_hot(numbers, len(output)).to(output))
+        norms.append(torch.stack([g.flatten(1).norm(dim=1) for g in grads.values()]).norm(dim=0))
+    return torch.cat(norms)
+
+
+def renderer(options: argparse.Namespace) -> Iterator[Line]:
+    kinds = [("", {}, "≤ 3"), (", custom Function", {"custom": True}, "≤ 4.5")]
+    for name, kind, target in [*kinds, (", gradient hooks", {"hook": True}, "≤ 4.5")]:
+        render, alpha = pixel_workloads.renderer(options.device, options.size or 2048, **kind)
+        transform = fg.pixel_jacobian(render)
+        found, image = transform(alpha), render(leaf := alpha.clone().requires_grad_())
+        weights = found.sign()
+        (expected,) = torch.autograd.grad(image, leaf, weights)
+        torch.testing.assert_close((found * weights).sum(), expected, rtol=1e-3, atol=0)
+        del found, image, weights
+        calls = {"ours": partial(transform, alpha), "render": partial(render, alpha)}
+        seconds = harness.medians(calls, options.device, 2 * options.repeats + 1)
+        means = (
+            "dual" if "dual" in fg.explain(transform)(alpha).why.splitlines()[0] else "transposed"
+        )
+        ratio = seconds["ours"] / seconds["render"]
+        yield f"renderer{name}", f"forward ({means})", "evaluations", ratio, target
+
+
+def exact_norms(name: str, target: str, options: argparse.Namespace) -> Iterator[Line]:
+    model, x = getattr(pixel_workloads, name.replace("-", "_"))(options.device)
+    f, params = fg.make_pure(model)
+    transform, output = fg.pixel_jacobian(f, reduce=fg.reduce.norm()), model(x)
+    count, rows = output.numel(), some_rows(output.numel())
+    found = transform(params, x).flatten()
+    torch.testing.assert_close(found[rows], loop_norms(output, model, rows), rtol=2e-3, atol=0)
+
+    calls = {
+        "ours": partial(transform, params, x),
+        "loop": partial(loop_norms, output, model, rows),
+    }
+    chunks = (8, 32, 128) if options.device.type == "cpu" else (128, 512, 2048)
+    sampled = {chunk: min(count, max(2 * chunk, 128)) for chunk in chunks if name == "segvit"}
+    calls |= {c: partial(jacrev_norms, f, params, x, c, own) for c, own in sampled.items()}
+    seconds = harness.medians(calls, options.device, options.repeats, warm_up=False)
+    route, ours = fg.explain(transform)(params, x).route, seconds["ours"]
+    yield name, route, "seconds", ours, ""
+    yield (
+        name,
+        route,
+        "times faster than the loop",
+        seconds["loop"] / len(rows) * count / ours,
+        target,
+    )
+    if sampled:
+        best = min(seconds[chunk] / own for chunk, own in sampled.items()) * count
+        yield name, route, "times faster than chunked jacrev", best / ours, "≥ 3"
+
+
+def estimate_call(device: torch.device, size: int) -> Callable[[], Any]:
+    model, x = pixel_workloads.segformer(device, size)
+    f, params = fg.make_pure(model)
+    return partial(fg.pixel_jacobian(f, reduce=fg.reduce.norm_estimate()), params, x)
+
+
+def segformer(options: argparse.Namespace) -> Iterator[Line]:
+    device, size = options.device, options.size or 256
+    model, x = pixel_workloads.segformer(device, size)
+
+    def forward() -> float:
+        with torch.no_grad():
+            return harness.medians({0: partial(model, x)}, device, 2 * options.repeats + 1)[0]
+
+    before = forward()
+    seconds, (value, stderr) = harness.timed(estimate_call(device, size), device)
+    one_pass = (before + forward()) / 2
+    rows = some_rows(value.numel(), options.rows)
+    exact = loop_norms(model(x), model, rows)
+    error = (value.flatten()[rows] - exact).abs()
+    covered = (error <= 2 * stderr.flatten()[rows]).float().mean().item()
+    line = "segformer", "forward"
+    yield *line, "seconds", seconds, ""
+    yield *line, "forward passes", seconds / one_pass, "≤ 700"
+    yield (
+        *line,
+        f"median error of {len(rows)} rows, %",
+        100 * (error / exact).median().item(),
+        "≤ 2",
+    )
+    yield *line, "within two standard errors, %", 100 * covered, "≥ 90"
+    if options.memory:
+        peak = harness.peak_memory(estimate_call, device, size, device=device)
+        yield *line, "peak memory, MB", peak / 1e6, "≤ 2,000"
+
+
+JOBS = {
+    "renderer": renderer,
+    "segvit": partial(exact_norms, "segvit", "≥ 8"),
+    "segvit-wide": partial(exact_norms, "segvit-wide", "≥ 40"),
+    "unet": partial(exact_norms, "unet", "≥ 40"),
+    "segformer": segformer,
+}
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; all by default")
+    parser.add_argument("--size", type=int, help="the side of the renderer's or SegFormer's image")
+    parser.add_argument("--rows", type=int, default=200, help="rows that an estimate is judged on")
+    parser.add_argument("--memory", action="store_true", help="also measure SegFormer's peak")
+    options = parser.parse_args()
+    if unknown := set(options.jobs) - set(JOBS):
+        parser.error(f"no such job: {', '.join(sorted(unknown))}")
+    print(harness.setup(options.device))
+    lines = [line for job in options.jobs or JOBS for line in JOBS[job](options)]
+    print(harness.table(["job", "route", "measure", "value", "target"], lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Small blocks of the Gram matrix of a pass's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import torch
+from torch import Tensor
+
+from ...rows import Dense, Outer, Rows
+from ..passes import Pass
+
+
+class _GramFold:
+    def __init__(self, total: Tensor, skipped: Container[int]) -> None:
+        self.total, self.skipped = total, skipped
+
+    def add(self, leaf: int, rows: Rows) -> None:
+        if leaf not in self.skipped:
+            rows = _shortened(rows)
+            self.total[leaf if len(self.total) > 1 else 0] += rows.inner(rows).to(self.total)
+
+    def close(self) -> None:
+        pass
+
+
+def gram(forward: Pass, elements: Tensor, skipped: Container[int], apart: bool) -> Tensor:
+    """`(leaves or 1, s, s)`: the inner products of the rows of `s` elements of the output."""
+    problem, (output,) = forward.problem, forward.outputs
+    seeds = torch.zeros(len(elements), len(output), dtype=output.dtype, device=output.device)
+    seeds.scatter_(1, elements.to(output.device).unsqueeze(1), 1)
+    shape = len(problem.leaves) if apart else 1, len(elements), len(elements)
+    fold = _GramFold(torch.zeros(shape, dtype=problem.layout.wide, device=problem.device), skipped)
+    forward.rows(0, seeds, fold)
+    return fold.total
+
+
+def _shortened(rows: Rows) -> Rows:
+    """Rows with the same inner products: `Gᵀ A = Gᵀ Rᵀ Qᵀ`, and the shared `Q` drops out."""
+    if not (isinstance(rows, Outer) and rows.shares and 1 < rows.tokens < rows.width):
+        return rows
+    left, right = rows.factors()
+    if (root := rows.shared.get("root")) is None:
+        root = rows.shared["root"] = torch.linalg.qr(right[0].T, mode="r").R
+    return Dense(torch.bmm(root.expand(len(left), -1, -1), left))

@@ -1,0 +1,84 @@
+"""The operations after the narrow point, as a sparse matrix."""
+
+from __future__ import annotations
+
+import copy
+import math
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..auxiliary import Aux
+from ..forward.pushforward import Pushforward
+from ..passes import Pass
+from ..pixels import PixelProblem
+from .cut import Cut, Recorder, find_cut, widen
+from .stencil import NoStencil, terms
+
+_ATTEMPTS = 4
+
+
+class Tail(NamedTuple):
+    """Pixel `i` moves by `Σ_c weight[i, c] * d narrow.flat[places[i, c]]`."""
+
+    number: int
+    """Which of the tensors that the function makes is the narrow one."""
+    narrow: Tensor
+    box: tuple[int, ...]
+    places: Tensor
+    weight: Tensor
+    squares: dict[int, Tensor]
+    """The pixels' squared norms for each leaf after the narrow point."""
+
+
+def read_tail(problem: PixelProblem, sample: int) -> Tail | None:
+    """From a plain pass of its own.
+
+    Raises:
+        NotLinear: Rows cannot be recombined, since the backward pass may not be linear.
+    """
+    recorder, twin = Recorder(problem.fn), copy.copy(problem)
+    twin.fn, twin.aux = recorder.run, Aux(problem.split)
+    plain = Pass(twin, [sample], rewrite=True)
+    cut = find_cut(plain, recorder.last)
+    recorder.last.clear()
+    if cut is None:
+        return None
+    inputs = [cut.tensor, *(plain.leaves[leaf] for leaf in cut.tail)]
+    with plain.box:
+        Pushforward(plain.outputs, plain.leaves)
+        forward = Pushforward(plain.outputs, inputs)
+    count, size = sum(map(len, plain.outputs)), problem.layout.wide.itemsize + 9
+    for _ in range(_ATTEMPTS):
+        if count * math.prod(cut.box) * size > problem.settings.budget(problem.device) // 2:
+            break
+        try:
+            tail = _read(problem, cut, forward, [tensor.detach() for tensor in inputs], count)
+        except NoStencil as failure:
+            if not widen(cut, plain, failure.outputs):
+                break
+        else:
+            problem.reached = True
+            return tail
+    return None
+
+
+def _read(
+    problem: PixelProblem, cut: Cut, forward: Pushforward, inputs: list[Tensor], count: int
+) -> Tail:
+    def push(place: int, tangents: Tensor) -> Tensor:
+        given = [tangents if n == place else None for n in range(len(inputs))]
+        return torch.cat([part.to(tangents.device) for part in forward(given)], 1)
+
+    shape, device = (math.prod(cut.box), count), problem.device
+    index = torch.empty(shape, dtype=torch.int32, device=device)
+    weight = torch.empty(shape, dtype=problem.layout.wide, device=device)
+    for colour, term in enumerate(terms(partial(push, 0), inputs[0], cut.box)):
+        index[colour], weight[colour] = term
+    squares = {leaf: weight.new_zeros(count) for leaf in cut.tail}
+    for place, (leaf, box) in enumerate(cut.tail.items(), 1):
+        for _, own in terms(partial(push, place), inputs[place], box):
+            squares[leaf] += own.to(weight).square()
+    return Tail(cut.number, inputs[0], cut.box, index.T, weight.T, squares)

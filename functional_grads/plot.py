@@ -98,7 +98,7 @@ def fields(
         ax: Where to draw. None makes a new figure.
     """
     owner = "plot.fields"
-    given = _on_cpu(values.values if hasattr(values, "origins") else values, "values", owner)
+    given = _on_cpu(values[0] if hasattr(values, "origins") else values, "values", owner)
     tiles = given[0] if given.ndim == 6 and len(given) == 1 else given
     if tiles.ndim != 5:
         raise ValueError(

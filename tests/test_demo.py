@@ -8,7 +8,8 @@ import pytest
 from functional_grads.demo import main, problems
 
 WITHOUT_EXTRAS = """
-import runpy, sys
+import runpy, sys, warnings
+warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch's own, on import
 sys.modules.update(dict.fromkeys(["numpy", "matplotlib", "torchvision"]))
 runpy.run_module("functional_grads", run_name="__main__")
 """
@@ -24,7 +25,7 @@ def test_the_command_solves_five_problems_with_the_base_dependencies():
     assert "Warning" not in run.stderr
 
 
-@pytest.mark.parametrize("factor", [1.05, float("nan")])
+@pytest.mark.parametrize("factor", [1.001, float("nan")])
 def test_a_wrong_answer_fails_the_command(factor, capsys):
     def spoiled():
         (question,) = problems.input_gradients()

@@ -1,4 +1,8 @@
-"""The demo's models: ordinary PyTorch, with random weights."""
+"""The demo's models: ordinary PyTorch, with random weights.
+
+They are smooth, so the errors can be held to a tight bound on any machine. At a ReLU's kink,
+rounding alone can move a float32 gradient by a visible amount.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ class Residual(nn.Module):
         self.body = nn.Sequential(
             nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
             nn.BatchNorm2d(outputs),
-            nn.ReLU(inplace=True),
+            nn.SiLU(inplace=True),
             nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False),
             nn.BatchNorm2d(outputs),
         )
@@ -24,7 +28,7 @@ class Residual(nn.Module):
         self.shortcut = nn.Identity() if same else nn.Conv2d(inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.body(x) + self.shortcut(x))
+        return F.silu(self.body(x) + self.shortcut(x))
 
 
 def resnet(widths: tuple[int, ...], outputs: int) -> nn.Module:
@@ -33,8 +37,8 @@ def resnet(widths: tuple[int, ...], outputs: int) -> nn.Module:
     return nn.Sequential(
         nn.Conv2d(3, first, 7, 2, 3, bias=False),
         nn.BatchNorm2d(first),
-        nn.ReLU(inplace=True),
-        nn.MaxPool2d(3, 2, 1),
+        nn.SiLU(inplace=True),
+        nn.AvgPool2d(3, 2, 1),
         Residual(first, first),
         *(Residual(a, b, stride=2) for a, b in pairwise(widths)),
         nn.AdaptiveAvgPool2d(1),
@@ -61,7 +65,7 @@ class SegmentationViT(nn.Module):
 
     def __init__(self, channels: int, frames: int, size: int, classes: int) -> None:
         super().__init__()
-        self.patch, self.side, width = 4, size // 4, 96
+        self.patch, self.side, width = 8, size // 8, 96
         self.embed = nn.Linear(channels * frames * self.patch**2, width)
         self.position = nn.Parameter(0.02 * torch.randn(self.side**2, width))
         self.blocks = nn.Sequential(

@@ -57,8 +57,8 @@ def input_gradients() -> Iterator[Question]:
 
 def segmentation_pixels() -> Iterator[Question]:
     """A ViT segments (B, C, T, H, W) into (B, K, H, W), with gradients for all parameters"""
-    model = models.SegmentationViT(channels=3, frames=4, size=16, classes=4).eval()
-    x = torch.randn(2, 3, 4, 16, 16)
+    model = models.SegmentationViT(channels=3, frames=4, size=32, classes=5).eval()
+    x = torch.randn(2, 3, 4, 32, 32)
     f, params = fg.make_pure(model)
 
     def rows(outputs: Tensor) -> Iterator[Sequence[Tensor]]:
@@ -76,7 +76,7 @@ def segmentation_pixels() -> Iterator[Question]:
         (params, x),
         one_pixel,
     )
-    sample = torch.randperm(2 * 4 * 16 * 16)[:64]
+    sample = torch.randperm(2 * 5 * 32 * 32)[:64]
     yield Question(
         "every pixel's norm",
         fg.pixel_jacobian(f, reduce=fg.reduce.norm()),

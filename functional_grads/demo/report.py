@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from .. import trees
-from ..transforms.reports import relative_error, tolerance_for
+from ..transforms.reports import relative_error
 from ..transforms.tools import explain
 from .problems import PROBLEMS
 from .question import Question
 
 _ROW = "   {:<24}{:<21}{:<12}{:>7}{:>10}{:>11}{:>13}"
-_TOLERANCE = tolerance_for([torch.float32])
+_TOLERANCE = 1e-4
 
 
 def main(problems: Sequence[Callable[[], Iterator[Question]]] = PROBLEMS) -> int:
@@ -52,7 +52,7 @@ def _answer(question: Question) -> bool:
     error = relative_error(leaves, trees.tensors(expected))
 
     ratio = loop_seconds / seconds
-    speed_up = f"{ratio:.1f}x" if ratio < 100 else f"{float(f'{ratio:.2g}'):,.0f}x"
+    speed_up = f"{ratio:.1f}x" if ratio < 10 else f"{float(f'{ratio:.2g}'):,.0f}x"
     times = _spelled(seconds), about + _spelled(loop_seconds), about + speed_up
     print(_ROW.format(question.wanted, shape, route, f"{error:.0e}", *times), flush=True)
     if sample is not None:

@@ -87,8 +87,15 @@ def first_call(size: int, device: torch.device) -> float:
 
 def patch(options: argparse.Namespace) -> Iterator[Row]:
     device, size = options.device, 1024 * options.scale
-    ratio = speed_up(network("stem", device), image(size, device), PATCH, options)
-    yield f"stem, 32² of {size}², repeated call", ratio, "× faster than cropping"
+    model, x = network("stem", device), image(size, device)
+    ours, run = fg.input_patch_grad(model, PATCH), range(20)
+    ratio = speed_up(model, x, PATCH, options)
+    calls = {"crop": lambda: cropped(model, x), "ours": lambda: [ours(x) for _ in run]}
+    seconds = harness.medians(calls, device, options.repeats, warm_up=False)
+    each = seconds["ours"] / len(run)
+    name = f"stem, 32² of {size}², repeated call of {each * 1e3:.1f} ms"
+    yield name, seconds["crop"] / each, "× faster than cropping"
+    yield "the same, one call with cold caches", ratio, "× faster"
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         yield "the same, first call", pool.submit(first_call, size, device).result(), "× faster"
 

@@ -75,7 +75,10 @@ class Values:
             for operand in node.inputs:
                 if last[operand] is node:
                     blocks.pop(operand, None)
-            if _is_whole(node, cut.window) and all(map(_holds_all, node.inputs, operands)):
+            # The function's own call is the fastest for a whole tensor. A `view` is not made again,
+            # since it may not fit the layout that a window was computed in.
+            whole = not step.view and _is_whole(node, cut.window)
+            if whole and all(map(_holds_all, node.inputs, operands)):
                 values = {n: block.data[0] for n, block in zip(node.inputs, operands, strict=True)}
                 others = [block.data for block in (*blocks.values(), *kept.values())]
                 block = w.dense(node.run(values, sources + others))
@@ -135,12 +138,14 @@ class Cone:
         return sum(max(_step(n).work, 1) * _elements(cut.cover) for n, cut, _ in self.visits)
 
     def peak_bytes(self) -> int:
-        """A step holds its gradient, its operands and their gradients, and copies of some."""
+        """A step holds its gradient and two of its operands' crops, gradients and moved copies.
+        Where autograd runs the step again, it holds its output and another copy too."""
         steps = [
-            2 * _bytes(node, cut.cover)
-            + (2 if _step(node).linear else 3) * sum(map(_bytes, node.inputs, cut.needs))
+            _bytes(node, cut.cover) * (1 + again)
+            + (2 + again) * max(map(_bytes, node.inputs, cut.needs))
             for node, cut, _ in self.visits
             if _step(node).work
+            for again in [not _step(node).fresh]
         ]
         return max(steps, default=0)
 

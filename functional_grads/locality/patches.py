@@ -69,7 +69,7 @@ class PatchCone:
         return self.values.work() + self.cone.work()
 
     def fits(self, budget: float) -> bool:
-        """Most cones would fit several times over with nothing ever freed, which is quick to see."""
+        """Most cones fit several times over with nothing ever freed, which is quick to see."""
         windows = [*self.values.windows.items(), *self.cone.windows.items()]
         total = sum([w.volume(window) * node.dtype.itemsize for node, window in windows])
         return 6 * total * w.count(self.window) <= budget or self.peak_bytes <= budget
@@ -105,6 +105,17 @@ class PatchCone:
         middle = tuple(Span((starts[0] + size // 2,), 1) for starts, size in self.window)
         return PatchCone(self.trace, middle, self.seeds).peak_bytes
 
+    def tile_bytes(self, budget: float) -> int:
+        """The peak of `run(budget)`."""
+        if self._is_a_tile(budget):
+            return self.peak_bytes
+        out = torch.empty(w.count(self.window), *w.sizes(self.window), device="meta")
+        return self.halves(out)[1][0].tile_bytes(budget)
+
+    def _is_a_tile(self, budget: float) -> bool:
+        # Tiles cannot get below one element's cone, and ever smaller ones would take for ever.
+        return self.fits(budget) or self.peak_bytes <= 1.25 * self.least_bytes()
+
     def run(self, budget: float = math.inf) -> Tensor:
         """The gradient on the window, `(P, *sizes)`, in as many tiles as the budget takes."""
         root, shape = self.trace.root, (w.count(self.window), *w.sizes(self.window))
@@ -114,8 +125,7 @@ class PatchCone:
         return out
 
     def _write(self, out: Tensor, budget: float) -> None:
-        # Tiles cannot get below one element's cone, and ever smaller ones would take for ever.
-        if not self.fits(budget) and self.peak_bytes > 1.25 * self.least_bytes():
+        if not self._is_a_tile(budget):
             for cone, part in self.halves(out):
                 cone._write(part, budget)
             return
@@ -155,9 +165,9 @@ def unstacked(block: Block, boxes: Sequence[Window]) -> list[Tensor]:
     """Each box's own part of a block over `stacked(boxes)`, or over one box around them all."""
     parts = []
     for number, box in enumerate(boxes):
-        index = []
+        index: list[int | slice] = [number % len(block.data)]
         for (starts, _), ((start,), size) in zip(block.window, box, strict=True):
             first = start - starts[number % len(starts)]
             index.append(slice(first, first + size))
-        parts.append(block.data[(number % len(block.data), *index)])
+        parts.append(block.data[tuple(index)])
     return parts

@@ -113,14 +113,17 @@ class PatchTrace(Trace):
     def reach(self, window: Window) -> Windows:
         return self._first_reach if window == self.boxes[0] else super().reach(window)
 
-    def fill(self, wanted: Collection[Node], operation: str) -> None:
-        """Values that a global step's gradient will need are kept too, to spare a second pass."""
+    def fill(self, wanted: Collection[Node], operation: str, ends: Collection[Node] = ()) -> None:
+        """Values that a global step's gradient will need are kept too, to spare a second pass.
+
+        The cones start from `ends`, or if there are none from `wanted`.
+        """
         kept = {*wanted, *self._heads}
         todo = missing(self.nodes, kept)
         if self.undecided and todo:
-            cones = Schedule(self, {node: None for node in wanted if node.live}, known=kept)
+            cones = Schedule(self, {node: None for node in ends or wanted if node.live}, known=kept)
             if not self.pays(cones, passes=1):
-                return self.go_whole(wanted, f"`{operation}` needs whole tensors")
+                return self.go_whole({*wanted, *ends}, f"`{operation}` needs whole tensors")
         if todo:
             held = sum(node.nbytes for node in kept if node.value is None)
             passing = working_bytes(todo, lambda node: node.nbytes)

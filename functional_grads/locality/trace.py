@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .. import private
 from ..ops.footprints import FOOTPRINTS, OUT_OF_PLACE, Step
+from ..ops.footprints.step import functions
 from ..ops.footprints.windows import Window
 from ..sandbox import Neutral
 from ..sandbox.graph import survey
@@ -25,9 +26,12 @@ from .graph import Node, call, compute, name_of, substitute
 from .traced import Memory, Traced, tensors_in
 
 _ABOUT_AUTOGRAD = frozenset(
-    [Tensor.register_hook, Tensor.retain_grad, Tensor.backward, Tensor.detach_, torch.detach_]
-    + [Tensor.requires_grad_, Tensor.is_leaf.__get__, Tensor.grad.__get__]  # type: ignore[attr-defined]
-    + [torch.autograd.grad, torch.autograd.backward, Tensor.data.__set__]  # type: ignore[attr-defined]
+    [
+        *functions("register_hook retain_grad backward detach_ requires_grad_ is_leaf grad"),
+        Tensor.data.__set__,  # type: ignore[attr-defined]
+        torch.autograd.grad,
+        torch.autograd.backward,
+    ]
 )
 _EXPORTS = frozenset(
     [Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage]
@@ -88,7 +92,7 @@ class Trace:
 
     def node_of(self, tensor: Tensor) -> Node | None:
         """The node that holds a tensor's present value; None if it has real values of its own."""
-        if type(tensor) is not Traced or tensor.trace is not self:
+        if type(tensor) is not Traced or tensor.owner is not self:
             return None
         if (function := tensor.grad_fn) is not None:
             self.met_function(function.name().removesuffix("Backward"))
@@ -116,7 +120,7 @@ class Trace:
         """The part of the frontier that some real tensors depend on."""
         leaves = [crossing.leaf for crossing in self.frontier]
         found = survey(tensors, leaves, {})
-        if any(type(end) is Traced and end.trace is self for end in found.closed):
+        if any(type(end) is Traced and end.owner is self for end in found.closed):
             name = found.functions[-1].__name__ if found.functions else "a custom function"
             self.give_up(f"`{name}` has a backward of its own")
         return [crossing for crossing in self.frontier if id(crossing.leaf) in found.reached]
@@ -160,13 +164,13 @@ class Trace:
     # Operations
 
     def apply(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
-        if func is Tensor.requires_grad_ and args[0].requires_grad and all(args[1:]):
-            if all(kwargs.values()):
-                return args[0]
+        asks_for_grad = func is Tensor.requires_grad_ and all([*args[1:], *kwargs.values()])
+        if asks_for_grad and args[0].requires_grad:
+            return args[0]
         traced = [tensor for tensor in tensors if type(tensor) is Traced]
-        if any(tensor.trace is not self for tensor in traced):
+        if any(tensor.owner is not self for tensor in traced):
             self.give_up("the function takes patch gradients itself")
-        current = all([self.node_of(tensor) is not None for tensor in traced])
+        current = None not in [self.node_of(tensor) for tensor in traced]
         self.check_context(func)
         step = self.step_for(func, args, kwargs)
         if isinstance(step, Step):
@@ -181,10 +185,9 @@ class Trace:
             real = {id(tensor): self.real(tensor, name_of(func)) for tensor in fixed}
             args, kwargs = substitute((args, kwargs), Traced, lambda t: real.get(id(t), t))
             return func(*args, **kwargs)
-        if current and (step := self.unknown_step(func, args, kwargs)) is not None:
-            if (result := self.record(step, func, args, kwargs, tensors)) is not None:
-                return result
-        return self._run(func, args, kwargs, traced)
+        step = self.unknown_step(func, args, kwargs) if current else None
+        result = None if step is None else self.record(step, func, args, kwargs, tensors)
+        return self._run(func, args, kwargs, traced) if result is None else result
 
     def record(
         self, step: Step, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]

@@ -36,7 +36,7 @@ class Traced(Tensor):
     """
 
     is_traced = True
-    trace: Trace
+    owner: Trace
     node: Node
     memory: Memory
     writes: int
@@ -45,7 +45,7 @@ class Traced(Tensor):
 
     def __new__(cls, trace: Trace, node: Node, memory: Memory) -> Traced:
         self = private.without_storage(cls, node.shape, node.dtype, node.device)
-        self.trace, self.node, self.memory = trace, node, memory
+        self.owner, self.node, self.memory = trace, node, memory
         self.writes, self.copy = memory.writes, None
         return self
 
@@ -59,22 +59,22 @@ class Traced(Tensor):
                 return func(*args, **kwargs)
         tensors = tensors_in(args, kwargs)
         traced = [tensor for tensor in tensors if type(tensor) is Traced]
-        if any(not tensor.trace.open for tensor in traced):  # kept by a hook, say, and used later
+        if any(not tensor.owner.open for tensor in traced):  # kept by a hook, say, and used later
             args, kwargs = substitute((args, kwargs), Traced, _afterwards)
             return func(*args, **kwargs)
         if not traced:
             return NotImplemented
-        return traced[0].trace.apply(func, args, kwargs, tensors)
+        return traced[0].owner.apply(func, args, kwargs, tensors)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         traced = [tensor for tensor in tensors_in(args, kwargs or {}) if type(tensor) is Traced]
-        if all(not tensor.trace.open for tensor in traced):
+        if all(not tensor.owner.open for tensor in traced):
             args, kwargs = substitute((args, kwargs or {}), Traced, _afterwards)
             return func(*args, **kwargs)
-        return traced[0].trace.bypassed(func, args)
+        return traced[0].owner.bypassed(func, args)
 
     # The commonest questions skip the dispatch.
 
@@ -103,7 +103,7 @@ class Traced(Tensor):
         self.requires_grad_(flag)
 
     @property
-    def grad_fn(self) -> Any:
+    def grad_fn(self) -> Any:  # type: ignore[override]
         with private.without_function_modes():
             return _GRAD_FN(self)
 
@@ -122,7 +122,7 @@ def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 def _afterwards(tensor: Traced) -> Tensor:
-    return tensor if tensor.trace.open else tensor.trace.afterwards(tensor)
+    return tensor if tensor.owner.open else tensor.owner.afterwards(tensor)
 
 
 _GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]

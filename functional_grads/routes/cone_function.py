@@ -142,6 +142,7 @@ class WholePass:
     ) -> None:
         self.function, self.pick, self.traced = function, pick, traced
         self.box = function.sandbox(traced)
+        self.aux: Any = None
         # Under another transform only `torch.func` may differentiate.
         self.functional = private.transform_level() is not None or private.forward_ad_active()
         if self.functional:

@@ -108,7 +108,7 @@ class Cones(PatchRoute):
             extras = [trace.resolved(tensor) for tensor in trees.tensors(aux)]
             nodes = [end for end, _, _ in ends if isinstance(end, Node)]
             if wanted := [extra for extra in extras if isinstance(extra, Node)]:
-                trace.fill([*wanted, *nodes], "has_aux")
+                trace.fill(wanted, "has_aux", nodes)
             if trace.recording:
                 trace.share_heads(nodes)
             seeds, sparse = _by_node(ends)
@@ -193,8 +193,10 @@ class Cones(PatchRoute):
     def peak_bytes(self) -> int:
         if self.schedule is None:
             return 0
-        peak = self.schedule.largest.peak_bytes * (1 if self.schedule.shared else self.size)
-        return min(peak, self.function.room_for(peak))
+        largest = self.schedule.largest
+        peak = largest.peak_bytes * (1 if self.schedule.shared else self.size)
+        room = self.function.room_for(peak)
+        return largest.tile_bytes(room) if largest.peak_bytes > room else min(peak, room)
 
 
 def _by_node(

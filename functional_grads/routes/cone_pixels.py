@@ -110,7 +110,7 @@ class PixelCones(Route):
         with Meter() as meter:
             self._require_finite(0)
         checking = Cost(meter.main.peak, 0).peak(0, self.device)
-        return size, max(checking, own + 2 * settings.workspace(self.device))
+        return size, max(checking, own)
 
     def _open(self, sample: int) -> None:
         problem, self.sample = self.problem, None

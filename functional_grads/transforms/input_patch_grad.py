@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,8 @@ from ..sandbox import Neutral
 from .base import Call, Transform
 from .binding import Argnums, bind, checked_argnums
 from .reports import Check, Plan, relative_error, tolerance_for
+
+T = TypeVar("T")
 
 _NAME = "input_patch_grad"
 _CHECKED_PATCHES = 4
@@ -106,7 +108,7 @@ class InputPatchGrad(Transform):
 def refuse_parameters(owner: str, args: Sequence[Any], argnums: Argnums) -> None:
     for number in [argnums] if isinstance(argnums, int) else argnums:
         tree = args[number]
-        if isinstance(tree, Tensor) or len(args) == 1:
+        if isinstance(tree, Tensor):
             continue
         if are_parameters(tree) or all(isinstance(t, nn.Parameter) for t in trees.tensors(tree)):
             raise TypeError(
@@ -151,20 +153,29 @@ class PatchCall(Call):
         routes = (kind(function, self.patches, self.seeds) for kind in kinds)
         return Ladder(routes, _NAME, function.memo)
 
-    def opened(self) -> PatchRoute:
+    def climbed(self, then: Callable[[PatchRoute], T]) -> T:
+        """`then` of the first route that opens and gets through it."""
         ladder = self.ladder()
-        with Neutral(self.function.ambient.grad or not self.traced):
-            ladder.climb(lambda route: route.open())
+
+        def work(route: PatchRoute) -> T:
+            with Neutral(self.function.ambient.grad or not self.traced):
+                route.open()
+            return then(route)
+
+        found = ladder.climb(work)
         ladder.warn("computes the whole gradient and crops it, which is slow for a small patch")
         self.function.draws.commit()
-        return ladder.route
+        return found
 
     def gradients(self, route: PatchRoute, numbers: Sequence[int]) -> list[list[Tensor]]:
         with Neutral(self.function.ambient.grad and self.traced):
             return route.gradients(numbers)
 
     def run(self) -> Any:
-        route, found = self.opened(), {}
+        return self.climbed(self.everything)
+
+    def everything(self, route: PatchRoute) -> Any:
+        found: dict[int, list[Tensor]] = {}
         for span, grads in chunks(
             range(len(self.patches)),
             route.size,
@@ -177,7 +188,7 @@ class PatchCall(Call):
         return self.result(route, numbers, [found[number] for number in numbers])
 
     def stream(self) -> Iterator[tuple[slice, Any]]:
-        route, numbers = self.opened(), range(len(self.patches))
+        route, numbers = self.climbed(lambda route: route), range(len(self.patches))
 
         def work(span: slice) -> Any:
             return self.result(route, numbers[span], self.gradients(route, numbers[span]))

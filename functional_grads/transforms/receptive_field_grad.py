@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ from ..sandbox import Neutral
 from .base import Call, Transform
 from .receptive_field import of_an_image, require_one
 from .reports import Check, Plan, relative_error, tolerance_for
+
+T = TypeVar("T")
 
 _NAME = "receptive_field_grad"
 _CHUNK = 2**13
@@ -126,7 +128,8 @@ class FieldCall(Call):
         with Neutral():
             self.sight = look(function)
         self.grid = grid = Grid(self.sight, _local_fields(function, self.sight), each_channel)
-        self.count, self.shape = (0, (0, *grid.shape[1:])) if empty else (grid.count, grid.shape)
+        self.shape = (0 if empty else grid.shape[0], *grid.shape[1:])
+        self.count = math.prod(self.shape)
         self.row_bytes = math.prod(grid.row_shape) * self.x.element_size()
         routes: list[Route] = [FieldCones(function, self.sight, grid), FieldLoop(function, grid)]
         self.ladder = Ladder(
@@ -141,11 +144,18 @@ class FieldCall(Call):
             self.ladder.climb(lambda route: route.open())
         return self.ladder.route
 
-    def started(self) -> Route:
-        route = self.open()
-        self.ladder.warn("runs the loop, one backward pass for each position, which is slow")
+    def climbed(self, then: Callable[[Route], T]) -> T:
+        """`then` of the first route that opens and gets through it."""
+
+        def work(route: Route) -> T:
+            with Neutral(self.function.ambient.grad or not self.traced):
+                route.open()
+            self.ladder.warn("runs the loop, one backward pass for each position, which is slow")
+            return then(route)
+
+        found = self.ladder.climb(work)
         self.function.draws.commit()
-        return route
+        return found
 
     def size(self, held: bool = False) -> int:
         """Many rows share a forward pass; the route makes its own batches among them.
@@ -176,7 +186,10 @@ class FieldCall(Call):
 
     def run(self) -> FieldGradients:
         require_room(_NAME, self.count * self.row_bytes, self.x.device)
-        route, settings = self.started(), self.function.settings
+        return self.climbed(self.everything)
+
+    def everything(self, route: Route) -> FieldGradients:
+        settings = self.function.settings
         with Neutral():
             out = None if self.traced and self.count else self.blank(self.count)
         work = partial(self.rows, route, out=out)
@@ -186,7 +199,8 @@ class FieldCall(Call):
         return FieldGradients(self.attached(values, 0), self.grid.origins(self.x.device))
 
     def stream(self) -> Iterator[tuple[slice, Any]]:
-        route, origins = self.started(), self.grid.origins(self.x.device).flatten(0, -2)
+        route = self.climbed(lambda route: route)
+        origins = self.grid.origins(self.x.device).flatten(0, -2)
 
         def work(span: slice) -> FieldGradients:
             places = torch.arange(span.start, span.stop, device=origins.device) % len(origins)

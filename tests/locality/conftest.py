@@ -1,9 +1,18 @@
 import math
+import warnings
 
 import pytest
 
 from functional_grads.locality import schedule
 from functional_grads.routes import cone_pixels
+
+
+@pytest.fixture(autouse=True)
+def _no_quiet_step_down():
+    """A fault in a cone would otherwise be hidden by the route below it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "(input_patch|receptive_field)_grad ")
+        yield
 
 
 @pytest.fixture

@@ -185,7 +185,7 @@ def random_layer(rng, axes, c, wraps):
 
 
 def random_network(seed, extents, wraps=True):
-    """A network in float64 and an input for it. `extents` bounds a side in 1, 2 and 3 dimensions."""
+    """A float64 network and an input for it. `extents` bounds a side in 1, 2 and 3 dimensions."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     axes, channels = rng.choice([1, 2, 2, 3]), 4

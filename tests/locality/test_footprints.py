@@ -48,6 +48,7 @@ OPERATIONS = {
     "channel norms": lambda x: F.normalize(x) * x.norm(dim=1, keepdim=True).log(),
     "local response": lambda x: F.local_response_norm(x, 3, alpha=1.0),
     "rms norm": lambda x: F.rms_norm(x.permute(0, 2, 3, 1), (4,)) @ weights(x, 4, 2),
+    "max with indices": lambda x: x.max(1, keepdim=True).values * torch.min(x, dim=1)[1][:, None],
     "glu": lambda x: F.glu(x, 1),
     "cumsum along one axis": lambda x: x.cumsum(-1),
 }

@@ -109,6 +109,48 @@ def test_a_global_head_goes_back_through_the_cone_alone(head, full_passes, model
     assert len(wide) <= 3 * full_passes
 
 
+def test_a_view_of_features_that_leave_some_input_unread(x, device):
+    conv = nn.Conv2d(3, 2, 2, stride=4).double().to(device)
+
+    def fn(x):
+        return conv(x.sin()).view(2, -1).softmax(1)[:, 83]
+
+    assert_matches(fg.input_patch_grad(fn, PATCH)(x), cropped(fn, x, PATCH))
+
+
+def test_a_small_aux_value_does_not_cost_a_forward_pass(model, x):
+    transform = fg.input_patch_grad(lambda x: (model(x), x.mean()), PATCH, has_aux=True)
+    assert convolutions(transform, x) == convolutions(fg.input_patch_grad(model, PATCH), x)
+    assert_matches(transform(x), (cropped(model, x, PATCH), x.mean()))
+
+
+def test_training_on_an_aux_value(model, x):
+    _, loss = fg.input_patch_grad(
+        lambda x: (y := model(x), y.square().mean()), PATCH, has_aux=True
+    )(x)
+    leaves = list(model.parameters())
+    assert_matches(*(torch.autograd.grad(y, leaves) for y in (loss, model(x).square().mean())))
+
+
+def test_an_empty_batch(model, x):
+    assert fg.input_patch_grad(model, PATCH)(x[:0]).shape == (0, 3, 5, 4)
+
+
+def test_a_stream_notices_weights_that_change_under_it(model, x, always_cone):
+    patches = [PATCH, fg.at[:, :, :2, :2]]
+    stream = fg.stream(fg.input_patch_grad(model, patches, chunk_size=1))(x)
+    next(stream)
+    with torch.no_grad():
+        model[0].weight.mul_(2)
+    with pytest.raises(RuntimeError, match="changed"):
+        next(stream)
+
+
+def test_a_budget_stops_work_on_the_whole_input(model, x):
+    with pytest.raises(MemoryError, match="needs"):
+        fg.input_patch_grad(lambda x: model(F.group_norm(x, 1)), PATCH, memory=100_000)(x)
+
+
 def test_global_throughout_is_one_ordinary_pass(x, device):
     def block():
         return nn.Conv2d(3, 3, 3), nn.GroupNorm(1, 3), nn.ReLU(inplace=True)

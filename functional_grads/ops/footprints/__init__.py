@@ -3,7 +3,7 @@
 An operation with no rule here counts as global. To add one, write a rule in the file of its kind.
 """
 
-from . import channels, convolution, layout, pointwise, pooling, resample
+from . import channels, convolution, layout, pointwise, pooling, reductions, resample
 from .pointwise import OUT_OF_PLACE
 from .step import FOOTPRINTS, Cut, Step
 
@@ -17,5 +17,6 @@ __all__ = [
     "layout",
     "pointwise",
     "pooling",
+    "reductions",
     "resample",
 ]

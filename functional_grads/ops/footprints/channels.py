@@ -1,8 +1,7 @@
-"""Operations that mix some axes whole and leave the others alone: norms, linear maps, sums."""
+"""Operations that mix some axes whole and leave the others alone: norms and linear maps."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,10 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...rows import Outer, Rows
-from .links import Link, aligned
-from .pointwise import pointwise
+from .links import aligned
 from .step import FOOTPRINTS, Cut, Step, axes_of, folded, footprint, per_channel
-from .windows import sizes
 
 PRODUCTS_PER_ELEMENT = 50
 """Multiply-adds of a dense kernel that take as long as one element of a pointwise operation."""
@@ -204,68 +201,3 @@ def glu(func: Any, input: Tensor, dim: int = -1) -> Tensor | None:
         return None
     value, gate = input.chunk(2, dim)
     return value * gate.sigmoid()
-
-
-class _Total(Step):
-    """A sum or a mean. Its gradient is an expanded view, so a global pooling costs no memory."""
-
-    axes: tuple[int, ...]
-    divisor: int
-
-    def backward(
-        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
-    ) -> Sequence[Tensor]:
-        shape = sizes(cut.needs[0])
-        kept = [1 if axis in self.axes else size for axis, size in enumerate(shape)]
-        return [(grad / self.divisor).reshape(len(grad), *kept).expand(-1, *shape)]
-
-
-@footprint("sum mean amax amin logsumexp")
-def reduction(
-    func: Any, input: Tensor, dim: Any = None, keepdim: bool = False, **kwargs: Any
-) -> Step | None:
-    if not input.dtype.is_floating_point or not input.ndim:
-        return None
-    if kwargs.keys() - {"correction", "unbiased", "p", "ord", "axis"}:
-        return None
-    dim = kwargs.pop("axis", dim)
-    axes = tuple(range(input.ndim)) if dim in (None, (), []) else axes_of(dim, input.ndim)
-    kept = [axis for axis in range(input.ndim) if keepdim or axis not in axes]
-    shape = [1 if axis in axes else input.shape[axis] for axis in kept]
-    links = tuple(None if axis in axes else Link(kept.index(axis)) for axis in range(input.ndim))
-    pooled, shifted = math.prod(input.shape[axis] for axis in axes), [axis + 1 for axis in axes]
-
-    def run(crop: Tensor) -> Tensor:
-        return func(crop, dim=shifted, keepdim=keepdim, **kwargs)
-
-    if func.__name__ not in ("sum", "mean"):
-        return Step([input], shape, [links], run, work=pooled)
-    step = _Total([input], shape, [links], run, linear=True, work=0)
-    step.axes, step.divisor = axes, pooled if func.__name__ == "mean" else 1
-    return step
-
-
-@footprint("var std")
-def spread(func: Any, input: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Step | None:
-    kwargs.update(zip(("unbiased", "keepdim"), args, strict=False))
-    return None if isinstance(dim, bool) else reduction(func, input, dim, **kwargs)
-
-
-@footprint("norm")
-def norm(func: Any, input: Tensor, p: Any = "fro", dim: Any = None, **kwargs: Any) -> Step | None:
-    given = {name: value for name, value in kwargs.items() if value is not None}
-    return None if p == "nuc" else reduction(func, input, dim, p=2 if p == "fro" else p, **given)
-
-
-def _vector_norm(func: Any, input: Tensor, ord: Any = 2, *args: Any, **kwargs: Any) -> Step | None:
-    return reduction(func, input, *args, ord=ord, **kwargs)
-
-
-FOOTPRINTS[torch.linalg.vector_norm] = _vector_norm
-
-
-@footprint("max min")
-def extreme(func: Any, input: Tensor, other: Any = None) -> Step | None:
-    if other is None:  # as `amax`, it shares the gradient between ties
-        return reduction(torch.amax if func.__name__ == "max" else torch.amin, input)
-    return pointwise(func, input, other) if isinstance(other, Tensor) else None

@@ -37,7 +37,7 @@ class Convolution(Step):
         groups: int,
     ) -> None:
         self.weight, self.bias, self.dilation, self.groups = weight, bias, dilation, groups
-        self.transposed = type(links[0]) is Spread
+        self.sliding, self.transposed = links, type(links[0]) is Spread
         self.stride, self.unpadded = [link.stride for link in links], [0] * len(links)
         kernel = weight.shape
         self.slack = [
@@ -89,10 +89,10 @@ class Convolution(Step):
     ) -> Sequence[Tensor]:
         axes, margins = len(self.stride), self.unpadded
         if not self.transposed:
-            spans = zip(self.links[0][-axes:], cut.cover[-axes:], cut.needs[0][-axes:], strict=True)
+            spans = zip(self.sliding, cut.cover[-axes:], cut.needs[0][-axes:], strict=True)
             margins = [
                 ((out.size - 1) * s.stride + s.span - own.size) // 2 for s, out, own in spans
-            ]  # type: ignore[union-attr]
+            ]
         return [folded(lambda images: self._adjoint(images, margins), grad, axes + 2)]
 
     def weights(self) -> Sequence[Tensor | None]:

@@ -217,6 +217,7 @@ def stack(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 @footprint("pixel_shuffle pixel_unshuffle")
 def pixel_shuffle(func: Any, input: Tensor, factor: int) -> Step | None:
     *lead, channels, height, width = input.shape
+    kind: type[Strided]
     if func is torch.pixel_shuffle:
         kind, shape = Spread, (channels // factor**2, height * factor, width * factor)
     else:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .channels import reduction
 from .links import Link, Links, Strided, aligned
+from .reductions import reduction
 from .step import Cut, Step, channels_last, folded, footprint, per_axis
 from .windows import indices, sizes
 

@@ -1,0 +1,103 @@
+"""Sums, means, norms and extremes: global along the axes that they reduce, local on the rest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from .links import Link
+from .pointwise import pointwise
+from .step import FOOTPRINTS, Cut, Step, axes_of, footprint
+from .windows import sizes
+
+
+class _Total(Step):
+    """A sum or a mean. Its gradient is an expanded view, so a global pooling costs no memory."""
+
+    axes: tuple[int, ...]
+    divisor: int
+
+    def backward(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        shape = sizes(cut.needs[0])
+        kept = [1 if axis in self.axes else size for axis, size in enumerate(shape)]
+        return [(grad / self.divisor).reshape(len(grad), *kept).expand(-1, *shape)]
+
+
+@footprint("sum mean amax amin logsumexp")
+def reduction(
+    func: Any, input: Tensor, dim: Any = None, keepdim: bool = False, **kwargs: Any
+) -> Step | None:
+    if not input.dtype.is_floating_point or not input.ndim:
+        return None
+    if kwargs.keys() - {"correction", "unbiased", "p", "ord", "axis"}:
+        return None
+    dim = kwargs.pop("axis", dim)
+    axes = tuple(range(input.ndim)) if dim in (None, (), []) else axes_of(dim, input.ndim)
+    kept = [axis for axis in range(input.ndim) if keepdim or axis not in axes]
+    shape = [1 if axis in axes else input.shape[axis] for axis in kept]
+    links = tuple(None if axis in axes else Link(kept.index(axis)) for axis in range(input.ndim))
+    pooled, shifted = math.prod(input.shape[axis] for axis in axes), [axis + 1 for axis in axes]
+
+    def run(crop: Tensor) -> Tensor:
+        return func(crop, dim=shifted, keepdim=keepdim, **kwargs)
+
+    if func not in (torch.sum, torch.mean, Tensor.sum, Tensor.mean):
+        return Step([input], shape, [links], run, work=pooled)
+    step = _Total([input], shape, [links], run, linear=True, work=0)
+    step.axes, step.divisor = axes, pooled if func.__name__ == "mean" else 1
+    return step
+
+
+@footprint("var std")
+def spread(func: Any, input: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Step | None:
+    kwargs.update(zip(("unbiased", "keepdim"), args, strict=False))
+    return None if isinstance(dim, bool) else reduction(func, input, dim, **kwargs)
+
+
+@footprint("norm")
+def norm(func: Any, input: Tensor, p: Any = "fro", dim: Any = None, **kwargs: Any) -> Step | None:
+    given = {name: value for name, value in kwargs.items() if value is not None}
+    return None if p == "nuc" else reduction(func, input, dim, p=2 if p == "fro" else p, **given)
+
+
+def _vector_norm(func: Any, input: Tensor, ord: Any = 2, *args: Any, **kwargs: Any) -> Step | None:
+    return reduction(func, input, *args, ord=ord, **kwargs)
+
+
+FOOTPRINTS[torch.linalg.vector_norm] = _vector_norm
+
+
+@footprint("max min")
+def extreme(func: Any, input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    largest = func.__name__ == "max"
+    if dim is None:  # as `amax`, it shares the gradient between ties
+        return reduction(torch.amax if largest else torch.amin, input)
+    if isinstance(dim, Tensor):
+        return pointwise(func, input, dim)
+    parts = [max_or_min(input, dim, keepdim, func=func, part=part) for part in (0, 1)]
+    return (torch.return_types.max if largest else torch.return_types.min)(parts)
+
+
+def max_or_min(input: Tensor, dim: Any, keepdim: bool, *, func: Any, part: int) -> Tensor:
+    """The values or the indices of `func(input, dim)`: an operation with one result."""
+    if has_torch_function([input]):
+        return handle_torch_function(max_or_min, [input], input, dim, keepdim, func=func, part=part)
+    return func(input, dim if isinstance(dim, int) else dim[0], keepdim)[part]
+
+
+def _part_of_extreme(_: Any, input: Tensor, dim: int, keepdim: bool, **which: Any) -> Step | None:
+    step = reduction(partial(max_or_min, **which), input, dim, keepdim)
+    if step is not None and which["part"]:
+        step.dtype = torch.long
+    return step
+
+
+FOOTPRINTS[max_or_min] = _part_of_extreme

@@ -87,7 +87,7 @@ def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
 def storage_id(tensor: Tensor) -> int:
     """A number shared by all tensors over one storage, empty and meta ones too; else 0."""
     try:
-        return torch._C._storage_id(innermost(tensor))
+        return torch._C._storage_id(innermost(tensor))  # type: ignore[attr-defined]
     except RuntimeError:  # sparse and other layouts have no single storage
         return 0
 

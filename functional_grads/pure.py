@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from .sandbox import LOCK, Habits, Sandbox, current
+from .sandbox import LOCK, Sandbox, current
 from .sandbox.modules import Loan, uninitialised
 
 Select = str | Sequence[str] | Callable[[str], bool] | None
@@ -80,10 +80,11 @@ class PureFunction:
     def __call__(self, params: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
         if (box := current()) is not None:
             return self._inside(box, params, args, kwargs)
-        with Sandbox(habits=Habits()) as box:
+        with Sandbox() as box:
             return box.call(self._inside, (box, params, args, kwargs))
 
     def _inside(self, box: Sandbox, params: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
+        box.protect_inputs((*args, *kwargs.values()))
         with Loan(box, self.module, self._slots(box, params), self.batch_norm):
             return self.module(*args, **kwargs)
 

@@ -10,7 +10,7 @@ from ..signals import Unsupported, final
 from .batch_norm import refusal
 
 if TYPE_CHECKING:
-    from ..sandbox import Sandbox
+    from ..sandbox.lender import Lender
     from ..sandbox.modules import Loan
 
 _PADDING_IDX, _BY_FREQUENCY = 2, 3  # places among the arguments of `aten::embedding`
@@ -18,7 +18,7 @@ _RUNNING_MEAN, _TRAINING = 3, 5  # and of `aten::batch_norm`
 _calls: WeakKeyDictionary[Any, list[tuple[str, list[Any]]]] = WeakKeyDictionary()
 
 
-def check_script(box: Sandbox, module: Any, loan: Loan) -> None:
+def check_script(box: Lender, module: Any, loan: Loan) -> None:
     """Deal with what would be silently wrong once a batch is split into samples."""
     if box.statistics is None:
         return

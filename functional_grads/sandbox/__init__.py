@@ -1,9 +1,10 @@
 """Running the user's function so that it changes nothing, and so that we see its operations."""
 
 from .ambient import Ambient, Neutral
-from .box import Habits, Sandbox, substituted, substitutes_of
+from .box import Sandbox, substituted, substitutes_of
 from .draws import Draws
 from .graph import Survey
+from .guard import Habits
 from .intercept import LOCK, Switches, current
 from .lanes import Lanes
 

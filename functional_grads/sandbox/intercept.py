@@ -94,6 +94,8 @@ def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     box.module = module
     if id(module) in box.lent:
         return call(module, *args, **kwargs)
+    if not box.loans:
+        box.protect_inputs((*args, *kwargs.values()))
     with box.loan(module):
         return call(module, *args, **kwargs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from .graph import survey
 from .snapshot import ABSENT, CONTAINERS, PLAIN, Snapshot, put_back
 
 if TYPE_CHECKING:
-    from .box import Sandbox
+    from .lender import Lender
 
 # Kernels that update state (BatchNorm's, a quantisation observer's) do not look in-place, so
 # buffers up to this size are always copied. Larger ones are copied once a write is seen.
@@ -37,7 +37,7 @@ class Loan:
 
     def __init__(
         self,
-        box: Sandbox,
+        box: Lender,
         root: nn.Module,
         given: Mapping[int, Tensor] | None = None,
         batch_norm: str = "error",

@@ -74,7 +74,9 @@ class Snapshot:
 
     def changes(self) -> list[Callable[[], Any]]:
         """Calls that, last first, take back what has changed so far, and spare later changes."""
-        pairs = [(c, {} if isinstance(c, dict) else []) for c in self.empty if c]
+        pairs: list[tuple[Any, Any]] = [
+            (c, {} if isinstance(c, dict) else []) for c in self.empty if c
+        ]
         pairs += [(c, before) for c, before in self._saved if not _same(c, before)]
         return self._undo + [partial(_revert, c, before, _contents(c)) for c, before in pairs]
 

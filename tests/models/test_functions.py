@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 import functional_grads as fg
 from tests.models.awkward import build
 from tests.models.test_awkward import snapshot
-from tests.support import assert_matches, loop_rows
+from tests.support import assert_matches, loop_jacobian, loop_rows
 from tests.support.tasks import sample_rows
 from tests.support.trials import per_sample
 
@@ -187,3 +187,15 @@ def test_transposed_batch_of_one_through_a_norm(training, layer, transposed, dev
     slope = (fn(x + 1e-6 * shift) - fn(x - 1e-6 * shift)) / 2e-6
     for gradient in (fg.pixel_jacobian(fn)(x), fg.input_patch_grad(fn, fg.at[:])(x)):
         assert_matches((gradient * shift).sum(), slope, 1e-6)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_closed_over_input_that_the_model_writes_to(mode, device):
+    task = build("input_in_place", device)
+    x, original = task.signal, task.signal.clone()
+    f, params = fg.make_pure(task.model, select="a.weight")
+    actual = fg.pixel_jacobian(lambda p: f(p, x), mode=mode, chunk_size=5)(params)
+    fg.pixel_jacobian(lambda t: t * task.model(x), mode=mode)(x.new_ones(()))
+    assert torch.equal(x, original)
+    expected = loop_jacobian(task.model(original), {"a.weight": task.model.a.weight})
+    assert_matches(actual, expected)

@@ -1,0 +1,159 @@
+"""The sandbox's care of tensors: stand-ins for some, and copies of those that are written to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from .. import private
+from ..signals import Again, Unsupported
+from . import graph
+from .lanes import Lanes
+
+
+@dataclass
+class Habits:
+    """What a function has shown that it needs. Passes that share this learn it only once."""
+
+    written: set[int] = field(default_factory=set)
+    """The storages of the user's that it writes to, which it gets copies of."""
+    writes_anywhere: bool = False
+    writes_inputs: bool = False
+    """Whether a module writes to its input, which may be a tensor that the function closes over."""
+    spread: set[torch.dtype] = field(default_factory=set)
+    """The dtypes of new tensors that it fills with each sample's values."""
+    differentiates: bool = False
+    """Whether it takes gradients itself, whose use of a weight no tap would see."""
+    inference: bool = False
+    """Whether it uses tensors made in inference mode, which autograd may save only as copies."""
+
+
+class Guard:
+    def __init__(self, habits: Habits) -> None:
+        self.habits = habits
+        self.lanes: Lanes | None = None
+        self.functions: list[type[torch.autograd.Function]] = []
+        """The custom Functions called as `Function.apply`; `survey` finds any others."""
+        self.shared: list[Tensor] | None = None
+        """While one of those runs for each sample in turn, the tensors that they all see."""
+        self._watch = False
+        self._older: dict[tuple[Node, int], Tensor] = {}
+        self._first_node = private.next_node_number()
+        self._forget({})
+
+    def _forget(self, aliases: Mapping[int, Tensor]) -> None:
+        """Drop all that belongs to one run of the function."""
+        self.aliases = aliases
+        """The stand-ins, by the ids of the tensors that they stand for."""
+        self.originals: dict[int, Tensor] = {}
+        """For the twin of a parameter that the function froze or thawed, the parameter."""
+        self.stale: dict[int, Callable[[], None]] = {}
+        """For tensors that a module computed before the call, what to do if one is used."""
+        self.kept: list[Tensor] = []
+        """The tensors whose ids are keys, which hold only while they live."""
+        self._protected: list[Tensor] = []
+        self._inputs: set[int] = set()
+        self._storages: set[int] = set()
+        self._frozen: dict[int, tuple[Tensor, str]] = {}
+
+    def own_lanes(self) -> Lanes | None:
+        """The lanes, unless the function has opened a transform of its own above them."""
+        lanes = self.lanes
+        return lanes if lanes is not None and private.transform_level() == lanes.level else None
+
+    def survey(self, outputs: Iterable[Tensor], own: Iterable[Tensor]) -> graph.Survey:
+        """What `outputs` depend on: which of the route's `own` leaves, and what else."""
+        return graph.survey(outputs, own, self._older)
+
+    def resolve(self, values: Any) -> Any:
+        """An operation's arguments, with stand-ins for the tensors that have them."""
+        aliases, changed = self.aliases, None
+        for place, value in enumerate(values):
+            if isinstance(value, Tensor):
+                new = aliases.get(id(value), value)
+                if self.habits.inference and _needs_a_copy(new):
+                    new = new.clone()
+                if self.stale and id(value) in self.stale:
+                    self.stale.pop(id(value))()
+                if self._watch and (node := new.grad_fn) is not None:  # noqa: SIM102
+                    if private.node_number(node) < self._first_node:
+                        self._older[node, new.output_nr] = new
+            elif type(value) in (list, tuple):
+                new = self.resolve(value)
+            else:
+                continue
+            if new is not value:
+                changed = changed or list(values)
+                changed[place] = new
+        return values if changed is None else type(values)(changed)
+
+    def redirect(self, old: Tensor, new: Tensor) -> None:
+        """From now on, operations get `new` wherever they would have got `old`."""
+        self.kept += old, new
+        aliases = {key: new if value is old else value for key, value in self.aliases.items()}
+        self.aliases = {**aliases, id(old): new}
+
+    def spread(self, target: Tensor, operation: str) -> NoReturn:
+        """Start over, so that each sample has a tensor of its own where `target` is shared."""
+        if target.dtype in self.habits.spread:
+            raise Unsupported(f"`{operation}` writes each sample's values into one shared tensor")
+        self.habits.spread.add(target.dtype)
+        raise Again
+
+    def protect(self, tensor: Tensor) -> Tensor:
+        """The tensor, watched for writes; or a copy, if the function is known to write to it."""
+        habits = self.habits
+        if habits.writes_anywhere or (
+            habits.written and private.storage_id(tensor) in habits.written
+        ):
+            return self.copy(tensor)
+        self._protected.append(tensor)
+        return tensor
+
+    def protect_inputs(self, inputs: Iterable[Any]) -> None:
+        """The same for a module's inputs, bar those that the function is seen to have computed."""
+        with private.without_function_modes():
+            for tensor in inputs:
+                plain = isinstance(tensor, Tensor) and private.level_of(tensor) == -1
+                if not plain or tensor.requires_grad or id(tensor) in self.aliases:
+                    continue
+                if self.habits.writes_inputs:
+                    self.redirect(tensor, self.copy(tensor))
+                else:
+                    self._inputs.add(private.storage_id(tensor))
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        lanes = self.own_lanes()
+        if lanes is not None and tensor.dtype in self.habits.spread:
+            return lanes.spread(tensor)
+        return tensor.clone()
+
+    def freeze(self, tensors: Iterable[Tensor], operation: str) -> None:
+        """Give this route up if any of these is written to."""
+        self._frozen.update({private.storage_id(t): (t, operation) for t in tensors})
+
+    def before_write(self, target: Tensor) -> None:
+        storage = private.storage_id(target)
+        self._storages.update(map(private.storage_id, self._protected))
+        self._protected.clear()
+        if storage in self._frozen:
+            raise Unsupported(f"a view made by `{self._frozen[storage][1]}` is written to")
+        if storage and storage in self._storages:
+            self.habits.written.add(storage)
+            self.habits.writes_anywhere = len(self.habits.written) > 3
+            raise Again
+        if storage and storage in self._inputs:
+            self.habits.writes_inputs = True
+            raise Again
+        if self.shared and storage in map(private.storage_id, self.shared):
+            self.spread(target, self.functions[-1].__name__)
+
+
+def _needs_a_copy(tensor: Tensor) -> bool:
+    plain = private.level_of(tensor) == -1
+    return plain and not torch.is_inference_mode_enabled() and tensor.is_inference()

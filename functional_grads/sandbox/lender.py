@@ -1,0 +1,80 @@
+"""The sandbox's care of modules: which are on loan, and what their calls have left on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from .. import private
+from ..ops.batch_norm import Statistics
+from ..ops.scripts import check_script
+from ..signals import Again
+from .ambient import Ambient
+from .guard import Guard, Habits
+from .modules import Loan
+
+
+class Lender(Guard):
+    def __init__(
+        self, habits: Habits, ambient: Ambient | None, statistics: Statistics | None
+    ) -> None:
+        super().__init__(habits)
+        self.ambient, self.statistics = ambient, statistics
+        self.running = False
+        self.loans: list[Loan] = []
+        self.lent: set[int] = set()
+        self.leftovers: list[tuple[nn.Module | None, list[Callable[[], Any]]]] = []
+        """How to undo what calls left on modules; a pure call's entry names its module."""
+        self._called: dict[int, nn.Module] = {}
+        self._turns: dict[int, int] = {}
+        self.module: nn.Module | None = None
+        """The module that was called last."""
+        self.scripted = False
+        """Whether a TorchScript module, whose operations no mode sees, was met."""
+
+    def meet(self, module: nn.Module) -> None:
+        """Borrow a module that the function closes over, until the function returns."""
+        self.module = module
+        if id(module) not in self.lent:
+            self.loan(module).__enter__()
+
+    def loan(self, module: nn.Module) -> Loan:
+        """A loan of a module that the function calls directly."""
+        self._called[id(module)] = module
+        return Loan(self, module, batch_norm=self.loans[-1].batch_norm if self.loans else "error")
+
+    def take_back(self, module: nn.Module | None = None) -> None:
+        """Undo what a module's pure calls left on it; with no module, all that any call left."""
+        for place in reversed(range(len(self.leftovers))):
+            if module is None or self.leftovers[place][0] is module:
+                for undo in reversed(self.leftovers.pop(place)[1]):
+                    undo()
+
+    def guard_gradients(self) -> None:
+        """The function is about to run a backward pass of its own, which would add to `.grad`."""
+        with private.without_function_modes():
+            modules = [*self._called.values(), *(loan.root for loan in self.loans)]
+            for p in {p for m in modules for p in m.parameters() if type(p) is nn.Parameter}:
+                self.leftovers.append((None, [partial(setattr, p, "grad", p.grad)]))
+                p.grad = None if p.grad is None else p.grad.clone()
+
+    def meet_scripted(self, module: nn.Module, loan: Loan) -> None:
+        self.scripted = True
+        if not self.habits.writes_anywhere:  # its writes cannot be seen
+            self.habits.writes_anywhere = True
+            raise Again
+        check_script(self, module, loan)
+
+    def training(self, module: nn.Module) -> bool:
+        """The module's mode at this loan of it in the call's first pass."""
+        assert self.ambient is not None
+        turn = self._turns[id(module)] = self._turns.get(id(module), -1) + 1
+        return self.ambient.training.setdefault((id(module), turn), (module, module.training))[1]
+
+    def _return_loans(self) -> None:
+        while self.loans:
+            self.loans[-1].__exit__()
+        self.take_back()

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 
 from ..rows import Layout, Rows, Sketch
 from .base import Chunk, Reduction, require_count
+
+_sketch = lru_cache(maxsize=1024)(Sketch.draw)
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,22 +26,13 @@ class Project(Reduction):
 
     def sketch(self, layout: Layout, leaf: int) -> Sketch:
         spec = layout.leaves[leaf]
-        return _sketch(self.dim, self.seed, leaf, spec.height, spec.width, spec.device)
+        return _sketch(spec.height, spec.width, self.dim, f"{self.seed} {leaf}", spec.device)
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         chunk.accumulate(0, rows.sketch(self.sketch(chunk.layout, leaf)))
 
     def close(self, chunk: Chunk) -> list[Tensor]:
         return [chunk.pieces[0]]
-
-
-@lru_cache(maxsize=1024)
-def _sketch(
-    dim: int, seed: int, leaf: int, height: int, width: int, device: torch.device
-) -> Sketch:
-    # Users store projections and compare them with later ones, so this map must never change.
-    digest = hashlib.sha256(f"{seed} {leaf}".encode()).digest()
-    return Sketch.draw(height, width, dim, int.from_bytes(digest[:7], "little"), device)
 
 
 def project(dim: int, seed: int = 0) -> Reduction:

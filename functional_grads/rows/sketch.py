@@ -6,6 +6,7 @@ Element `(i, j)` of a leaf's matrix goes to bucket `(h(i) + k(j)) mod dim` with 
 
 from __future__ import annotations
 
+import hashlib
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,12 +22,13 @@ class Hash(NamedTuple):
     signs: Tensor
 
     @staticmethod
-    def draw(length: int, dim: int, generator: torch.Generator) -> Hash:
+    def draw(length: int, dim: int, key: str) -> Hash:
         """Buckets are dealt out evenly, so that as few entries collide as can be."""
-        order = torch.randperm(max(length, dim), generator=generator, device="cpu")[:length]
-        signs = torch.randint(2, (length,), generator=generator, device="cpu") * 2 - 1
-        shift = torch.randint(dim, (), generator=generator, device="cpu")
-        return Hash((order + shift) % dim, signs.float())
+        slots = max(length, dim)
+        stream = hashlib.shake_128(key.encode()).digest(4 * (slots + length + 1))
+        words = torch.frombuffer(bytearray(stream), dtype=torch.int32).long()
+        order, signs, shift = words.split([slots, length, 1])
+        return Hash((order.argsort(stable=True)[:length] + shift) % dim, signs % 2 * 2.0 - 1)
 
     def apply(self, vectors: Tensor, dim: int) -> Tensor:
         """`(..., length) -> (..., dim)`."""
@@ -41,12 +43,13 @@ class Sketch:
     across: Hash
 
     @staticmethod
-    def draw(height: int, width: int, dim: int, seed: int, device: torch.device) -> Sketch:
-        """Drawn on the CPU, so it is the same on every device."""
+    def draw(height: int, width: int, dim: int, key: str, device: torch.device) -> Sketch:
+        """Users compare stored projections with later ones, so this map must never change. It comes
+        from a hash, since torch's generators may differ between devices and releases."""
         with private.outside_transforms():
-            generator = torch.Generator("cpu").manual_seed(seed)
-            down, across = (Hash.draw(length, dim, generator) for length in (height, width))
-            return Sketch(dim, *(Hash(*(t.to(device) for t in h)) for h in (down, across)))
+            hashes = Hash.draw(height, dim, f"{key} down"), Hash.draw(width, dim, f"{key} across")
+            moved = (Hash(h.buckets.to(device), h.signs.to(device, torch.float32)) for h in hashes)
+            return Sketch(dim, *moved)
 
     def band(self, span: slice) -> Sketch:
         return Sketch(self.dim, Hash(self.down.buckets[span], self.down.signs[span]), self.across)

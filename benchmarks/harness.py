@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import optree
 import torch
 
 Call = Callable[[], Any]
@@ -87,37 +88,75 @@ def peak_memory(
     so `build` must be a top-level function and `args` picklable. Those processes are forked from
     one that has only imported; the first call's `preload` names further modules for it to import.
     """
+    return _in_fresh_process(_warm_peak, build, args, device, preload)
+
+
+def peak_above_result(
+    build: Callable[..., Call], *args: Any, device: torch.device, preload: Sequence[str] = ()
+) -> int:
+    """As `peak_memory`, but for a first call, less its result, and with the system's allocator as
+    users have it: what it fails to reuse counts."""
+    return _in_fresh_process(_first_peak, build, args, device, preload)
+
+
+class HighWater:
+    """`with HighWater(device) as water:` leaves in `water.peak` the most bytes gained meanwhile."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __enter__(self) -> HighWater:
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+            self.before = torch.cuda.memory_allocated(self.device)
+        else:
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
+            self.before = _status_bytes("VmRSS")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        on_gpu = self.device.type == "cuda"
+        top = torch.cuda.max_memory_allocated(self.device) if on_gpu else _status_bytes("VmHWM")
+        self.peak = max(top - self.before, 0)
+
+
+def _in_fresh_process(
+    measure: Callable[..., int],
+    build: Callable[..., Call],
+    args: tuple[Any, ...],
+    device: torch.device,
+    preload: Sequence[str],
+) -> int:
     if device.type == "cuda":
-        return _allocator_peak(build(*args), device)
+        return measure(build, args, device)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo", "functional_grads", *preload])
-    with ProcessPoolExecutor(1, mp_context=context) as pool:
-        return pool.submit(_resident_peak, build, args).result()
+    # Frozen, since a collection would walk, and so copy, every inherited page.
+    with ProcessPoolExecutor(1, context, gc.freeze) as pool:
+        return pool.submit(measure, build, args, device).result()
 
 
-def _allocator_peak(call: Call, device: torch.device) -> int:
-    call()
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    call()
-    return torch.cuda.max_memory_allocated(device) - before
-
-
-def _resident_peak(build: Callable[..., Call], args: tuple[Any, ...]) -> int:
-    gc.freeze()  # a collection would otherwise walk, and so copy, every inherited page
-    libc = ctypes.CDLL(None)
-    # Freed tensors go straight back to the system, so the warm-up leaves nothing to reuse.
-    libc.mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
-    setup(torch.device("cpu"))
+def _warm_peak(build: Callable[..., Call], args: tuple[Any, ...], device: torch.device) -> int:
+    if device.type == "cpu":
+        # Freed tensors go straight back to the system, so the warm-up leaves nothing to reuse.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
+    setup(device)
     call = build(*args)
     call()
-    gc.collect()
-    libc.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
-    before = _status_bytes("VmRSS")
-    call()
-    return max(_status_bytes("VmHWM") - before, 0)
+    with HighWater(device) as water:
+        call()
+    return water.peak
+
+
+def _first_peak(build: Callable[..., Call], args: tuple[Any, ...], device: torch.device) -> int:
+    setup(device)
+    call = build(*args)
+    with HighWater(device) as water:
+        result = call()
+    tensors = [leaf for leaf in optree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    return water.peak - sum(tensor.nbytes for tensor in tensors)
 
 
 def _status_bytes(field: str) -> int:

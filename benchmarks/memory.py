@@ -1,0 +1,173 @@
+"""The memory budget: does it hold, is the plan's estimate right, and is "auto" fast?
+
+`budget` measures the peak above inputs and result, at the usual size and at ten times it.
+`chunks` times "auto" against hand-picked chunk sizes. `texts` runs a pretrained language model over
+a data set under a budget.
+"""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+import functional_grads as fg
+from benchmarks import harness, pixel_workloads, workloads
+from benchmarks.harness import Call
+
+Job = tuple[Any, tuple[Any, ...]]
+REDUCTIONS: dict[str, Callable[[], Any]] = {
+    "norm": fg.reduce.norm,
+    "clipped_sum": partial(fg.reduce.clipped_sum, 1.0),
+    "gram": fg.reduce.gram,
+    "project": partial(fg.reduce.project, 1024),
+    "moments": fg.reduce.moments,
+    "estimate": partial(fg.reduce.norm_estimate, 32),
+}
+CASES = (
+    "cnn:norm cnn:gram cnn:moments lstm:project resnet18:clipped_sum vit:norm gpt2:clipped_sum "
+    "segvit:norm segvit:estimate stem:patches stem:fields"
+)
+TIMED_CASES = "mlp:norm cnn:norm lstm:norm resnet18:clipped_sum vit:norm gpt2:norm segvit:norm"
+LANGUAGE_MODEL, TEXTS, TOKENS = "distilbert/distilgpt2", 512, 64
+
+
+def job(case: str, scale: int, device: torch.device, **options: Any) -> Job:
+    """A transform and its arguments; `scale` multiplies the batch, the pixels or the patches."""
+    name, kind = case.split(":")
+    if name in workloads.PER_SAMPLE:
+        work = workloads.per_sample(name, device, scale * workloads.batch_size(name, device))
+        f, params = fg.make_pure(work.model)
+
+        def loss(params: Any, x: Tensor, y: Tensor) -> Tensor:
+            return workloads.mean_loss(f(params, x), y)
+
+        transform = fg.per_sample_grad(loss, reduce=REDUCTIONS[kind](), **options)
+        return transform, (params, work.x, work.y)
+    if name == "segvit":
+        model, x = pixel_workloads.segvit(device)
+        f, params = fg.make_pure(model)
+        pixels = fg.at[:, :, : 2 * scale]
+        return fg.pixel_jacobian(f, pixels=pixels, reduce=REDUCTIONS[kind](), **options), (
+            params,
+            x,
+        )
+    stem = workloads.stem(device).requires_grad_(False)
+    if kind == "fields":
+        side = round(128 * scale**0.5)
+        return fg.receptive_field_grad(stem, **options), (
+            torch.randn(1, 3, side, side, device=device),
+        )
+    corners = torch.randint(2048 - 32, (16 * scale, 2)).tolist()
+    patches = [fg.at[:, :, i : i + 32, j : j + 32] for i, j in corners]
+    return fg.input_patch_grad(stem, patches, **options), (
+        torch.randn(1, 3, 2048, 2048, device=device),
+    )
+
+
+def _budgeted(case: str, scale: int, device: torch.device, memory: str) -> Call:
+    transform, args = job(case, scale, device, memory=memory)
+    return partial(transform, *args)
+
+
+def budget(options: argparse.Namespace) -> str:
+    device, lines = options.device, []
+    for case in options.cases or CASES.split():
+        for scale in (1, 10):
+            transform, args = job(case, scale, device, memory=options.memory)
+            plan = fg.explain(transform)(*args)
+            del transform, args
+            arguments = case, scale, device, options.memory
+            peak = harness.peak_above_result(
+                _budgeted, *arguments, device=device, preload=workloads.LIBRARIES
+            )
+            limit = 1e6 * float(options.memory.removesuffix("MB"))
+            ratios = peak / limit, plan.peak_bytes / max(peak, 1)
+            lines.append([case, scale, plan.route, plan.chunk_size, peak / 1e6, *ratios])
+    header = ["case", "scale", "route", "chunk", "peak, MB", "peak / budget", "plan / peak"]
+    return harness.table(header, lines)
+
+
+def chunks(options: argparse.Namespace) -> str:
+    device, lines = options.device, []
+    for case in options.cases or TIMED_CASES.split():
+        scale = 2 if case.partition(":")[0] in ("resnet18", "vit", "gpt2", "segvit") else 10
+        transform, args = job(case, scale, device)
+        chosen = fg.explain(transform)(*args).chunk_size
+        calls: dict[Any, Call] = {"auto": partial(transform, *args)}
+        for size in {max(1, chosen // 8), max(1, chosen // 2), 2 * chosen}:
+            transform, args = job(case, scale, device, chunk_size=size)
+            calls[size] = partial(transform, *args)
+        seconds = harness.medians(calls, device, options.repeats)
+        auto = seconds.pop("auto")
+        best = min(seconds, key=seconds.__getitem__)
+        lines.append([case, scale, chosen, best, auto / seconds[best]])
+    return harness.table(["case", "scale", "auto", "best other", "auto's time / best"], lines)
+
+
+def real_texts() -> list[str]:
+    """English paragraphs that every installation has: those of torch's own docstrings."""
+    docs = (
+        inspect.getdoc(value) or "" for space in (torch, torch.nn) for value in vars(space).values()
+    )
+    paragraphs = (" ".join(part.split()) for doc in docs for part in doc.split("\n\n"))
+    return sorted({p for p in paragraphs if re.match(r"[A-Z][a-z]+ [a-z]+ ", p) and len(p) > 60})[
+        :TEXTS
+    ]
+
+
+def over_texts(device: torch.device, count: int = TEXTS) -> Call:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL, pad_token="<|endoftext|>")
+    f, params = fg.make_pure(AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL).to(device))
+
+    def loss(params: Any, batch: Any) -> Tensor:
+        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        return f(params, **batch, labels=labels, use_cache=False).loss
+
+    encode = partial(
+        tokenizer, padding=True, truncation=True, max_length=TOKENS, return_tensors="pt"
+    )
+    loader = DataLoader(real_texts()[:count], batch_size=32, collate_fn=encode)  # type: ignore[arg-type]
+    reduce = {"norm": fg.reduce.norm(), "project": fg.reduce.project(1024)}
+    transform = fg.per_sample_grad(loss, reduce=reduce, memory="2GB")
+    return partial(fg.over_batches(transform, loader), params)
+
+
+def texts(options: argparse.Namespace) -> str:
+    device = options.device
+    over_texts(device, 2)()  # reads the weights in
+    call = over_texts(device)
+    with harness.HighWater(device) as water:
+        seconds, result = harness.timed(call, device)
+    error = (result["project"].norm(dim=1) / result["norm"] - 1).abs().median().item()
+    line = [len(result["norm"]), seconds, water.peak / 1e6, error]
+    return harness.table(
+        ["texts", "seconds", "peak, MB", "median error of a projection's norm"], [line]
+    )
+
+
+SECTIONS = {"budget": budget, "chunks": chunks, "texts": texts}
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=["budget", "chunks"])
+    parser.add_argument("--cases", nargs="+", help="such as cnn:norm, segvit:norm or stem:patches")
+    parser.add_argument("--memory", default="256MB", help="the budget, in MB")
+    options = parser.parse_args()
+    print(harness.setup(options.device))
+    for section in options.sections:
+        print(f"\n{SECTIONS[section](options)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib
 import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -30,8 +31,12 @@ def network(name: str, device: torch.device) -> nn.Module:
         model = models.resnet18(norm_layer=functools.partial(nn.GroupNorm, 32))
     elif name == "resnet18-softmax":
         model = nn.Sequential(models.resnet18(), nn.LogSoftmax(1))
+    elif name == "vit_tiny":
+        model = importlib.import_module("timm").create_model("vit_tiny_patch16_224")
     else:
         model = models.get_model(name)
+    if name == "efficientnet_b0":  # with the initial statistics its gradient underflows
+        torch.optim.swa_utils.update_bn([torch.randn(4, 3, 64, 64)], model)
     return model.eval().to(device)
 
 
@@ -129,7 +134,8 @@ def head_memory(options: argparse.Namespace) -> Iterator[Row]:
 
 def worst(options: argparse.Namespace) -> Iterator[Row]:
     device = options.device
-    for name, size in [("resnet18-groupnorm", 448), ("efficientnet_b0", 448), ("vit_b_32", 224)]:
+    networks = [("resnet18-groupnorm", 224), ("vit_tiny", 224)]
+    for name, size in [*networks, ("efficientnet_b0", 224), ("efficientnet_b0", 640)]:
         ratio = 1 / speed_up(network(name, device), image(size, device), PATCH, options)
         yield f"{name}, global throughout, {size}²", ratio, "× the time of cropping"
 

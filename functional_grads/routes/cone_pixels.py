@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import private, trees
+from .. import trees
 from ..execution import Cost, Meter, chunks
 from ..execution.collect import Fan, Values, index_of
 from ..execution.job import Fold, Route, Sink
@@ -19,14 +19,12 @@ from ..locality.geometry import AxisField, field_along
 from ..locality.graph import Node
 from ..locality.positions import Position
 from ..locality.tiles import Tiles
-from ..locality.trace import Trace
-from ..locality.traced import Traced, tensors_in
+from ..locality.weights import WeightTrace
 from ..ops.footprints import Cut
 from ..ops.footprints import windows as w
 from ..ops.footprints.step import each
 from ..reduce.base import Reduction
 from ..rows import Rows, assemble
-from ..sandbox.graph import survey
 from ..signals import NeedsStatistics, Unsupported
 from .passes import Pass, own_values
 from .pixels import PixelProblem
@@ -37,31 +35,6 @@ LEAST_WORK = 500_000
 """A whole backward pass that is cheaper than this, in pointwise operations, is as good."""
 _FEWEST_ROWS = 8
 _CHUNK = 2**12
-
-
-class _WeightTrace(Trace):
-    """Every use of a differentiated weight must be a step that can give that weight's rows."""
-
-    def real(self, tensor: Traced, operation: str) -> Tensor:
-        if tensor.node.live:
-            self.give_up(f"`{operation}` is not a local operation")
-        return super().real(tensor, operation)
-
-    def is_constant(self, tensor: Tensor) -> bool:
-        if tensor.grad_fn is not None:
-            base = private.base_of(tensor)
-            if base is None or id(base) not in self.weights or not _is_reshape(tensor, base):
-                self.give_up("a layer's weight is computed from other tensors")
-            self.weights[id(tensor)] = base
-        return super().is_constant(tensor)
-
-    def accepts(self, node: Node) -> bool:
-        assert node.step is not None and node.call is not None
-        covered = [*node.step.weights(), *(operand.value for operand in node.inputs)]
-        used = {id(t) for t in tensors_in(*node.call[1:])} & self.weights.keys()
-        if node.live and not used <= set(map(id, covered)):
-            self.give_up(f"`{node.name}` has no windowed gradient for its weight")
-        return True
 
 
 class PixelCones(Route):
@@ -144,7 +117,7 @@ class PixelCones(Route):
         weights = {p: values[p].requires_grad_() for p in wrt if p != place}
         self.leaf_of = {id(weight): wrt.index(p) for p, weight in weights.items()}
         self.input_leaf = wrt.index(place) if place in wrt else None
-        self.trace = trace = _WeightTrace(values[place], list(weights.values()), place in wrt)
+        self.trace = trace = WeightTrace(values[place], list(weights.values()), place in wrt)
         self.device = trace.root.device
         with problem.sandbox(sample=sample if problem.split else None) as box, trace:
             values[place] = trace.input()
@@ -285,11 +258,6 @@ def _image(problem: PixelProblem) -> int | None:
     place = max(images, key=lambda place: arguments.values[place].numel(), default=None)
     shared = all(arguments.axes[p] is None for p in arguments.wrt if p != place)
     return place if shared and not any(leaf.dtype.is_complex for leaf in problem.leaves) else None
-
-
-def _is_reshape(view: Tensor, base: Tensor) -> bool:
-    same = base.is_contiguous() and view.is_contiguous() and base.numel() == view.numel()
-    return same and not survey([view], [base], {}).functions
 
 
 def _blank(tensor: Tensor) -> Tensor:

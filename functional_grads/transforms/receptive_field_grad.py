@@ -100,6 +100,11 @@ class ReceptiveFieldGrad(Transform):
         function = of_an_image(self.fn, self.settings, self.argnums, args, kwargs)
         return FieldCall(function, self.each_channel, empty=not len(args[self.argnums]))
 
+    def join_batches(self, results: list[Any], join: Callable[[list[Any]], Any]) -> FieldGradients:
+        """Inputs of one size have the same origins."""
+        origins = results[0].origins
+        return FieldGradients(join([results.pop(0).values for _ in results[:]]), origins)
+
 
 def _local_fields(function: LocalFunction, sight: Sight) -> list[AxisField]:
     (x,), (samples, _, *spatial) = function.images, sight.fields

@@ -82,8 +82,8 @@ def extreme(func: Any, input: Tensor, dim: Any = None, keepdim: bool = False) ->
         return reduction(torch.amax if largest else torch.amin, input)
     if isinstance(dim, Tensor):
         return pointwise(func, input, dim)
-    parts = [max_or_min(input, dim, keepdim, func=func, part=part) for part in (0, 1)]
-    return (torch.return_types.max if largest else torch.return_types.min)(parts)
+    values, places = (max_or_min(input, dim, keepdim, func=func, part=part) for part in (0, 1))
+    return (torch.return_types.max if largest else torch.return_types.min)((values, places))
 
 
 def max_or_min(input: Tensor, dim: Any, keepdim: bool, *, func: Any, part: int) -> Tensor:

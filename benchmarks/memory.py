@@ -102,7 +102,7 @@ def chunks(options: argparse.Namespace) -> str:
         transform, args = job(case, scale, device)
         chosen = fg.explain(transform)(*args).chunk_size
         calls: dict[Any, Call] = {"auto": partial(transform, *args)}
-        for size in {max(1, chosen // 8), max(1, chosen // 2), 2 * chosen}:
+        for size in {max(1, chosen // 4), max(1, chosen // 2), 2 * chosen, 4 * chosen}:
             transform, args = job(case, scale, device, chunk_size=size)
             calls[size] = partial(transform, *args)
         seconds = harness.medians(calls, device, options.repeats)

@@ -7,8 +7,8 @@ Public is what `functional_grads`, `functional_grads.reduce` and `functional_gra
 from . import plot, reduce
 from .indexing import at
 from .pure import make_pure
-from .transforms.input_patch_grad import input_patch_grad
 from .transforms.cross_gram import cross_gram
+from .transforms.input_patch_grad import input_patch_grad
 from .transforms.over_batches import over_batches
 from .transforms.per_sample_grad import per_sample_grad
 from .transforms.pixel_jacobian import pixel_jacobian

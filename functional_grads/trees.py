@@ -102,7 +102,7 @@ def _learn(kind: type) -> bool:
         functions = _split_dataclass, _join_dataclass
     else:
         return False
-    optree.register_pytree_node(kind, *functions, namespace=_NAMESPACE)
+    optree.register_pytree_node(kind, *functions, namespace=_NAMESPACE)  # type: ignore[arg-type]
     return True
 
 

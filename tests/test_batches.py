@@ -73,6 +73,12 @@ def test_pixels_over_batches_keep_their_tree_and_order():
     assert_matches(fg.over_batches(transform, x.split(2))(params), transform(params, x))
 
 
+def test_patches_and_fields_over_batches():
+    model, x = nn.Conv1d(2, 3, 3).double(), torch.randn(5, 2, 8).double()
+    for transform in (fg.input_patch_grad(model, fg.at[..., 2:4]), fg.receptive_field_grad(model)):
+        assert_matches(fg.over_batches(transform, x.split(2))(), transform(x))
+
+
 def test_a_result_over_batches_is_differentiable():
     task = classifier(5, detach=False)
     transform = fg.per_sample_grad(task.loss, reduce=fg.reduce.moments())

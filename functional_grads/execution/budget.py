@@ -20,6 +20,8 @@ _AIM = 0.85
 _SURELY_FREE = 2**26
 _CPU_WORKING_SET = 384 * 2**20
 """Beyond about this, a CPU spends more on fresh pages and cache misses than it saves in Python."""
+_CPU_TENSOR = 16 * 2**20
+"""Allocators reuse blocks of this size; much larger ones come fresh from the system each time."""
 _UNSEEN = {"cpu": 1.3, "cuda": 1.1}
 """Real peak over the tensors' bytes: kernels' own buffers, and what the allocator cannot reuse."""
 
@@ -35,6 +37,8 @@ class Cost(NamedTuple):
     """A chunk's share of a total. A lone chunk's share is the result, and costs nothing."""
     held_per_row: int = 0
     """What a row takes in a panel, for its inner products with later chunks."""
+    largest_per_row: int = 0
+    """A row's part of the largest single tensor."""
 
     def peak(self, rows: int, device: torch.device, workspace: int = 0, alone: bool = False) -> int:
         scratch = min((rows - 1) * self.scratch_per_row, 2 * workspace) if rows else 0
@@ -100,12 +104,13 @@ class Settings:
             raise final(
                 MemoryError(
                     f"{self.owner}: one row needs about {spelled(one)}, but `memory` is "
-                    f"{spelled(budget)}. Raise `memory`, or use a smaller input or fewer parameters."
+                    f"{spelled(budget)}. Raise `memory`, or use a smaller input."
                 )
             )
         low, high, aim = 1, count, budget * _AIM
         if device.type == "cpu":
-            high = min(count, max(4, _CPU_WORKING_SET // max(1, cost.per_row)))
+            reused = max(16, _CPU_TENSOR // max(1, cost.largest_per_row))
+            high = min(count, reused, max(4, _CPU_WORKING_SET // max(1, cost.per_row)))
         if high == count and cost.peak(count, device, workspace, alone=True) <= aim:
             return count
         while low < high:

@@ -33,7 +33,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def free_on_host(root: Path = Path("/")) -> int:
-    """What the system can give without swapping, or the container's limit allows if that is less."""
+    """What the system can give without swapping, or less if a container's limit says so."""
     available = _fields(root / "proc/meminfo").get("MemAvailable:")
     return min([_installed() // 2 if available is None else available * 1024, *_headrooms(root)])
 
@@ -42,11 +42,11 @@ def _headrooms(root: Path) -> Iterator[int]:
     lines = _text(root / "proc/self/cgroup").splitlines()
     own = {Path(line.split(":", 2)[2].lstrip("/")) for line in lines if line.count(":") > 1}
     for group in {Path(), *own, *(parent for path in own for parent in path.parents)}:
-        for mount, limit_file, usage_file, cache in _GROUPS:
+        for mount, limit_file, usage_file, reclaimable in _GROUPS:
             folder = root / mount / group
             limit = _text(folder / limit_file).strip()
             if limit.isdigit() and (usage := _text(folder / usage_file).strip()).isdigit():
-                yield int(limit) - int(usage) + _fields(folder / "memory.stat").get(cache, 0)
+                yield int(limit) - int(usage) + _fields(folder / "memory.stat").get(reclaimable, 0)
 
 
 def _installed() -> int:

@@ -18,6 +18,7 @@ from .. import private
 class Gauge:
     live: int = 0
     peak: int = 0
+    largest: int = 0
 
 
 class Meter(private.DispatchMode):
@@ -58,7 +59,7 @@ class Meter(private.DispatchMode):
     def _count(self, storage: torch.UntypedStorage) -> None:
         gauge, key, size, counted = self._gauge, id(storage), storage.nbytes(), self._counted
         gauge.live += size
-        gauge.peak = max(gauge.peak, gauge.live)
+        gauge.peak, gauge.largest = max(gauge.peak, gauge.live), max(gauge.largest, size)
 
         def freed(_: object) -> None:
             gauge.live -= size

@@ -19,13 +19,14 @@ def measure(route: Route, job_parts: Callable[[], tuple[Layout, Sequence[Reducti
         route.prepare()
     shared, preparing = meter.main.live, meter.main.peak
     layout, reductions = job_parts()
-    per_row, sink = 0, _Sink(meter, layout, reductions)
+    per_row, largest, sink = 0, 0, _Sink(meter, layout, reductions)
     for rows, _ in layout.groups():
         if count := min(route.probe_rows, length(rows)):
-            meter.main.peak = meter.main.live
+            meter.main.peak, meter.main.largest = meter.main.live, 0
             with meter:
                 route.fill(slice(rows.start, rows.start + count), sink)
             per_row = max(per_row, (meter.main.peak - shared) // count)
+            largest = max(largest, meter.main.largest // count // route.rows_per_pass)
 
     fixed, scratch = max(shared, preparing - per_row), max(0, meter.side.peak - sink.share)
     if route.rows_per_pass > 1:
@@ -33,7 +34,7 @@ def measure(route: Route, job_parts: Callable[[], tuple[Layout, Sequence[Reducti
     growing = scratch
     if sink.held_per_row:  # inner products also make bands of dense rows, a workspace at a time
         per_row, growing = per_row + sink.explicit_per_row, max(scratch, layout.row_bytes)
-    return Cost(fixed + scratch, per_row, growing, sink.share, sink.held_per_row)
+    return Cost(fixed + scratch, per_row, growing, sink.share, sink.held_per_row, largest)
 
 
 class _Sink:

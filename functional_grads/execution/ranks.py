@@ -74,7 +74,7 @@ class Ranks(NamedTuple):
         """Each rank's `tree`, in rank order and one at a time."""
         return (self.sent_by(rank, tree) for rank in range(self.size))
 
-    def sent_by(self, rank: int, tree: T) -> T:
+    def sent_by(self, rank: int, tree: Any) -> Any:
         source, mine = dist.get_global_rank(self.group, rank), rank == self.rank
         outline = [trees.map_tensors(_Blank, tree) if mine else None]
         dist.broadcast_object_list(outline, source, self.group, self.wire)
@@ -98,8 +98,8 @@ def without_derivatives(result: Any, depends_on: list[Tensor]) -> Any:
 
     def refuse() -> Any:
         raise RuntimeError(
-            "over_batches: a result merged over a `group` cannot be differentiated. Call it without "
-            "`group`, and let each rank differentiate its own share."
+            "over_batches: a result merged over a `group` cannot be differentiated. Call it "
+            "without `group`, and let each rank differentiate its own share."
         )
 
     leaves, spec = trees.flatten(result)

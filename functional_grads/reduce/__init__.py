@@ -12,4 +12,15 @@ from .projection import project
 from .totals import clipped_sum, moments, sum
 from .whole import flat
 
-__all__ = ["clipped_sum", "dot", "flat", "gram", "map", "moments", "norm", "norm_estimate", "project", "sum"]
+__all__ = [
+    "clipped_sum",
+    "dot",
+    "flat",
+    "gram",
+    "map",
+    "moments",
+    "norm",
+    "norm_estimate",
+    "project",
+    "sum",
+]

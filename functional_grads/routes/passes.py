@@ -44,6 +44,8 @@ class Pass:
         differentiates: bool = True,
     ) -> None:
         self.differentiates = differentiates
+        self._aux: list[Any] = []
+        self._aux_spec: trees.Spec
         self.problem, self.samples, self.in_lanes, self.traced = problem, samples, lanes, traced
         self.taps, self.rewrite = taps, rewrite or lanes
         # Under another transform only `torch.func` may differentiate.

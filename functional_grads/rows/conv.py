@@ -5,21 +5,17 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
+from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from .base import Rows, widened
 from .outer import Outer
 from .sketch import Sketch
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
-_WEIGHT_GRADIENT = (
-    torch.nn.grad.conv1d_weight,
-    torch.nn.grad.conv2d_weight,
-    torch.nn.grad.conv3d_weight,
-)
+_WEIGHT_GRADIENT = (conv1d_weight, conv2d_weight, conv3d_weight)
 
 
 class Geometry(NamedTuple):

@@ -72,7 +72,7 @@ class Outer(Rows):
             super().write(out)
 
     def gram_cost(self) -> float:
-        """Multiply-adds for one row's norm from Gram matrices; the dense row takes `tokens·size`."""
+        """Multiply-adds for a row's norm from Gram matrices; the dense row takes `tokens·size`."""
         sides = self.height + (0 if self.shares else self.width)
         return self.tokens**2 * sides * _gram_penalty(self.left.device)
 

@@ -36,8 +36,8 @@ class Transform(ABC):
     def __init__(self, fn: Callable[..., Any], settings: Settings, **options: Any) -> None:
         if not callable(fn):
             raise TypeError(
-                f"{settings.owner}: `fn` is a {type(fn).__name__}, which cannot be called. Pass the "
-                f"function, and then its arguments: {settings.owner}(fn)(params, x)."
+                f"{settings.owner}: `fn` is a {type(fn).__name__}, which cannot be called. Pass "
+                f"the function, and then its arguments: {settings.owner}(fn)(params, x)."
             )
         self.fn, self.settings, self.memo = fn, settings, memo_for(fn)
         self.__name__ = settings.owner

@@ -74,7 +74,8 @@ def bind(
     if all(place is None for place in chosen):
         raise ValueError(
             f"{owner}: the argument that `argnums` picks holds no tensor. If it came from "
-            "make_pure, the module has no trainable parameter; to differentiate an input, set `argnums`."
+            "make_pure, the module has no trainable parameter; to differentiate an input, set "
+            "`argnums`."
         )
     one = isinstance(argnums, int)
     spec = specs[numbers[0]] if one else trees.flatten(tuple(args[n] for n in numbers))[1]

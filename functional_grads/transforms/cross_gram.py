@@ -36,8 +36,8 @@ def cross_gram(transform: Transform) -> Callable[[Sequence[Any], Sequence[Any]],
     def bound(args: Sequence[Any], name: str) -> RowCall:
         if not isinstance(args, (tuple, list)):
             raise TypeError(
-                f"cross_gram: `{name}` is a {type(args).__name__}. Pass two tuples of arguments, as "
-                "in cross_gram(transform)((params, x_a, y_a), (params, x_b, y_b))."
+                f"cross_gram: `{name}` is a {type(args).__name__}. Pass two tuples of arguments, "
+                "as in cross_gram(transform)((params, x_a, y_a), (params, x_b, y_b))."
             )
         call = transform.bind(tuple(args), {})
         if not isinstance(call, RowCall):

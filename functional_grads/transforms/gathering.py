@@ -71,7 +71,7 @@ class Gathering:
             self._require_complete()
             return self._finished(self._gram() if self.paired else None)
 
-        ranks.together(lambda: self.last is not None and self._require_complete())
+        ranks.together(self._require_complete if self.last else lambda: None)
         working = list(ranks.gathered(self.last is not None))
         if not any(working):
             self._require_complete()

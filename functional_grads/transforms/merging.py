@@ -83,8 +83,8 @@ def products(left: Sequence[RowCall], right: Sequence[RowCall] | None, owner: st
     if len(shapes) > 1:
         a, b = ([tuple(shape) for shape in own[:4]] for own in list(shapes)[:2])
         raise ValueError(
-            f"{owner}: some rows have leaves of the shapes {a} and others {b}, so they have no inner "
-            "product. Differentiate the same parameters on both sides."
+            f"{owner}: some rows have leaves of the shapes {a} and others {b}, so they have no "
+            "inner product. Differentiate the same parameters on both sides."
         )
     runners = [call.runner([Gram()]) for call in calls]
     down, across = runners[: len(left)], runners[len(left) :] if right is not None else None

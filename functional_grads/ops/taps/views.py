@@ -20,7 +20,14 @@ _METHODS = "t transpose swapaxes permute movedim reshape flatten unflatten squee
 _METHODS += "chunk split tensor_split narrow select unbind"
 _VIEWS = [getattr(owner, name) for name in _METHODS.split() for owner in (Tensor, torch)]
 _VIEWS += [Tensor.view, Tensor.__getitem__, Tensor.T.__get__, Tensor.mT.__get__]  # type: ignore[attr-defined]
-_COPIES = [Tensor.to, Tensor.contiguous, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.double]
+_COPIES: list[Any] = [
+    Tensor.to,
+    Tensor.contiguous,
+    Tensor.float,
+    Tensor.half,
+    Tensor.bfloat16,
+    Tensor.double,
+]
 
 
 def _weight(box: Sandbox, args: Any, kwargs: Any) -> Weight | None:

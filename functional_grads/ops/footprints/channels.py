@@ -12,10 +12,11 @@ from torch import Tensor
 
 from ...rows import Outer, Rows
 from .links import aligned
-from .step import FOOTPRINTS, Cut, Step, axes_of, folded, footprint, per_channel
+from .step import FOOTPRINTS, Cut, Step, axes_of, each, folded, footprint, per_channel
 
 PRODUCTS_PER_ELEMENT = 50
 """Multiply-adds of a dense kernel that take as long as one element of a pointwise operation."""
+_IN_CACHE = 2**19
 
 
 class BatchNorm(Step):
@@ -58,7 +59,10 @@ class BatchNorm(Step):
         if place:
             return per_channel(grad, 2)
         centred = crop - self.mean.view(self.scale.shape)
-        return per_channel(grad * centred, 2) * (self.variance + self.eps).rsqrt_()
+        centred, rows = each(centred, len(grad)), max(1, _IN_CACHE // grad[0].numel())
+        pairs = zip(grad.split(rows), centred.split(rows), strict=True)
+        sums = [per_channel(g * x, 2) for g, x in (pairs if grad.is_cpu else [(grad, centred)])]
+        return torch.cat(sums) * (self.variance + self.eps).rsqrt_()
 
     @cached_property
     def scale(self) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...rows import Convolved, Geometry, Outer, Rows
+from ...rows import Convolved, Dense, Geometry, Outer, Rows
 from .channels import PRODUCTS_PER_ELEMENT
 from .links import Spread, Strided, aligned
 from .step import Cut, Step, channels_last, each, folded, footprint, per_axis, per_channel
@@ -113,7 +113,13 @@ class Convolution(Step):
             return rows
         # One unfolded input serves all rows, and a channels-last gradient is a factor as it lies.
         right = Convolved(grad[:1], crop, geometry).unfolded().right
-        return Outer(grad.movedim(2, -1).reshape(len(grad), -1, grad.shape[2]), right)
+        left = grad.movedim(2, -1).reshape(len(grad), -1, grad.shape[2])
+        if rows.tokens < rows.width or left.element_size() < 4:
+            return Outer(left, right)
+        # Dense rows are now smaller than the factors. The product is fastest the other way
+        # round when the kernel is small, as an image's first is.
+        right = right.expand(len(left), -1, -1)
+        return Dense(left.mT @ right if rows.width > 2 * rows.height else (right.mT @ left).mT)
 
     def _adjoint(self, grad: Tensor, margins: list[int]) -> Tensor:
         thin = self.weight.shape[1] <= _THIN and self.groups == 1 and max(self.dilation) == 1

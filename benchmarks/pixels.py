@@ -36,15 +36,24 @@ def loop_norms(output: Tensor, model: nn.Module, rows: list[int]) -> Tensor:
     return torch.stack(norms)
 
 
+def _norms(rows: dict[str, Tensor]) -> Tensor:
+    return torch.stack([row.flatten(1).norm(dim=1) for row in rows.values()]).norm(dim=0)
+
+
 def jacrev_norms(f: Callable[..., Tensor], params: Any, x: Tensor, chunk: int, rows: int) -> Tensor:
-    """`jacrev`'s own `vmap` of a VJP, each chunk reduced at once so that no rows are stored."""
+    """`jacrev(chunk_size=chunk)` of the first `rows` outputs, and then their norms."""
+    with sdpa_kernel(SDPBackend.MATH):
+        jacobian = torch.func.jacrev(lambda p: f(p, x).flatten()[:rows], chunk_size=chunk)
+        return _norms(jacobian(params))
+
+
+def vjp_norms(f: Callable[..., Tensor], params: Any, x: Tensor, chunk: int, rows: int) -> Tensor:
+    """The same by hand: a `vmap` of one VJP, each chunk reduced at once so that none is stored."""
     with sdpa_kernel(SDPBackend.MATH):
         output, pull = torch.func.vjp(lambda p: f(p, x).flatten(), params)
-    norms = []
-    for numbers in torch.arange(rows, device=x.device).split(chunk):
-        (grads,) = torch.vmap(pull)(nn.functional.one_hot(numbers, len(output)).to(output))
-        norms.append(torch.stack([g.flatten(1).norm(dim=1) for g in grads.values()]).norm(dim=0))
-    return torch.cat(norms)
+    numbers = torch.arange(rows, device=x.device).split(chunk)
+    seeds = (nn.functional.one_hot(own, len(output)).to(output) for own in numbers)
+    return torch.cat([_norms(*torch.vmap(pull)(own)) for own in seeds])
 
 
 def renderer(options: argparse.Namespace) -> Iterator[Line]:
@@ -74,26 +83,22 @@ def exact_norms(name: str, target: str, options: argparse.Namespace) -> Iterator
     found = transform(params, x).flatten()
     torch.testing.assert_close(found[rows], loop_norms(output, model, rows), rtol=2e-3, atol=0)
 
-    calls = {
-        "ours": partial(transform, params, x),
-        "loop": partial(loop_norms, output, model, rows),
-    }
-    chunks = (8, 32, 128) if options.device.type == "cpu" else (128, 512, 2048)
-    sampled = {chunk: min(count, max(2 * chunk, 128)) for chunk in chunks if name == "segvit"}
-    calls |= {c: partial(jacrev_norms, f, params, x, c, own) for c, own in sampled.items()}
-    seconds = harness.medians(calls, options.device, options.repeats, warm_up=False)
+    calls: dict[Any, Callable[[], Any]] = {"ours": partial(transform, params, x)}
+    calls["loop"] = partial(loop_norms, output, model, rows)
+    on_cpu = options.device.type == "cpu"
+    chunks, sampled = ((8, 32, 128), 256) if on_cpu else ((128, 512, 2048), count)
+    peers = {"chunked jacrev": jacrev_norms, "vmap(vjp), reduced chunk by chunk": vjp_norms}
+    peers = peers if name == "segvit" else {}
+    for peer, norms in peers.items():
+        calls |= {(peer, c): partial(norms, f, params, x, c, sampled) for c in chunks}
+    seconds = harness.medians(calls, options.device, options.repeats, warm_up=not on_cpu)
     route, ours = fg.explain(transform)(params, x).route, seconds["ours"]
+    loop = seconds["loop"] / len(rows) * count
     yield name, route, "seconds", ours, ""
-    yield (
-        name,
-        route,
-        "times faster than the loop",
-        seconds["loop"] / len(rows) * count / ours,
-        target,
-    )
-    if sampled:
-        best = min(seconds[chunk] / own for chunk, own in sampled.items()) * count
-        yield name, route, "times faster than chunked jacrev", best / ours, "≥ 3"
+    yield name, route, "times faster than the loop", loop / ours, target
+    for peer, wanted in zip(peers, ("≥ 3", ""), strict=False):
+        best = min(seconds[peer, chunk] for chunk in chunks) / sampled * count
+        yield name, route, f"times faster than {peer}", best / ours, wanted
 
 
 def estimate_call(device: torch.device, size: int) -> Callable[[], Any]:

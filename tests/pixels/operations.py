@@ -121,7 +121,7 @@ TRANSPOSED_ALONE = {
     "weight norm": lambda x: torch._weight_norm(x, x[:, 3:].contiguous(), 0),
     "gates": lambda x: F.hardsigmoid(3 * x) + F.hardswish(3 * x) + F.mish(x) + F.prelu(x, x[3]),
     "logits": lambda x: torch.xlogy(x, x.T + 2) + x.logit(0.1),
-    "changed afterwards": lambda x: F.layer_norm(x, (4,)).relu_().div_(2),
+    "changed afterwards": lambda x: F.layer_norm(x, (4,)).div_(2).relu_(),
     "rare rows": lambda x: F.embedding(ids(x, 0, 2, 2), x, scale_grad_by_freq=True),
     "group norm": lambda x: F.group_norm(x.view(1, 4, 4), 2, x[3], x[1]),
     "batch norm": lambda x: F.batch_norm(x, fixed(x, 4), fixed(x, 4).exp(), x[3], x[1]),

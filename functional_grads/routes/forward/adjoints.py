@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import private
+
 Tangent = Tensor | None
 Push = Callable[..., Any]
 Arguments = dict[str, Any]
@@ -184,7 +186,7 @@ def _distance_slopes(differences: Tensor, p: float, distances: Tensor) -> Tensor
     flat = differences.reshape(-1, differences.shape[-1])
     column = distances.reshape(-1, 1).contiguous()
     origin = flat.new_zeros(1, flat.shape[1])
-    slopes = torch.ops.aten._cdist_backward(torch.ones_like(column), flat, origin, p, column)
+    slopes = private.cdist_backward(torch.ones_like(column), flat, origin, p, column)
     return slopes.view_as(differences)
 
 

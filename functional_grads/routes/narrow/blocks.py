@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -10,27 +11,41 @@ from torch import Tensor
 from ...rows import Dense, Outer, Rows
 from ..passes import Pass
 
+Context = Callable[[], AbstractContextManager[None]]
+
 
 class _GramFold:
-    def __init__(self, total: Tensor, skipped: Container[int]) -> None:
-        self.total, self.skipped = total, skipped
+    def __init__(self, total: Tensor, skipped: Container[int], aside: Context) -> None:
+        self.total, self.skipped, self.aside = total, skipped, aside
 
     def add(self, leaf: int, rows: Rows) -> None:
         if leaf not in self.skipped:
-            rows = _shortened(rows)
-            self.total[leaf if len(self.total) > 1 else 0] += rows.inner(rows).to(self.total)
+            with self.aside():
+                rows = _shortened(rows)
+                self.total[leaf if len(self.total) > 1 else 0] += rows.inner(rows).to(self.total)
 
     def close(self) -> None:
         pass
 
 
-def gram(forward: Pass, elements: Tensor, skipped: Container[int], apart: bool) -> Tensor:
-    """`(leaves or 1, s, s)`: the inner products of the rows of `s` elements of the output."""
+def gram(
+    forward: Pass,
+    elements: Tensor,
+    skipped: Container[int],
+    apart: bool,
+    aside: Context = nullcontext,
+) -> Tensor:
+    """`(leaves or 1, s, s)`: the inner products of the rows of `s` elements of the output.
+
+    The products are taken inside `aside()`, so that a meter can count them apart.
+    """
     problem, (output,) = forward.problem, forward.outputs
     seeds = torch.zeros(len(elements), len(output), dtype=output.dtype, device=output.device)
     seeds.scatter_(1, elements.to(output.device).unsqueeze(1), 1)
     shape = len(problem.leaves) if apart else 1, len(elements), len(elements)
-    fold = _GramFold(torch.zeros(shape, dtype=problem.layout.wide, device=problem.device), skipped)
+    fold = _GramFold(
+        torch.zeros(shape, dtype=problem.layout.wide, device=problem.device), skipped, aside
+    )
     forward.rows(0, seeds, fold)
     return fold.total
 

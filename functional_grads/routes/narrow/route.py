@@ -90,7 +90,7 @@ class Narrow(Route):
 
     def _analysed(self, sample: int, measured: bool = False) -> _Analysis:
         problem, settings, device = self.problem, self.problem.settings, self.problem.device
-        count, key = problem.rows_each(True, False), (Narrow, problem.signature())
+        count, key = problem.rows_each(True, False), (Narrow, problem.signature(), settings.memory)
         if count < _FEWEST_ROWS or key in problem.memo:
             raise Unsupported(problem.memo.get(key, "there are few pixels"))
         meter = Meter()
@@ -102,9 +102,10 @@ class Narrow(Route):
             forward = self._up_to(tail, sample)
             shared, opening = meter.main.live, meter.main.peak
             meter.main.peak = shared
-            gram(forward, torch.arange(2, device="cpu"), tail.squares, self.apart)
+            gram(forward, torch.arange(2, device="cpu"), tail.squares, self.apart, meter.aside)
         per_row, width = (meter.main.peak - shared) // 2, math.prod(tail.box)
-        cost = Cost(max(shared + 4 * settings.workspace(device), opening - per_row), per_row)
+        # Inner products take one leaf of the whole tile, or a band of it that fills the workspace.
+        cost = Cost(max(shared + 2 * settings.workspace(device), opening), 3 * per_row // 2)
         if settings.memory is not None and cost.peak(width, device) > settings.memory:
             raise Unsupported(f"the {width} narrow rows of a pixel do not fit in `memory`")
         size = settings.size(max(width, _TILE.get(device.type, 64)), cost, device)

@@ -228,6 +228,9 @@ weight_norm: Callable[..., Tensor] = torch._weight_norm
 pack_sequences: Callable[..., Any] = torch._pack_padded_sequence
 """The kernel behind `pack_padded_sequence`, whose result has no axis for the sample."""
 
+cdist_backward: Callable[..., Tensor] = torch.ops.aten._cdist_backward
+"""The gradient of `cdist`, which forward mode must follow at the norms' kinks too."""
+
 cond: Callable[..., Any] = torch.ops.higher_order.cond
 """What a mode sees of `torch.cond`."""
 

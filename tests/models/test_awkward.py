@@ -25,6 +25,7 @@ RARE_KERNELS = {
     "masked_select_and_nonzero",
     "packed_sequences",
     "random_layers_in_eval_mode",
+    "repeat_by_tensor",
     "sorting_and_scans",
     "sparse_adjacency",
     "unique_and_bincount",

@@ -128,7 +128,7 @@ class Duals(TorchFunctionMode):
         if not torch.is_grad_enabled():
             result = func(*_mapped(Tensor.detach, args), **_mapped(Tensor.detach, kwargs))
             return targets[0] if len(targets) == 1 and isinstance(result, Tensor) else result
-        if is_native(name, args):
+        if is_native(name, args, kwargs):
             with saved_tensors_hooks(_discard, _discard):
                 result = None if kwargs or targets else shortcut(name, func, args)
                 result = func(*args, **kwargs) if result is None else result

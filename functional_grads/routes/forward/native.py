@@ -42,7 +42,9 @@ def short_name(func: Any) -> str:
     return str(func.__self__.__name__ if name == "__get__" else name.strip("_"))
 
 
-def is_native(name: str, args: Any) -> bool:
+def is_native(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if name.startswith(("clamp", "clip")) and len(tensors_in((args, kwargs))) > 1:
+        return False  # in torch 2.11 the two modes part where a tensor bound is met exactly
     if name == "setitem":
         return _writes_once(args[1])
     return name in _NATIVE

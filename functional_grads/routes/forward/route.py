@@ -40,7 +40,8 @@ class Forward(ByColumns):
         self._table: tuple[int, slice, list[Tensor]] | None = None
 
     def notes(self) -> list[str]:
-        return [f"{self.columns} columns of one evaluation, from {self.opener.means}"]
+        columns = f"{self.columns} column{'s' * (self.columns != 1)}"
+        return [f"{columns} of one evaluation, from {self.opener.means}"]
 
     # All rows at once
 

@@ -17,6 +17,8 @@ from .graph import Node, last_uses, working_bytes
 Windows = dict[Node, Window]
 Blocks = dict[Node, Block]
 
+UNSEEN = 1.25
+"""Measured peak over the blocks' bytes: kernels' own buffers, and copies between layouts."""
 _WORTH_FREEING = 2**18
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..ops.footprints import windows as w
 from ..ops.footprints.windows import Block, Span, Window
-from .cones import Cone, Values
+from .cones import UNSEEN, Cone, Values
 from .graph import Node
 from .patch import support
 from .trace import Trace
@@ -76,7 +76,8 @@ class PatchCone:
 
     @cached_property
     def peak_bytes(self) -> int:
-        return max(self.values.peak_bytes(), self.values.kept_bytes() + self.cone.peak_bytes())
+        backward = self.values.kept_bytes() + self.cone.peak_bytes()
+        return int(UNSEEN * max(self.values.peak_bytes(), backward))
 
     def halves(self, out: Tensor) -> list[tuple[PatchCone, Tensor]]:
         """The two halves of the work, each with its part of the result."""

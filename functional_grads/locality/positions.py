@@ -11,7 +11,7 @@ import torch
 from ..ops.footprints import windows as w
 from ..ops.footprints.step import channels_last
 from ..ops.footprints.windows import Block, Span, Window
-from .cones import Blocks, Cone, Values, Windows
+from .cones import UNSEEN, Blocks, Cone, Values, Windows
 from .geometry import AxisField
 from .graph import Node
 from .schedule import Budget, batch_size
@@ -106,7 +106,7 @@ class Positions:
         rows = len(own) // w.count(cone.windows[self.output])  # for each box
         backward = max(cone.peak_bytes() * rows + len(own) * self.extra, len(own) * self.row_bytes)
         peak = max(values.peak_bytes(), values.kept_bytes() + backward)
-        if len(numbers) > 1 and peak > self.budget.room_for(peak):
+        if len(numbers) > 1 and UNSEEN * peak > self.budget.room_for(peak):
             del batches, values
             yield from self.plans(positions, numbers[: len(numbers) // 2])
             yield from self.plans(positions, numbers[len(numbers) // 2 :])

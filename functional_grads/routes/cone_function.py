@@ -125,7 +125,8 @@ class _Limit(Meter):
 
     def __torch_dispatch__(self, *args: Any, **kwargs: Any) -> Any:
         result = super().__torch_dispatch__(*args, **kwargs)
-        self.function.require(self.main.live, "this much of the pass over the whole input")
+        needed = int(1.1 * self.main.live)  # kernels have buffers of their own
+        self.function.require(needed, "this much of the pass over the whole input")
         return result
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 import functional_grads as fg
 from functional_grads import private
+from functional_grads.ops.footprints.convolution import Convolution
 from tests.support import assert_matches
 
 from .networks import cropped, small_stem, trained
@@ -130,6 +131,22 @@ def test_training_on_an_aux_value(model, x):
     )(x)
     leaves = list(model.parameters())
     assert_matches(*(torch.autograd.grad(y, leaves) for y in (loss, model(x).square().mean())))
+
+
+def test_a_cone_that_fails_steps_down_with_a_warning(model, x, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("no kernel for this window")
+
+    monkeypatch.setattr(Convolution, "backward", refuse)
+    with pytest.warns(UserWarning, match="no kernel for this window"):
+        assert_matches(fg.input_patch_grad(model, PATCH)(x), cropped(model, x, PATCH))
+
+
+def test_check_can_fail(model, x, monkeypatch):
+    right = Convolution.backward
+    monkeypatch.setattr(Convolution, "backward", lambda *args: [1.01 * right(*args)[0]])
+    assert not fg.check(fg.input_patch_grad(model, PATCH))(x).ok
+    assert not fg.check(fg.receptive_field_grad(model))(x).ok
 
 
 def test_an_empty_batch(model, x):

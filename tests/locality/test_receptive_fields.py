@@ -199,6 +199,16 @@ def test_stream_check_and_argnums(device):
     assert fg.check(transform)(params, x).ok
 
 
+def test_a_budget_cuts_the_forward_pass_too(device):
+    model = trained(small_stem(), device)
+    x = torch.randn(1, 3, 80, 48, dtype=torch.float64, device=device)
+    tight, free = (fg.receptive_field_grad(model, memory=memory) for memory in (100_000, None))
+    assert_matches(tight(x).values, free(x).values)
+    assert fg.explain(tight)(x).peak_bytes < fg.explain(free)(x).peak_bytes / 4
+    with pytest.raises(MemoryError, match="one position's cone needs"):
+        fg.receptive_field_grad(model, memory=2000)(x)
+
+
 def test_differentiating_the_result(device):
     model = trained(small_stem(), device)
     x = torch.randn(1, 3, 8, 8, dtype=torch.float64, device=device, requires_grad=True)

@@ -266,5 +266,7 @@ def test_reprs():
     task = classifier(3)
     transform = fg.per_sample_grad(task.loss, reduce=fg.reduce.norm(), chunk_size=2)
     assert repr(transform) == "per_sample_grad(loss, reduce=norm(), chunk_size=2)"
+    patch = fg.explain(fg.input_patch_grad(task.model, fg.at[:, 1:3]))
+    assert repr(patch) == "explain(input_patch_grad(Sequential, patch=at[:, 1:3]))"
     for report in (fg.explain(transform)(*task.args), fg.check(transform)(*task.args)):
         assert "factored" in repr(report) and "<table>" in report._repr_html_()

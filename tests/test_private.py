@@ -173,7 +173,13 @@ def test_layers_call_the_kernels_that_we_name():
     assert private.cond(True, torch.sin, torch.cos, (torch.zeros(1),)) == 0
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_cdist_backward():
+    x, origin = torch.tensor([[3.0, 4.0]]), torch.zeros(1, 2)
+    slopes = private.cdist_backward(torch.ones(1, 1), x, origin, 2.0, torch.cdist(x, origin))
+    torch.testing.assert_close(slopes, x / 5)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 def test_script_calls():
     script = torch.jit.trace(nn.Embedding(3, 2, padding_idx=1), torch.tensor([0]))
     ((kind, arguments),) = private.script_calls(script, ("aten::embedding",))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+import warnings
 from typing import Any
 
 _PATIENCE = 2.0
@@ -38,7 +39,9 @@ class Progress:
                 self._show()
 
     def _show(self) -> None:
-        from tqdm.auto import tqdm  # its import takes longer than many calls do
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "IProgress not found")  # a text bar serves as well
+            from tqdm.auto import tqdm  # its import takes longer than many calls do
 
         self.bar = tqdm(
             desc=self.label,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..execution.job import Route, Sink
 from ..rows import assemble
+from ..signals import is_final
 from .passes import Pass
 from .problem import Problem
 
@@ -29,7 +30,15 @@ class Loop(Route):
     def _forward(self, sample: int) -> Pass:
         if self._last is None or self._last.samples[0] != sample:
             self._last = None
-            self._last = Pass(self.problem, [sample], traced=self.traced)
+            try:
+                self._last = Pass(self.problem, [sample], traced=self.traced)
+            except Exception as error:
+                if self.problem.split and not is_final(error) and hasattr(error, "add_note"):
+                    error.add_note(
+                        f"{self.problem.settings.owner} gave `fn` sample {sample} as a batch of "
+                        "one. Whatever has an entry for each sample must be an argument of `fn`."
+                    )
+                raise
         return self._last
 
     def fill(self, rows: slice, sink: Sink) -> None:

@@ -123,7 +123,7 @@ class Layout:
             if not isinstance(value, Tensor) or value.shape != leaf.shape:
                 arrived = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
                 raise ValueError(
-                    f"`{name}{path}` is {arrived}, but a row has a tensor of shape "
+                    f"reduce: `{name}{path}` is {arrived}, but a row has a tensor of shape "
                     f"{tuple(leaf.shape)} there. Pass a tree like the differentiated argument."
                 )
         return [value for _, value in found]

@@ -76,6 +76,19 @@ class Transform(ABC):
         return f"{self.settings.owner}({', '.join([str(name), *shown])})"
 
 
+class Applied:
+    """Another way to call a transform, such as `explain(transform)`."""
+
+    def __init__(self, name: str, transform: Transform, work: Callable[..., Any]) -> None:
+        self.name, self.transform, self.work = name, transform, work
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return uncompiled(self.work)(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"{self.name}({self.transform!r})"
+
+
 def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Routes choose their work from what they see as they run, so they cannot be traced."""
     compiling = torch.compiler.is_compiling() or private.compiler_is_watching()
@@ -85,5 +98,10 @@ def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _brief(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"<tensor {tuple(value.shape)}>"
+    if isinstance(value, slice):
+        bounds = ["" if b is None else str(b) for b in (value.start, value.stop, value.step)]
+        return ":".join(bounds).removesuffix(":")
+    if type(value) is tuple and any(isinstance(part, slice) for part in value):
+        return f"at[{', '.join('...' if part is ... else _brief(part) for part in value)}]"
     text = "None" if isinstance(value, str) and value == "None" else repr(value)
     return text if len(text) <= 80 else text[:77] + "..."

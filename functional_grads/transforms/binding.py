@@ -19,7 +19,10 @@ Argnums = int | tuple[int, ...]
 def checked_argnums(argnums: Any, owner: str) -> Argnums:
     numbers = argnums if isinstance(argnums, (tuple, list)) else (argnums,)
     if not all(isinstance(number, int) and not isinstance(number, bool) for number in numbers):
-        raise TypeError(f"{owner}: `argnums` is {argnums!r}. Pass an int, or a tuple of ints.")
+        raise TypeError(
+            f"{owner}: `argnums` is a {type(argnums).__name__}. Pass an int, or a tuple of ints; "
+            f"the function's arguments go in a second call, as in {owner}(fn, ...)(x)."
+        )
     if not numbers:
         raise ValueError(f"{owner}: `argnums` is empty. Name at least one argument.")
     return tuple(numbers) if numbers is argnums else argnums
@@ -148,6 +151,11 @@ def _count(owner: str, label: Any, values: list[Any], axes: list[Axis]) -> int:
     for place, (value, axis) in enumerate(zip(values, axes, strict=True)):
         if axis is not None:
             lengths.setdefault(value.shape[axis] if isinstance(axis, int) else len(value), place)
+    if not lengths and any(map(_is_array, values)):
+        raise ValueError(
+            f"{owner}: no argument is batched, since a NumPy array is not split unless `in_dims` "
+            "says so. Convert it with torch.as_tensor."
+        )
     if not lengths:
         raise ValueError(
             f"{owner}: no argument is batched. Left out, `in_dims` shares the first of several "

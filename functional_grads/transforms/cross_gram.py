@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .base import Transform, uncompiled
+from .base import Applied, Transform
 from .merging import products
 from .row_call import RowCall
 from .tools import require_transform
@@ -55,4 +55,4 @@ def cross_gram(transform: Transform) -> Callable[[Sequence[Any], Sequence[Any]],
         a.problem.draws.commit()
         return result
 
-    return lambda args_a, args_b: uncompiled(inner)(args_a, args_b)
+    return Applied("cross_gram", transform, inner)

@@ -138,6 +138,8 @@ class Losses(Problem):
         if not isinstance(result, Tensor):
             pair = isinstance(result, (tuple, list)) and len(result) == 2 and not self.has_aux
             remedy = "For (loss, aux), pass has_aux=True." if pair else "Return the loss alone."
+            if isinstance(result, float):
+                remedy = "Drop the .item() or float(), which cuts the graph."
             problem = f"`fn` returned a {type(result).__name__}, not a tensor. {remedy}"
             raise final(TypeError(f"{_NAME}: {problem}"))
         if result.numel() != 1:

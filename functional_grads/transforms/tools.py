@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .base import Transform
+from .base import Applied, Call, Transform
 from .reports import Check, Plan
 
 
@@ -25,8 +25,7 @@ def explain(transform: Transform) -> Callable[..., Plan]:
     Args:
         transform: What `per_sample_grad` or another transform returned.
     """
-    require_transform(transform, "explain")
-    return lambda *args, **kwargs: transform.bind(args, kwargs).plan()
+    return _applied("explain", transform, lambda call: call.plan())
 
 
 def check(transform: Transform) -> Callable[..., Check]:
@@ -46,8 +45,7 @@ def check(transform: Transform) -> Callable[..., Check]:
     Args:
         transform: What `per_sample_grad` or another transform returned.
     """
-    require_transform(transform, "check")
-    return lambda *args, **kwargs: transform.bind(args, kwargs).check()
+    return _applied("check", transform, lambda call: call.check())
 
 
 def stream(transform: Transform) -> Callable[..., Iterator[tuple[slice, Any]]]:
@@ -66,8 +64,12 @@ def stream(transform: Transform) -> Callable[..., Iterator[tuple[slice, Any]]]:
     Args:
         transform: What `per_sample_grad` or another transform returned.
     """
-    require_transform(transform, "stream")
-    return lambda *args, **kwargs: transform.bind(args, kwargs).stream()
+    return _applied("stream", transform, lambda call: call.stream())
+
+
+def _applied(name: str, transform: Transform, use: Callable[[Call], Any]) -> Applied:
+    require_transform(transform, name)
+    return Applied(name, transform, lambda *args, **kwargs: use(transform.bind(args, kwargs)))
 
 
 def require_transform(transform: Any, owner: str) -> None:

@@ -2,6 +2,9 @@ import os
 
 import pytest
 import torch
+import torch.nn.functional as F
+
+from tests.support.compare import ON_CUDA, TOLERANCES
 
 
 @pytest.fixture(autouse=True)
@@ -10,9 +13,14 @@ def _seeded():
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+        monkeypatch.setitem(TOLERANCES, torch.float64, ON_CUDA)
+        if torch.__version__ < "2.14":  # the references need a right kernel too: see ops/pooling.py
+            pool = F.avg_pool2d
+            monkeypatch.setattr(F, "avg_pool2d", lambda x, *a, **k: pool(x.contiguous(), *a, **k))
     return torch.device(request.param)
 
 

@@ -32,6 +32,9 @@ def dropout(
     if not (separate and 0 < p < 1 and (lanes or box.sample is not None)):
         return NotImplemented
     if lanes is None:
+        assert box.draws is not None and box.sample is not None
+        if box.draws.reseeded(box.sample):  # it wants torch's very masks, and CUDA's are not ours
+            return NotImplemented
         mask = input.new_empty(input.shape).bernoulli_(1 - p)
     else:
         with private.OneLevelDown():

@@ -1,4 +1,4 @@
-"""LayerNorm where torch's own derivatives of it go wrong."""
+"""Normalisations where torch's own derivatives of them go wrong."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from .registry import rule
 
 if TYPE_CHECKING:
     from ..sandbox import Sandbox
+
+_OLD_GROUP_NORM = torch.__version__ < "2.14"
 
 
 @rule(F.layer_norm)
@@ -38,3 +40,14 @@ def layer_norm(
     out = out if bias is None else out + bias
     autocast_widens = input.device.type != "cpu" and torch.is_autocast_enabled(input.device.type)
     return out if autocast_widens else out.to(input.dtype)
+
+
+@rule(F.group_norm)
+def group_norm(box: Sandbox, func: Callable[..., Any], input: Tensor, *args: Any, **kw: Any) -> Any:
+    own = for_group_norm(box, input)
+    return NotImplemented if own is input else box.run(func, own, *args, **kw)
+
+
+def for_group_norm(box: Sandbox, input: Tensor) -> Tensor:
+    """Before torch 2.14, `vmap` refuses the backward pass of a channels-last GroupNorm."""
+    return input.contiguous() if _OLD_GROUP_NORM and box.rewrite and box.lanes is None else input

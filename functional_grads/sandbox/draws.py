@@ -100,6 +100,10 @@ class Draws:
         """Inside `replay()`: go back to the start of the pass."""
         self._restore(self._pass_start, self._capture())
 
+    def reseeded(self, sample: int) -> bool:
+        """Inside `replay(sample)`: whether the function has set a seed of its own."""
+        return torch.initial_seed() != self._base()[0] + self.offset + sample
+
     def peek(self, sample: int, device: torch.device) -> torch.Generator:
         """A new generator in the state that `replay(sample)` starts from."""
         return torch.Generator(device).manual_seed(self._base()[0] + self.offset + sample)

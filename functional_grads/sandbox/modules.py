@@ -5,13 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import private
+from .. import private, trees
 from ..signals import final
 from .graph import survey
 from .snapshot import ABSENT, CONTAINERS, PLAIN, Snapshot, put_back
@@ -140,7 +140,7 @@ class Loan:
         if isinstance(module, nn.RNNBase):
             self._swap(state, "flatten_parameters", _nothing)  # it would move the caller's storage
         elif isinstance(module, (nn.DataParallel, DistributedDataParallel)):
-            self._swap(state, "forward", module.module)
+            self._swap(state, "forward", partial(_on_one_device, module))
         elif isinstance(module, nn.SyncBatchNorm) and self.box.statistics is not None:
             self._swap(state, "forward", partial(private.BatchNorm.forward, module))
 
@@ -206,6 +206,13 @@ def uninitialised(module: nn.Module) -> ValueError:
         f"{type(module).__name__} has a lazy layer whose weights do not exist yet. "
         "Call the model once on an example batch first."
     )
+
+
+def _on_one_device(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A parallel wrapper's forward pass with no replicas. It still moves inputs to the module."""
+    if wrapper.device_ids and (weight := next(wrapper.module.parameters(), None)) is not None:
+        args, kwargs = trees.map_tensors(lambda tensor: tensor.to(weight.device), (args, kwargs))
+    return wrapper.module(*args, **kwargs)
 
 
 def _nothing() -> None:

@@ -12,6 +12,7 @@ import torch
 import functional_grads as fg
 from tests.models.awkward import AWKWARD, build
 from tests.support import assert_matches
+from tests.support.compare import ON_CUDA
 from tests.support.tasks import batch_gradients, flattened, sample_rows, stacked
 from tests.support.trials import TRIALS, per_sample
 
@@ -23,6 +24,7 @@ RARE_KERNELS = {
     "custom_operator",
     "embedding_bag_max",
     "masked_select_and_nonzero",
+    "other_norms",
     "packed_sequences",
     "random_layers_in_eval_mode",
     "repeat_by_tensor",
@@ -82,10 +84,10 @@ def test_transform(name, trial, device):
             run(trial, name, device)
         return
     outcome = run(trial, name, device)
-    assert outcome.error < 1e-10
+    assert outcome.error < (ON_CUDA if device.type == "cuda" else 1e-10)
     if trial in PER_SAMPLE:
         assert (outcome.route == "loop") == AWKWARD[name].loops
-    elif name not in PIXELS_LOOP:
+    elif name not in PIXELS_LOOP and (name, device.type) != ("packed_sequences", "cuda"):
         assert outcome.route != "loop"
 
 

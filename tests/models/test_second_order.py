@@ -53,4 +53,5 @@ def test_rows_of_a_jacobian_penalty(name, device):
         return torch.autograd.grad(task.loss(model, x), x, create_graph=True)[0].square().sum()
 
     actual = fg.per_sample_grad(penalty)(params, task.signal)
-    assert_matches(actual, loop_rows(task.model, plain, task.signal))
+    with torch.backends.cudnn.flags(enabled=False):  # its RNNs have no second derivative
+        assert_matches(actual, loop_rows(task.model, plain, task.signal))

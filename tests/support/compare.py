@@ -10,6 +10,8 @@ TOLERANCES = {
     torch.float16: 2e-2,
     torch.bfloat16: 8e-2,
 }
+ON_CUDA = 1e-6
+"""For float64 there: the reference's `weight_norm` kernel takes its square root in float32."""
 
 
 def _pairs(actual, expected, path=""):

@@ -195,8 +195,10 @@ def dropout(func: Any, input: Tensor, p: float = 0.5, *args: Any, **kwargs: Any)
     if func not in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d) or args:
         return None
     # The same kernel on the same layout draws the same mask.
-    mask = func(torch.ones_like(input.detach(), memory_format=torch.preserve_format), p, True)
-    return input.mul_(mask) if kwargs.get("inplace") else input * mask
+    ones = torch.ones_like(input.detach(), memory_format=torch.preserve_format)
+    in_place = bool(kwargs.get("inplace"))
+    mask = func(ones, p, True, inplace=in_place)
+    return input.mul_(mask) if in_place else input * mask
 
 
 @footprint("prelu")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...rows import Dense, Rows, widened
 from ..batch_norm import unambiguous
+from ..norms import for_group_norm
 from ..registry import rule
 from .tape import Site
 
@@ -70,7 +71,7 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Any:
     def normalise(x: Tensor, weight: Any, bias: Any) -> Tensor:
-        return torch.group_norm(x, num_groups, weight, bias, eps)
+        return torch.group_norm(for_group_norm(box, x), num_groups, weight, bias, eps)
 
     return _run(box, normalise, input, weight, bias, input.shape[1:2], channels_first=True)
 

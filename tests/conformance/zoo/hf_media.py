@@ -121,7 +121,7 @@ def _speech(model, labels):
     return _task(model, "input_values", torch.randn(BATCH, 40), labels, attention_mask=mask)
 
 
-@transformers("wav2vec2")
+@transformers("wav2vec2", rounds=True)  # in `weight_norm`, on CUDA
 def _():
     config = _wav2vec2_config(num_labels=CLASSES, classifier_proj_size=8)
     return _speech(hf.Wav2Vec2ForSequenceClassification(config), torch.randint(CLASSES, (BATCH,)))

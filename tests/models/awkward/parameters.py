@@ -2,6 +2,7 @@
 
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,12 @@ def _set(name, value):
     return lambda m: setattr(m, name, value(m))
 
 
+def _data_parallel(m):
+    """It would move a module from the CPU to any GPU that it finds."""
+    with mock.patch("torch.cuda.is_available", lambda: m.w.is_cuda):
+        return nn.DataParallel(m.a)
+
+
 for label, setup in {
     "tied": lambda m: setattr(m.b, "weight", m.a.weight),
     "layer_under_two_names": _set("b", lambda m: m.a),
@@ -27,7 +34,7 @@ for label, setup in {
     "orthogonal": lambda m: parametrizations.orthogonal(m.a),
     "parametrized": lambda m: parametrize.register_parametrization(m.a, "weight", nn.Softplus()),
     "pruned": lambda m: prune.l1_unstructured(m.a, "weight", 0.5),
-    "data_parallel": _set("a", lambda m: nn.DataParallel(m.a)),
+    "data_parallel": _set("a", _data_parallel),
     "compiled": _set("a", lambda m: torch.compile(m.a, backend="aot_eager")),
     "compiled_in_place": lambda m: m.a.compile(backend="aot_eager"),
     "scripted": _set("a", lambda m: torch.jit.script(nn.Sequential(m.a, nn.GELU()))),

@@ -35,9 +35,10 @@ TEMPLATE = """\
 # Conformance
 
 {count} architectures in tiny configurations, unedited and called as their users call them: padded
-batches, `labels=`, lists of targets. Every result is compared in float64 with plain `backward()`.
+batches, `labels=`, lists of targets. Every result is compared in float64 with plain `backward()`,
+kept clear of [one fault in torch's BatchNorm](models.md#where-torch-itself-is-wrong).
 
-| per-sample gradients from | right | of those, vectorised | wrong, silently | error |
+| per-sample gradients from | right | of those, vectorised | wrong | error |
 | --- | --- | --- | --- | --- |
 {totals}
 

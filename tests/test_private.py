@@ -47,6 +47,12 @@ def test_forward_ad_active():
     assert not private.forward_ad_active()
 
 
+def test_make_dual_carries_a_tangent():
+    with forward_ad.dual_level():
+        square = private.make_dual(torch.tensor(3.0), torch.tensor(1.0)) ** 2
+        assert forward_ad.unpack_dual(square).tangent == 6
+
+
 def test_storages_views_and_versions():
     x = torch.ones(4)
     assert private.storage_id(x) == private.storage_id(x[1:]) != private.storage_id(x.clone())

@@ -10,11 +10,13 @@ from __future__ import annotations
 import argparse
 import inspect
 import re
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -123,7 +125,7 @@ def real_texts() -> list[str]:
     ]
 
 
-def over_texts(device: torch.device, count: int = TEXTS) -> Call:
+def over_texts(device: torch.device, chosen: list[str], group: Any = None) -> Call:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL, pad_token="<|endoftext|>")
@@ -136,23 +138,43 @@ def over_texts(device: torch.device, count: int = TEXTS) -> Call:
     encode = partial(
         tokenizer, padding=True, truncation=True, max_length=TOKENS, return_tensors="pt"
     )
-    loader = DataLoader(real_texts()[:count], batch_size=32, collate_fn=encode)  # type: ignore[arg-type]
+    loader = DataLoader(chosen, batch_size=32, collate_fn=encode)  # type: ignore[arg-type]
     reduce = {"norm": fg.reduce.norm(), "project": fg.reduce.project(1024)}
     transform = fg.per_sample_grad(loss, reduce=reduce, memory="2GB")
-    return partial(fg.over_batches(transform, loader), params)
+    return partial(fg.over_batches(transform, loader, group=group), params)
+
+
+def _rank(rank: int, device: torch.device, chosen: list[str], folder: str) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    cut = len(chosen) // 3  # uneven, and not at the edge of a batch
+    result = over_texts(device, chosen[cut:] if rank else chosen[:cut], dist.group.WORLD)()
+    torch.save(result, f"{folder}/{rank}")
+    dist.destroy_process_group()
 
 
 def texts(options: argparse.Namespace) -> str:
-    device = options.device
-    over_texts(device, 2)()  # reads the weights in
-    call = over_texts(device)
+    device, chosen = options.device, real_texts()
+    call = over_texts(device, chosen)
+    sum(p.sum() for p in call.args[0].values())  # type: ignore[attr-defined]  # reads the weights in
     with harness.HighWater(device) as water:
-        seconds, result = harness.timed(call, device)
+        result = call()
     error = (result["project"].norm(dim=1) / result["norm"] - 1).abs().median().item()
-    line = [len(result["norm"]), seconds, water.peak / 1e6, error]
-    return harness.table(
-        ["texts", "seconds", "peak, MB", "median error of a projection's norm"], [line]
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank, (device, chosen[: options.shared], folder), nprocs=2)
+        merged = [torch.load(f"{folder}/{rank}") for rank in range(2)]
+    gap = max(
+        ((own[key] - one[: options.shared]).norm() / one[: options.shared].norm()).item()
+        for own in merged
+        for key, one in result.items()
     )
+    lines = [
+        ["texts", len(result["norm"])],
+        ["peak, MB", water.peak / 1e6],
+        ["median error of a projection's norm", error],
+        [f"two ranks against one, on {len(merged[0]['norm'])} texts", gap],
+    ]
+    return harness.table([LANGUAGE_MODEL, ""], lines)
 
 
 SECTIONS = {"budget": budget, "chunks": chunks, "texts": texts}
@@ -163,6 +185,7 @@ def main() -> None:
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=["budget", "chunks"])
     parser.add_argument("--cases", nargs="+", help="such as cnn:norm, segvit:norm or stem:patches")
     parser.add_argument("--memory", default="256MB", help="the budget, in MB")
+    parser.add_argument("--shared", type=int, default=TEXTS, help="texts for the two ranks")
     options = parser.parse_args()
     print(harness.setup(options.device))
     for section in options.sections:

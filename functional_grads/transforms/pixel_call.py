@@ -14,7 +14,7 @@ from ..execution.job import Route
 from ..execution.runner import Runner
 from ..routes.loop import Loop
 from .reports import Check, relative_error
-from .row_call import RowCall, _few_rows
+from .row_call import RowCall, few_rows
 
 _STREAMED_ROWS = 2**16
 
@@ -65,7 +65,7 @@ class PixelCall(RowCall):
             return report
         error, loop = report.max_error, Loop(self.problem)
         with runner.working():
-            for span in _few_rows(runner.layout):
+            for span in few_rows(runner.layout):
                 collectors = [Values(r, runner.layout, span, False) for r in runner.reductions]
                 loop.fill(span, Fan(collectors))
                 for own, collector in zip(values, collectors, strict=True):

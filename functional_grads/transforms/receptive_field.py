@@ -66,7 +66,8 @@ def _reported(field: AxisField | str, extent: int) -> tuple[int, float, int, str
 def require_one(owner: str, argnums: Any) -> None:
     if not isinstance(argnums, int) or isinstance(argnums, bool):
         raise TypeError(
-            f"{owner}: `argnums` is {argnums!r}. Pass one int: a field is of one input."
+            f"{owner}: `argnums` is a {type(argnums).__name__}. Pass one int, since a field is of "
+            f"one input; the input goes in a second call, as in {owner}(fn)(x)."
         )
 
 

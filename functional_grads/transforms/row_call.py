@@ -141,7 +141,7 @@ class RowCall(Call):
         def sampled(route: Route) -> list[list[Tensor]]:
             route.prepare()
             found = []
-            for span in _few_rows(runner.layout):
+            for span in few_rows(runner.layout):
                 collectors = [Values(r, runner.layout, span, False) for r in runner.reductions]
                 route.fill(span, Fan(collectors))
                 for collector in collectors:
@@ -154,14 +154,14 @@ class RowCall(Call):
         problem.require_reached(finished=True)
         error = max(map(relative_error, ours, theirs), default=0.0)
         dtypes = [leaf.dtype for leaf in problem.leaves] + list(problem.ambient.autocast.values())
-        tolerance, rows = tolerance_for(dtypes), sum(map(length, _few_rows(runner.layout)))
+        tolerance, rows = tolerance_for(dtypes), sum(map(length, few_rows(runner.layout)))
         return Check(error, tolerance, runner.ladder.route.label, rows, self.adds_up(tolerance))
 
     def adds_up(self, tolerance: float) -> bool | None:
         return None
 
 
-def _few_rows(layout: Layout) -> list[slice]:
+def few_rows(layout: Layout) -> list[slice]:
     """The first rows of each output, and some from the middle and the end."""
     spans = []
     for own, _ in layout.groups():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,6 +51,15 @@ class Values:
                 for operand, need in zip(node.inputs, cut.needs, strict=True):
                     _demand(self.windows, operand, need, need is cut.window)
         self.order = list(reversed(self.cuts))
+        self.consumers = _consumers(nodes, self.order, wanted)
+
+    def renamed(self, name: Callable[[Any], Any]) -> Values:
+        """The same pass over other nodes."""
+        twin = object.__new__(Values)
+        twin.wanted, twin.windows = _renamed(self.wanted, name), _renamed(self.windows, name)
+        twin.cuts, twin.order = _renamed(self.cuts, name), list(map(name, self.order))
+        twin.consumers = set(map(name, self.consumers))
+        return twin
 
     def work(self) -> float:
         return sum(_step(node).work * _elements(cut.cover) for node, cut in self.cuts.items())
@@ -86,7 +96,8 @@ class Values:
                 block = w.dense(node.run(values, sources + others))
                 del values, others
             else:
-                data = step.forward(step.crops(operands, cut), cut)
+                forward = step.consume if node in self.consumers else step.forward
+                data = forward(step.crops(operands, cut), cut)
                 block = Block(w.move(Block(data, cut.cover), cut.window), cut.window)
             blocks[node] = block
             if node in self.wanted:
@@ -110,22 +121,30 @@ class Cone:
     ) -> None:
         self.windows: Windows = {}
         self.visits: list[Visit] = []
-        self._within = within
         for node, window in seeds.items():
-            self._admit(node, window)
+            self._admit(node, window, within)
         for node in reversed(nodes):
             if node in self.windows:
                 cut = _cut(node, self.windows[node])
                 pairs = enumerate(zip(node.inputs, cut.needs, strict=True))
-                wanted = [place for place, (operand, need) in pairs if self._admit(operand, need)]
+                wanted = [
+                    place for place, (operand, need) in pairs if self._admit(operand, need, within)
+                ]
                 self.visits.append(Visit(node, cut, wanted))
 
-    def _admit(self, node: Node, window: Window) -> bool:
-        if not node.live or (self._within is not None and node not in self._within):
+    def renamed(self, name: Callable[[Any], Any]) -> Cone:
+        """The same pass over other nodes."""
+        twin = object.__new__(Cone)
+        twin.windows = _renamed(self.windows, name)
+        twin.visits = [Visit(name(node), cut, wanted) for node, cut, wanted in self.visits]
+        return twin
+
+    def _admit(self, node: Node, window: Window, within: Windows | None) -> bool:
+        if not node.live or (within is not None and node not in within):
             return False
-        if self._within is None:
+        if within is None:
             return _demand(self.windows, node, window)
-        return _demand(self.windows, node, w.overlap(window, self._within[node], node.shape), True)
+        return _demand(self.windows, node, w.overlap(window, within[node], node.shape), True)
 
     def reads(self, also: Callable[[Node], bool] | None = None) -> Windows:
         """The values that the pass needs: the operands of steps that are not linear."""
@@ -203,6 +222,23 @@ class _Gradients:
 def crops_of(node: Node, cut: Cut, values: Blocks) -> list[Tensor]:
     """A step's operands on the windows that it reads."""
     return _step(node).crops([values.get(n) or _nothing(n) for n in node.inputs], cut)
+
+
+def _consumers(nodes: Sequence[Node], order: Sequence[Node], wanted: Windows) -> set[Node]:
+    """The steps of `order` that may write over their first operand, as nothing else needs it."""
+    readers = Counter([operand for node in nodes for operand in node.inputs])
+    found, own = set[Node](), set[Node]()
+    for node in order:
+        step, first = _step(node), node.inputs[0]
+        if first in own and readers[first] == 1 and (first not in wanted or step.idempotent):
+            found.add(node)
+        if step.fresh and not (node in found and first in wanted):
+            own.add(node)
+    return found
+
+
+def _renamed(entries: dict[Node, Any], name: Callable[[Any], Any]) -> dict[Node, Any]:
+    return dict(zip(map(name, entries), entries.values(), strict=True))
 
 
 def _step(node: Node) -> Step:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ..ops.footprints import windows as w
 from ..ops.footprints.windows import Block, Span, Window
-from .cones import UNSEEN, Cone, Values
+from .cones import UNSEEN
 from .graph import Node
 from .patch import support
+from .plans import planned
 from .trace import Trace
 
 _SIZE_CLASS = 1.25
@@ -41,12 +42,10 @@ class PatchCone:
         self.trace, self.window, self.seeds, self.sparse = trace, window, seeds, sparse
         within = trace.reach(window)
         starts = {node: within[node] for node in seeds if node in within}
-        self.cone = Cone(trace.nodes, starts, within)
-        self.values = Values(trace.nodes, self.cone.reads(), known)
+        self.cone, self.values = planned(trace.nodes, starts, within, known)
         narrow = {n: self._nonzero(n, own) if n in sparse else own for n, own in starts.items()}
         if narrow != starts and self._reads_finite_input():
-            self.cone = Cone(trace.nodes, narrow, within)
-            self.values = Values(trace.nodes, self.cone.reads(), known)
+            self.cone, self.values = planned(trace.nodes, narrow, within, known)
 
     def _nonzero(self, node: Node, window: Window) -> Window:
         seed, around = self.seeds[node], w.hull(window)

@@ -41,6 +41,15 @@ class BatchNorm(Step):
         state = self.mean, self.variance, self.weight, self.bias
         return folded(lambda x: F.batch_norm(x, *state, eps=self.eps), crops[0], len(self.shape))
 
+    def consume(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+        """The CPU kernel's own arithmetic, which half precision would round more often."""
+        crop, scale = crops[0], self.scale
+        if not crop.is_cpu or crop.dtype != scale.dtype or crop.element_size() < 4:
+            return self.forward(crops, cut)
+        bias = torch.zeros_like(self.mean) if self.bias is None else self.bias
+        shift = torch.addcmul(bias, self.mean, scale.view(-1), value=-1)
+        return torch.addcmul(shift.view_as(scale), crop, scale, out=crop)
+
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
     ) -> Sequence[Tensor]:

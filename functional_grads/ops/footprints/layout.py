@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -162,6 +162,10 @@ class Join(Step):
     """Each operand is read with zeros around it, so on a window they add up to the output."""
 
     axis: int
+
+    def geometry(self) -> Hashable:
+        geometry = super().geometry()
+        return geometry and (geometry, self.axis)
 
     def cut(self, window: Window, shapes: Sequence[Sequence[int]]) -> Cut:
         cut = super().cut(window, shapes)

@@ -117,7 +117,10 @@ class _Sum(Step):
 
 
 class _ReLU(Step):
-    mixes, fresh = (), True
+    mixes, fresh, idempotent = (), True, True
+
+    def consume(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+        return crops[0].relu_()
 
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]

@@ -49,7 +49,9 @@ class _MaxPool(Step):
         """Boxes that share a crop share its maxima, and autograd would take longer than this."""
         if len(self.options[1]) != 2 or grad.ndim != 5:
             return super().backward(grad, crops, cut, wanted)
-        images = channels_last(crops[0].flatten(0, 1))
+        images = crops[0].flatten(0, 1)
+        if images.is_cpu:  # a crop's strides do not show its layout, and the kernel would guess
+            images = images.clone(memory_format=torch.channels_last)
         chosen = torch.ops.aten.max_pool2d_with_indices.default(images, *self.options)[1]
         chosen = chosen.unflatten(0, crops[0].shape[:2])
         grad, chosen = torch.broadcast_tensors(*(t.flatten(3).mT for t in (grad, chosen)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,6 +14,8 @@ from .links import Link, Links, Spread, Strided
 from .windows import Block, Span, Window, count, fit, move, sizes, spanning
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+_BY_VALUE = frozenset({type(None), Link, Strided, Spread})
 
 FOOTPRINTS: dict[Callable[..., Any], Callable[..., Any]] = {}
 """For each operation, `rule(func, *args, **kwargs)`. It sees shapes, never values, and returns
@@ -69,7 +71,9 @@ class Step:
 
     detaches = False
     fresh = False
-    """Whether `backward` gives new tensors, which may be written to."""
+    """Whether `forward` and `backward` give new tensors, which may be written to."""
+    idempotent = False
+    """Whether `backward` gives the same from the output as from the operand."""
     mixes: tuple[int, ...] | None = None
     """Set where operands and output line up axis for axis: the axes that are read whole."""
 
@@ -89,6 +93,13 @@ class Step:
         self.operands, self.shape, self.links = operands, torch.Size(shape), links
         self.dtype = operands[0].dtype if dtype is None else dtype
         self.run, self.linear, self.view, self.fill, self.work = run, linear, view, fill, work
+
+    def geometry(self) -> Hashable:
+        """All that planning reads of the step besides shapes, or None if that is a long table."""
+        for links in self.links:
+            if not _BY_VALUE.issuperset(map(type, links)):
+                return None
+        return type(self), self.linear, self.mixes, *map(tuple, self.links)
 
     def reach(self, operand: int, window: Window) -> Window:
         """The outputs that read something in a window of an operand."""
@@ -142,6 +153,10 @@ class Step:
         """The output on `cut.cover`, from the operands on `cut.needs`."""
         assert self.run is not None
         return self.run(*crops)
+
+    def consume(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+        """`forward`, where the first crop may be written to."""
+        return self.forward(crops, cut)
 
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]

@@ -74,7 +74,10 @@ def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     if own is tuple or own is list:
         return own([p if type(p) in _NUMBERS else substitute(p, kind, replace) for p in value])
     if own is dict:
-        return {key: substitute(part, kind, replace) for key, part in value.items()}
+        return {
+            key: part if type(part) in _NUMBERS else substitute(part, kind, replace)
+            for key, part in value.items()
+        }
     return replace(value) if issubclass(own, kind) else value
 
 

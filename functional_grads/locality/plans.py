@@ -7,7 +7,6 @@ options and values always come from the present trace, so no plan can go stale.
 from __future__ import annotations
 
 from collections.abc import Container, Hashable, Sequence
-from typing import Any
 
 from ..ops.footprints import windows as w
 from .cones import Cone, Values, Windows
@@ -21,12 +20,11 @@ def planned(
     nodes: Sequence[Node], seeds: Windows, within: Windows, known: Container[Node]
 ) -> tuple[Cone, Values]:
     """The backward pass from `seeds`, and the forward pass that it needs."""
-    numbers: dict[Node, Any] = {}
-    for node in (*[operand for node in nodes for operand in node.inputs], *nodes, *seeds):
-        numbers.setdefault(node, len(numbers))
+    operands = [operand for node in nodes for operand in node.inputs]
+    own = list(dict.fromkeys([*operands, *nodes, *seeds]))
+    numbers = {node: number for number, node in enumerate(own)}
     key = _key(nodes, numbers, seeds, within, known)
     if (found := _plans.get(key)) is not None:
-        own = list(numbers)
         return found[0].renamed(own.__getitem__), found[1].renamed(own.__getitem__)
     cone = Cone(nodes, seeds, within)
     values = Values(nodes, cone.reads(), known)

@@ -65,6 +65,7 @@ class Trace:
         self.failure: str | None = None
         self.constants: dict[int, tuple[Tensor, int]] = {id(x): (x, private.version_of(x))}
         self._level = private.transform_level()
+        self._autocast_kind = "cpu" if x.device.type == "meta" else x.device.type
         self._made: list[weakref.ref[Traced]] = []
         self._exported: list[tuple[Tensor, Tensor]] = []
 
@@ -96,6 +97,8 @@ class Trace:
             return None
         if (function := tensor.grad_fn) is not None:
             self.met_function(function.name().removesuffix("Backward"))
+        if not tensor.memory.copies and tensor.writes == tensor.memory.writes:
+            return tensor.node
         written = [copy for copy in tensor.memory.copies if private.version_of(copy)]
         if tensor.writes != tensor.memory.writes or any(c is not tensor.copy for c in written):
             self.give_up("the function reads a tensor after writing to a view of it")
@@ -134,7 +137,7 @@ class Trace:
         self.give_up(f"`{func}` is called from outside Python, by a script, a hook or a transform")
 
     def check_context(self, func: Callable[..., Any]) -> None:
-        if torch.is_autocast_enabled(_autocast_kind(self.root.device)):
+        if torch.is_autocast_enabled(self._autocast_kind):
             self.give_up("the function runs under autocast")
         if func in _ABOUT_AUTOGRAD or private.transform_level() != self._level:
             self.give_up(f"the function uses autograd itself, through `{name_of(func)}`")
@@ -306,7 +309,3 @@ class Trace:
 
 def _writes(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     return func in OUT_OF_PLACE or bool(kwargs.get("inplace"))
-
-
-def _autocast_kind(device: torch.device) -> str:
-    return "cpu" if device.type == "meta" else device.type

@@ -17,6 +17,7 @@ from .step import FOOTPRINTS, Cut, Step, axes_of, each, folded, footprint, per_c
 PRODUCTS_PER_ELEMENT = 50
 """Multiply-adds of a dense kernel that take as long as one element of a pointwise operation."""
 _IN_CACHE = 2**19
+_WORTH_WIDENING = 2**18
 
 
 class BatchNorm(Step):
@@ -59,7 +60,13 @@ class BatchNorm(Step):
     def overwrite(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
     ) -> Sequence[Tensor]:
-        return [grad.mul_(self.scale)]
+        scale = self.scale
+        large = grad.is_cpu and grad.ndim > 3 and grad.numel() > _WORTH_WIDENING
+        if large and grad.stride(2) == 1:
+            # With channels last, a scale for a whole line makes the kernel's inner loop long.
+            line = scale.expand(*scale.shape[:-1], grad.shape[-1])
+            scale = line.movedim(0, -1).contiguous().movedim(-1, 0)
+        return [grad.mul_(scale)]
 
     def weights(self) -> Sequence[Tensor | None]:
         return self.weight, self.bias

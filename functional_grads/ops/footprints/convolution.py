@@ -112,7 +112,7 @@ class Convolution(Step):
         if self.groups > 1 or not rows.shares:
             return rows
         # One unfolded input serves all rows, and a channels-last gradient is a factor as it lies.
-        right = Convolved(grad[:1], crop, geometry).unfolded().right
+        right = _unfolded(crop[0], grad.shape[3:], geometry)
         left = grad.movedim(2, -1).reshape(len(grad), -1, grad.shape[2])
         if rows.tokens < rows.width or left.element_size() < 4:
             return Outer(left, right)
@@ -131,6 +131,19 @@ class Convolution(Step):
             return _by_phases(grad, self.weight, self.stride)
         options = self.stride, margins, self.dilation, not self.transposed, self.unpadded
         return torch.convolution(channels_last(grad), self.kernel, None, *options, self.groups)
+
+
+def _unfolded(images: Tensor, extents: Sequence[int], geometry: Geometry) -> Tensor:
+    """`(1, samples * positions, channels * taps)`, for a convolution with no padding."""
+    images = images.contiguous()  # so that the larger copy below moves whole lines
+    (samples, channels), (by_sample, by_channel, *steps) = images.shape[:2], images.stride()
+    by_tap = [step * gap for step, gap in zip(steps, geometry.dilation, strict=True)]
+    by_position = [step * stride for step, stride in zip(steps, geometry.stride, strict=True)]
+    patches = images.as_strided(
+        (channels, *geometry.kernel, samples, *extents),
+        (by_channel, *by_tap, by_sample, *by_position),
+    )
+    return patches.reshape(1, -1, samples * math.prod(extents)).mT
 
 
 def _by_phases(grad: Tensor, weight: Tensor, stride: Sequence[int]) -> Tensor:

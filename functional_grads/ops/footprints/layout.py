@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -163,9 +163,9 @@ class Join(Step):
 
     axis: int
 
-    def geometry(self) -> Hashable:
+    def geometry(self) -> tuple[Any, ...] | None:
         geometry = super().geometry()
-        return geometry and (geometry, self.axis)
+        return None if geometry is None else (*geometry, self.axis)
 
     def cut(self, window: Window, shapes: Sequence[Sequence[int]]) -> Cut:
         cut = super().cut(window, shapes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -94,12 +94,12 @@ class Step:
         self.dtype = operands[0].dtype if dtype is None else dtype
         self.run, self.linear, self.view, self.fill, self.work = run, linear, view, fill, work
 
-    def geometry(self) -> Hashable:
+    def geometry(self) -> tuple[Any, ...] | None:
         """All that planning reads of the step besides shapes, or None if that is a long table."""
         for links in self.links:
             if not _BY_VALUE.issuperset(map(type, links)):
                 return None
-        return type(self), self.linear, self.mixes, *map(tuple, self.links)
+        return type(self), self.linear, self.mixes, tuple(map(tuple, self.links))
 
     def reach(self, operand: int, window: Window) -> Window:
         """The outputs that read something in a window of an operand."""
@@ -216,6 +216,8 @@ def channels_last(images: Tensor) -> Tensor:
     """On a CPU, small windows are pooled and gathered many times faster in this layout."""
     if not images.is_cpu or images.ndim < 4 or images.stride(1) == 1:
         return images
+    if images.ndim == 4 and images.shape[1] > 1:  # one operation in place of three
+        return images.clone(memory_format=torch.channels_last)
     return images.movedim(1, -1).contiguous().movedim(-1, 1)
 
 

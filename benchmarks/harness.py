@@ -20,6 +20,7 @@ import torch
 
 Call = Callable[[], Any]
 Key = TypeVar("Key")
+Result = TypeVar("Result")
 
 CPU_THREADS = 2
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
@@ -91,12 +92,12 @@ def peak_memory(
     return _in_fresh_process(_warm_peak, build, args, device, preload)
 
 
-def peak_above_result(
+def peaks_above_result(
     build: Callable[..., Call], *args: Any, device: torch.device, preload: Sequence[str] = ()
-) -> int:
-    """As `peak_memory`, but for a first call, less its result, and with the system's allocator as
+) -> list[int]:
+    """For a first call and a second, `peak_memory` less the result, with the system's allocator as
     users have it: what it fails to reuse counts."""
-    return _in_fresh_process(_first_peak, build, args, device, preload)
+    return _in_fresh_process(_two_peaks, build, args, device, preload)
 
 
 class HighWater:
@@ -123,12 +124,12 @@ class HighWater:
 
 
 def _in_fresh_process(
-    measure: Callable[..., int],
+    measure: Callable[..., Result],
     build: Callable[..., Call],
     args: tuple[Any, ...],
     device: torch.device,
     preload: Sequence[str],
-) -> int:
+) -> Result:
     if device.type == "cuda":
         return measure(build, args, device)
     context = multiprocessing.get_context("forkserver")
@@ -150,13 +151,18 @@ def _warm_peak(build: Callable[..., Call], args: tuple[Any, ...], device: torch.
     return water.peak
 
 
-def _first_peak(build: Callable[..., Call], args: tuple[Any, ...], device: torch.device) -> int:
+def _two_peaks(
+    build: Callable[..., Call], args: tuple[Any, ...], device: torch.device
+) -> list[int]:
     setup(device)
     call = build(*args)
-    with HighWater(device) as water:
-        result = call()
-    tensors = [leaf for leaf in optree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-    return water.peak - sum(tensor.nbytes for tensor in tensors)
+
+    def peak() -> int:
+        with HighWater(device) as water:
+            leaves = optree.tree_leaves(call())
+        return water.peak - sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+    return [peak(), peak()]
 
 
 def _status_bytes(field: str) -> int:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import inspect
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -87,13 +88,16 @@ def budget(options: argparse.Namespace) -> str:
             plan = fg.explain(transform)(*args)
             del transform, args
             arguments = case, scale, device, options.memory
-            peak = harness.peak_above_result(
+            first, second = harness.peaks_above_result(
                 _budgeted, *arguments, device=device, preload=workloads.LIBRARIES
             )
             limit = 1e6 * float(options.memory.removesuffix("MB"))
-            ratios = peak / limit, plan.peak_bytes / max(peak, 1)
-            lines.append([case, scale, plan.route, plan.chunk_size, peak / 1e6, *ratios])
-    header = ["case", "scale", "route", "chunk", "peak, MB", "peak / budget", "plan / peak"]
+            ratios = max(first, second) / limit, plan.peak_bytes / max(second, 1)
+            lines.append([case, scale, plan.route, plan.chunk_size, first / 1e6, second / 1e6])
+            lines[-1] += ratios
+            print(*map(harness.cell, lines[-1]), file=sys.stderr, flush=True)  # this takes minutes
+    header = ["case", "scale", "route", "chunk", "first call, MB", "second, MB"]
+    header += ["larger / budget", "plan / second"]
     return harness.table(header, lines)
 
 

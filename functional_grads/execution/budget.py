@@ -15,8 +15,9 @@ ChunkSize = int | Literal["auto"] | None
 Memory = int | str | None
 
 _SHARE_OF_FREE = 0.5
-_AIM = 0.85
-"""The share of the budget that an estimate may fill, since it may be low."""
+_AIM = {"cpu": 0.72, "cuda": 0.85}
+"""The share of the budget that an estimate may fill. It may be low, and on the host a first call
+also pages in torch's kernels."""
 _SURELY_FREE = 2**26
 _CPU_WORKING_SET = 384 * 2**20
 """Beyond about this, a CPU spends more on fresh pages and cache misses than it saves in Python."""
@@ -81,7 +82,10 @@ class Settings:
 
     def room_beside(self, peak: int, device: torch.device) -> int:
         """The bytes of tensors that may be kept while chunks with this peak are made."""
-        return int((self.budget(device) * _AIM - peak) / _UNSEEN.get(device.type, 1.3))
+        return int(
+            (self.budget(device) * _AIM.get(device.type, 0.72) - peak)
+            / _UNSEEN.get(device.type, 1.3)
+        )
 
     def workspace(self, device: torch.device) -> int:
         """The bytes for one temporary of a reduction."""
@@ -107,7 +111,7 @@ class Settings:
                     f"{spelled(budget)}. Raise `memory`, or use a smaller input."
                 )
             )
-        low, high, aim = 1, count, budget * _AIM
+        low, high, aim = 1, count, budget * _AIM.get(device.type, 0.72)
         if device.type == "cpu":
             reused = max(16, _CPU_TENSOR // max(1, cost.largest_per_row))
             high = min(count, reused, max(4, _CPU_WORKING_SET // max(1, cost.per_row)))

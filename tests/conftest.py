@@ -6,6 +6,10 @@ import torch.nn.functional as F
 
 from tests.support.compare import ON_CUDA, TOLERANCES
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

@@ -125,6 +125,17 @@ def test_cancelling_tokens_keep_the_dense_accuracy(dtype, device):
     assert_matches(found["gram"].diagonal().sqrt(), exact, tolerance)
 
 
+def test_large_rows(device):
+    """Large enough for inner products in pieces."""
+    model = nn.Linear(256, 128).to(device, torch.float64)
+    f, params = fg.make_pure(model)
+    x = torch.randn(20, 40, 256, dtype=torch.float64, device=device)
+    flat = flat_rows(loop_rows(model, lambda m, x: score(m(x)), x))
+    reduce = {"flat": fg.reduce.flat(), "gram": fg.reduce.gram()}
+    found = fg.per_sample_grad(lambda p, x: score(f(p, x)), reduce=reduce)(params, x)
+    assert_matches(found, {"flat": flat, "gram": flat @ flat.T})
+
+
 def test_no_share_of_a_clipped_sum_exceeds_the_limit(device):
     model = nn.Sequential(nn.Linear(40, 64), nn.Tanh(), nn.Linear(64, 3)).to(device)
     f, params = fg.make_pure(model)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from .base import Dense, Rows, spans, total, widened, workspace
@@ -23,7 +24,7 @@ def inner(a: Rows, b: Rows) -> Tensor:
             pairs = [inner(x, y) for (_, x), (_, y) in zip(a.bands, b.bands, strict=True)]
             return sum(pairs, a.like.new_zeros(a.count, b.count))
     if isinstance(a, Dense) and isinstance(b, Dense):
-        return a.dense().flatten(1) @ b.dense().flatten(1).T
+        return _products(a.dense(), b.dense())
     if isinstance(a, (Outer, Lookup)) and isinstance(b, (Outer, Lookup)) and type(a) is type(b):
         left = a.height if isinstance(a, Outer) else 0
         by_tokens = a.count * b.count * a.tokens * b.tokens * (left + a.width + 16)
@@ -32,10 +33,19 @@ def inner(a: Rows, b: Rows) -> Tensor:
             return _by_tokens(a, b)
 
     def of_band(span: slice) -> Tensor:
-        x = a.band(span).flatten(1)
-        return x @ (x if same else b.band(span).flatten(1)).T
+        x = a.band(span)
+        return _products(x, x if same else b.band(span))
 
     return total(map(of_band, spans(a.height, (a.count + (0 if same else b.count)) * a.width)))
+
+
+def _products(x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y.T` of flattened rows. A few long rows go in pieces, which threads share better."""
+    x, y = x.flatten(1), y.flatten(1)
+    if len(x) * len(y) > 2**14 or x.shape[1] < 2**12 or x.shape[1] % 8:
+        return x @ y.T
+    x, y = (rearrange(rows, "n (piece k) -> piece n k", piece=8) for rows in (x, y))
+    return torch.bmm(x, y.mT).sum(0)
 
 
 def _by_tokens(a: Outer | Lookup, b: Outer | Lookup) -> Tensor:

@@ -217,8 +217,9 @@ def main() -> None:
     options = parser.parse_args()
     options.scale = options.scale or (2 if options.device.type == "cuda" else 1)
     print(harness.setup(options.device))
-    rows = [row for name in options.jobs or JOBS for row in JOBS[name](options)]
-    print(harness.table(["job", "measured", ""], rows))
+    print(harness.table(["job", "measured", ""], []))
+    for name in options.jobs or JOBS:  # each takes a while, so its lines come when it ends
+        print(harness.table([], JOBS[name](options)).split("\n", 2)[2], flush=True)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ T = TypeVar("T")
 
 
 class _At:
-    """Spells an index, as `numpy.s_` does: `x[fg.at[:, 3]]` is `x[:, 3]`.
+    """Spells an index, as `numpy.s_` does.
 
-    Example:
+    Examples:
         >>> import functional_grads as fg
         >>> fg.at[0, 2:5]
         (0, slice(2, 5, None))
@@ -31,7 +31,7 @@ class _At:
 at = _At()
 """Spells an index, as `numpy.s_` does: `x[fg.at[:, 3]]` is `x[:, 3]`, of the same shape.
 
-Example:
+Examples:
     >>> import functional_grads as fg
     >>> fg.at[0, 2:5]
     (0, slice(2, 5, None))

@@ -40,7 +40,7 @@ def signed_map(
     `values` is `(H, W)`, or `(C, H, W)` to be summed over channels; a batch axis of length one may
     come first. Over an image, which is drawn in grey, values fade out as they approach zero.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> x = torch.randn(4, 3, 8, 8)
         >>> grads = fg.per_sample_grad(lambda x: x.sin().sum())(x)
@@ -84,7 +84,7 @@ def fields(
     `values` is `(H', W', C, rf_h, rf_w)`, summed over `C`; a batch axis of length one may come
     first. Slice a large grid to thin it, as in `values[0, ::8, ::8]`.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> model = torch.nn.Conv2d(3, 4, 5, stride=4)
         >>> result = fg.receptive_field_grad(model)(torch.randn(1, 3, 17, 17))
@@ -127,7 +127,7 @@ def layer_norms(
     the root of their sum of squares. Of more than 200 rows, 200 evenly spaced ones get a line, and
     the median is of all. Draw twice on the same axes to compare two groups.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> from torch import nn
         >>> f, params = fg.make_pure(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)))
@@ -179,7 +179,7 @@ def gram(
     `matrix` is `(N, N)` from `reduce.gram()`, or `(N_a, N_b)` from `cross_gram`. `labels` and
     `cosine` are for the first kind.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
         >>> matrix = fg.per_sample_grad(f, reduce=fg.reduce.gram())(params, torch.randn(4, 3))

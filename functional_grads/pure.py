@@ -31,7 +31,7 @@ def make_pure(
 
     `params` maps each name to a tensor of the parameter's shape. A tied weight appears once.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> model = torch.nn.Linear(3, 2)
         >>> f, params = fg.make_pure(model)

@@ -57,7 +57,7 @@ def norm_estimate(probes: int = 256, seed: int = 0) -> Reduction:
     `(2 * probes) ** -0.5`. Where making the rows costs less (few pixels, or `per_sample_grad`), the
     norms are exact and `.stderr` is only rounding.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> _ = torch.manual_seed(0)
         >>> f, params = fg.make_pure(torch.nn.Conv2d(16, 2, 3))

@@ -64,7 +64,7 @@ def map(fn: Callable[[Any], Any]) -> Reduction:
     `fn` gets a tree like the differentiated argument, and returns a tensor or a tree of them.
     Each comes back as `(*R, *shape)`.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> x = torch.tensor([[3.0, -4.0], [0.0, 1.0]])
         >>> largest = fg.reduce.map(lambda row: row.abs().max())

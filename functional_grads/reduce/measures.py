@@ -70,7 +70,7 @@ def norm(per_leaf: bool = False) -> Reduction:
 
     The result has the shape `R`. With `per_leaf` it is a tree of such tensors, one for each leaf.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 1.0]])
         >>> fg.per_sample_grad(lambda x: x.square().sum() / 2, reduce=fg.reduce.norm())(x)
@@ -91,7 +91,7 @@ def dot(tree: Any) -> Reduction:
 
     The result has the shape `R`. Complex leaves count as pairs of real numbers.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 1.0]])
         >>> along = fg.reduce.dot(torch.tensor([1.0, 2.0]))

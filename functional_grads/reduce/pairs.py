@@ -35,7 +35,7 @@ def gram() -> Reduction:
 
     The result is `(N, N)`.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 1.0]])
         >>> fg.per_sample_grad(lambda x: x.square().sum() / 2, reduce=fg.reduce.gram())(x)

@@ -42,7 +42,7 @@ def project(dim: int, seed: int = 0) -> Reduction:
     `dim`, `seed` and the leaves' order and shapes, so projections from different calls, chunk
     sizes, routes and devices can be compared. A cosine is off by about `dim ** -0.5`.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> f, params = fg.make_pure(torch.nn.Linear(300, 1))
         >>> fg.per_sample_grad(f, reduce=fg.reduce.project(16))(params, torch.randn(5, 300)).shape

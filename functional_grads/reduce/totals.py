@@ -174,7 +174,7 @@ def sum(weights: Any = None) -> Reduction:
 
     The result is a tree shaped like one row.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 1.0]])
         >>> total = fg.reduce.sum(torch.tensor([1.0, 10.0]))
@@ -193,7 +193,7 @@ def clipped_sum(max_norm: float) -> Reduction:
 
     The result is a tree shaped like one row. A row that is not finite makes it NaN.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 0.5]])
         >>> fg.per_sample_grad(lambda x: x.square().sum() / 2, reduce=fg.reduce.clipped_sum(1.0))(x)
@@ -215,7 +215,7 @@ def moments() -> Reduction:
 
     Each is a tree shaped like one row. The variance divides by `N`.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> x = torch.tensor([[3.0, 4.0], [1.0, 4.0]])
         >>> fg.per_sample_grad(lambda x: x.square().sum() / 2, reduce=fg.reduce.moments())(x)

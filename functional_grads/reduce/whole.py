@@ -89,7 +89,7 @@ def flat() -> Reduction:
 
     The result is `(*R, n_params)`, in the order of `params`.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
         >>> fg.per_sample_grad(f, reduce=fg.reduce.flat())(params, torch.randn(5, 3)).shape

@@ -21,7 +21,7 @@ def cross_gram(transform: Transform) -> Callable[[Sequence[Any], Sequence[Any]],
     The result is `(N_a, N_b)`. It is made from both sides' factors, and is exact: the transform's
     own `reduce` plays no part.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
         >>> train, test = torch.randn(5, 3), torch.randn(2, 3)

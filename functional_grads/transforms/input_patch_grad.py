@@ -49,7 +49,7 @@ def input_patch_grad(
     and has the shape of `x[patch]`. Each operation runs only on the window that the patch can
     reach. A list of patches gives a list of gradients.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> from torch import nn
         >>> model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 2, 3))

@@ -33,7 +33,7 @@ def over_batches(
     into what one call on all the samples would give. Results for each row are joined in order on
     axis 0; sums and moments are merged exactly; `gram` includes the blocks between batches.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
         >>> norms = fg.per_sample_grad(f, reduce=fg.reduce.norm())

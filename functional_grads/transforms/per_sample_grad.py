@@ -48,7 +48,7 @@ def per_sample_grad(
     with the rows stacked. A shared leaf's rows are `(B, *leaf.shape)`, and a batched one's are
     `(B, *sample.shape)`: for axis 0, the input's own shape.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> f, params = fg.make_pure(torch.nn.Linear(3, 2))
         >>> def loss(params, x, y):

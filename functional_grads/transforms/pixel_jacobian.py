@@ -53,7 +53,7 @@ def pixel_jacobian(
 
     with the shapes of `torch.func.jacrev`: `(*fn(x)[index].shape, *leaf.shape)` for each leaf.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> f, params = fg.make_pure(torch.nn.Conv2d(3, 2, 3, padding=1))
         >>> x = torch.randn(1, 3, 8, 8)

@@ -30,7 +30,7 @@ def receptive_field(fn: Callable[..., Any], argnums: int = 0) -> Callable[..., R
     axis, and so has `.made_global_by`: None, or the operation that made that axis global. `fn`
     runs on shapes alone, unless it asks for values.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> from torch import nn
         >>> model = nn.Sequential(nn.Conv2d(3, 4, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1))

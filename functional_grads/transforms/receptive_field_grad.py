@@ -65,7 +65,7 @@ def receptive_field_grad(
     `(B, H', W', C, rf_h, rf_w)` and `.origins` is `(H', W', 2)`. Signals and volumes go the same
     way. A field that is global or wraps around is refused.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> from torch import nn
         >>> model = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.ReLU(), nn.Conv2d(4, 2, 3))

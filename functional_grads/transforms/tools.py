@@ -15,7 +15,7 @@ def explain(transform: Transform) -> Callable[..., Plan]:
     The plan has `.route`, of which `"loop"` is the last resort; `.chunk_size`; `.peak_bytes`, the
     memory above inputs and result; and `.why`, which names whatever forced a step down.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
         >>> plan = fg.explain(fg.per_sample_grad(f))(params, torch.randn(5, 3))
@@ -35,7 +35,7 @@ def check(transform: Transform) -> Callable[..., Check]:
     `per_sample_grad`, `.adds_up` says whether the rows' sum or mean is the gradient of the batch
     as a whole. Where it is not, the loss couples its samples or weighs them unevenly.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
         >>> report = fg.check(fg.per_sample_grad(f))(params, torch.randn(5, 3))
@@ -54,7 +54,7 @@ def stream(transform: Transform) -> Callable[..., Iterator[tuple[slice, Any]]]:
     It yields `(rows, result)`. `rows` is a slice of the flattened rows, and `result` has those
     rows on one leading axis. A total, such as `reduce.sum()`, is of the chunk alone.
 
-    Example:
+    Examples:
         >>> import torch, functional_grads as fg
         >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
         >>> flat = fg.per_sample_grad(f, reduce=fg.reduce.flat(), chunk_size=3)

@@ -12,7 +12,6 @@ import inspect
 import re
 import sys
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -22,57 +21,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import functional_grads as fg
-from benchmarks import harness, pixel_workloads, workloads
+from benchmarks import harness, workloads
 from benchmarks.harness import Call
+from benchmarks.memory_cases import CASES, job
 
-Job = tuple[Any, tuple[Any, ...]]
-REDUCTIONS: dict[str, Callable[[], Any]] = {
-    "norm": fg.reduce.norm,
-    "clipped_sum": partial(fg.reduce.clipped_sum, 1.0),
-    "gram": fg.reduce.gram,
-    "project": partial(fg.reduce.project, 1024),
-    "moments": fg.reduce.moments,
-    "estimate": partial(fg.reduce.norm_estimate, 32),
-}
-CASES = (
-    "cnn:norm cnn:gram cnn:moments lstm:project resnet18:clipped_sum vit:norm gpt2:clipped_sum "
-    "segvit:norm segvit:estimate stem:patches stem:fields"
-)
 TIMED_CASES = "mlp:norm cnn:norm lstm:norm resnet18:clipped_sum vit:norm gpt2:norm segvit:norm"
 LANGUAGE_MODEL, TEXTS, TOKENS = "distilbert/distilgpt2", 512, 64
-
-
-def job(case: str, scale: int, device: torch.device, **options: Any) -> Job:
-    """A transform and its arguments; `scale` multiplies the batch, the pixels or the patches."""
-    name, kind = case.split(":")
-    if name in workloads.PER_SAMPLE:
-        work = workloads.per_sample(name, device, scale * workloads.batch_size(name, device))
-        f, params = fg.make_pure(work.model)
-
-        def loss(params: Any, x: Tensor, y: Tensor) -> Tensor:
-            return workloads.mean_loss(f(params, x), y)
-
-        transform = fg.per_sample_grad(loss, reduce=REDUCTIONS[kind](), **options)
-        return transform, (params, work.x, work.y)
-    if name == "segvit":
-        model, x = pixel_workloads.segvit(device)
-        f, params = fg.make_pure(model)
-        pixels = fg.at[:, :, : 2 * scale]
-        return fg.pixel_jacobian(f, pixels=pixels, reduce=REDUCTIONS[kind](), **options), (
-            params,
-            x,
-        )
-    stem = workloads.stem(device).requires_grad_(False)
-    if kind == "fields":
-        side = round(128 * scale**0.5)
-        return fg.receptive_field_grad(stem, **options), (
-            torch.randn(1, 3, side, side, device=device),
-        )
-    corners = torch.randint(2048 - 32, (16 * scale, 2)).tolist()
-    patches = [fg.at[:, :, i : i + 32, j : j + 32] for i, j in corners]
-    return fg.input_patch_grad(stem, patches, **options), (
-        torch.randn(1, 3, 2048, 2048, device=device),
-    )
 
 
 def _budgeted(case: str, scale: int, device: torch.device, memory: str) -> Call:
@@ -82,7 +36,7 @@ def _budgeted(case: str, scale: int, device: torch.device, memory: str) -> Call:
 
 def budget(options: argparse.Namespace) -> str:
     device, lines = options.device, []
-    for case in options.cases or CASES.split():
+    for case in options.cases or CASES:
         for scale in (1, 10):
             transform, args = job(case, scale, device, memory=options.memory)
             plan = fg.explain(transform)(*args)

@@ -9,6 +9,7 @@ from ..sandbox import current
 from ..signals import is_out_of_memory
 from .budget import Settings
 from .progress import Progress
+from .rehearsal import under_way
 
 T = TypeVar("T")
 
@@ -23,9 +24,13 @@ def chunks(
     """
     start = rows.start
     wanted = settings.progress if current() is None else bool(settings.progress)
+    wanted = wanted if under_way.get() is None else False
+    rehearsal = under_way.get() if current() is None else None
     with Progress(settings.owner, rows.stop, wanted, start, unit) as progress:
         while start < rows.stop:
             span = slice(start, min(start + size, rows.stop))
+            if rehearsal is not None:
+                rehearsal.admit((span.stop - start) / size)
             try:
                 done = [work(span)]
             except (RuntimeError, MemoryError) as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -66,10 +65,3 @@ def _text(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
-
-
-@cache
-def keep_freed_pages() -> None:
-    """Free one large, untouched block. From then on glibc reuses memory up to that size, where it
-    would otherwise take fresh pages from the system for every chunk."""
-    bytes(2**25 - 2**16)

@@ -40,6 +40,12 @@ class Route(ABC):
     """How many rows to make when measuring what one costs."""
     rows_per_pass = 1
     """How many rows share the memory that the probe measured for one."""
+    rehearses = True
+    """Whether a chunk is quick enough to run for a plan."""
+
+    def piles_up(self) -> int:
+        """The bytes that it comes to hold only after its first chunk."""
+        return 0
 
     def fastest_rows(self, cost: Cost) -> int | None:
         """The chunk size beyond which the route only gets slower, if it knows of one."""
@@ -108,6 +114,9 @@ class Job(ABC):
     @abstractmethod
     def with_inputs(self, inputs: list[Tensor]) -> Job:
         """The same job, random draws included, on stand-ins for `inputs`."""
+
+    def start_afresh(self) -> None:  # noqa: B027
+        """Drop any work that an earlier route left for the next."""
 
     def traced_cost(self, cost: Cost | None) -> Cost:
         """A guess at a chunk that keeps its graph, which cannot be measured under a transform."""

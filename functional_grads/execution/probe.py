@@ -78,7 +78,7 @@ class _Sink:
             for reduction, chunk in zip(self.reductions, self.chunks, strict=True):
                 if reduction.kind == "total":
                     kept += reduction.close(chunk)
-                elif reduction.holds and reduction.kind == "rows":  # spare the user's function
+                elif reduction.calls_the_user:
                     self.held += [rows[:1].densified() for rows in self.held for _ in range(2)]
         self.share = sum(value.nbytes for value in kept)
         self.chunks, self.held = [], []

@@ -17,10 +17,12 @@ from ..signals import final
 from .budget import Cost, refuse_if_too_large, with_unseen
 from .chunks import chunks
 from .collect import Collector, Fan, Values
+from .free_memory import free_bytes
 from .job import Job, Route
 from .ladder import Ladder
 from .panels import inner_products
 from .probe import measure
+from .rehearsal import rehearsed
 
 _HELD_BESIDE_A_FIXED_CHUNK = 2**28
 
@@ -165,10 +167,27 @@ class Runner:
         return self.job.memo[key]
 
     def peak_bytes(self, route: Route) -> int:
-        """A chunk's peak, and the rows held beside it."""
-        cost, size = self.cost_of(route, afresh=True), self.size(route)
-        held = min(max(0, self.layout.count - size) * cost.held_per_row, self.room_to_hold())
-        return self._chunk_peak(route) + with_unseen(max(held, 0), self.job.device)
+        """A chunk's peak and the rows held beside it, as they follow from a row's cost."""
+        self.cost_of(route, afresh=True)
+        return self._chunk_peak(route) + with_unseen(self._held_bytes(route), self.job.device)
+
+    def _held_bytes(self, route: Route, but_chunks: int = 0) -> int:
+        size, each = self.size(route), self.cost_of(route).held_per_row
+        held = min((self.layout.count - 1) // size * size * each, self.room_to_hold())
+        return max(0, held - but_chunks * size * each)
+
+    def rehearsed(self, derived: int) -> int:
+        """The peak of the first chunks, where they can be run for nothing; or else `derived`."""
+        route, layout, kinds = self.ladder.route, self.layout, {r.kind for r in self.asked}
+        result = sum(reduction.result_bytes(layout) for reduction in self.reductions)
+        harmless = route.rehearses and not any(r.calls_the_user for r in self.asked)
+        if not harmless or derived + result > free_bytes(self.job.device) // 2:
+            return derived
+        with self.working():
+            later = self._held_bytes(route, 2) if "pairs" in kinds else route.piles_up()
+        self.job.start_afresh()
+        again = Runner(self.job, self.asked)
+        return rehearsed(again.values, 1 if kinds == {"rows"} else 2, result, later)
 
     def _chunk_peak(self, route: Route) -> int:
         cost, size, device = self.cost_of(route), self.size(route), self.job.device

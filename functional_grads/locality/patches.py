@@ -105,13 +105,6 @@ class PatchCone:
         middle = tuple(Span((starts[0] + size // 2,), 1) for starts, size in self.window)
         return PatchCone(self.trace, middle, self.seeds).peak_bytes
 
-    def tile_bytes(self, budget: float) -> int:
-        """The peak of `run(budget)`."""
-        if self._is_a_tile(budget):
-            return self.peak_bytes
-        out = torch.empty(w.count(self.window), *w.sizes(self.window), device="meta")
-        return self.halves(out)[1][0].tile_bytes(budget)
-
     def _is_a_tile(self, budget: float) -> bool:
         # Tiles cannot get below one element's cone, and ever smaller ones would take for ever.
         return self.fits(budget) or self.peak_bytes <= 1.25 * self.least_bytes()

@@ -43,6 +43,8 @@ class Reduction(ABC):
     """Whether it keeps every leaf's rows until the chunk closes."""
     writes_rows: ClassVar[bool] = False
     """Whether it writes whole rows into the result that it allocates."""
+    calls_the_user: ClassVar[bool] = False
+    """Whether it runs a function of the user's, which must see each row only once."""
     exact: ClassVar[bool] = True
     needs_independent_samples: ClassVar[bool] = False
 

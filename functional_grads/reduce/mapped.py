@@ -17,7 +17,7 @@ from .base import Chunk, Reduction
 
 @dataclass(repr=False, eq=False)
 class Map(Reduction):
-    holds = True
+    holds = calls_the_user = True
     fn: Callable[[Any], Any]
     spec: trees.Spec | None = None
     """Once it has run: the structure of `fn`'s result."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,12 @@ from .measures import root
 
 class Total(Reduction):
     kind = "total"
+    sums: ClassVar[int] = 1
+    """How many row-sized sums it keeps."""
+
+    def result_bytes(self, layout: Layout) -> int:
+        sizes = (leaf.height * leaf.width * leaf.wide.itemsize for leaf in layout.leaves)
+        return self.sums * builtins.sum(sizes)
 
     def close(self, chunk: Chunk) -> list[Tensor]:
         return [chunk.pieces[leaf] for leaf in range(len(chunk.layout.leaves))]
@@ -122,6 +129,8 @@ class Moments(NamedTuple):
 
 class MomentsOf(Total):
     """Its values are every leaf's `Σ row`, then every `Σ row²`, then every `Σ (row - mean)²`."""
+
+    sums = 3
 
     def __repr__(self) -> str:
         return "moments()"

@@ -132,10 +132,6 @@ class FieldCones:
         self.positions = Positions(trace, output, self.grid.fields, self.function)
         self.spoilt = self._spoilt(output)
 
-    def peak_bytes(self, rows: int) -> int:
-        first = (self.grid.count - rows) // 2
-        return self.positions.peak_bytes(self.grid.positions(slice(first, first + max(rows, 1))))
-
     def _spoilt(self, output: Node) -> Tensor | None:
         """Autograd multiplies zeros by derivatives everywhere, so one infinite derivative puts NaN
         into windows whose cones never meet it. The gradient of zeros holds exactly those."""
@@ -172,9 +168,6 @@ class FieldLoop:
         self.function, self.grid, self.traced, self.shared = function, grid, traced, shared
         self.name = "coloured" if shared else "loop"
         self.note = "one backward pass for " + ("many positions" if shared else "each position")
-
-    def peak_bytes(self, rows: int) -> int:
-        return 0  # it is measured, and not derived
 
     def open(self) -> None:
         with self.function.limited():

@@ -50,10 +50,6 @@ class PatchRoute:
     def notes(self) -> list[str]:
         return ["one ordinary pass over the whole input, then indexing"]
 
-    def peak_bytes(self) -> int:
-        """What it expects to need, where it can tell."""
-        return 0
-
 
 class Crop(PatchRoute):
     """The reference."""
@@ -189,14 +185,6 @@ class Cones(PatchRoute):
         if trace.frontier:
             notes.append(f"from `{trace.frontier[0].operation}` on, ordinary autograd at full size")
         return notes
-
-    def peak_bytes(self) -> int:
-        if self.schedule is None:
-            return 0
-        largest = self.schedule.largest
-        peak = largest.peak_bytes * (1 if self.schedule.shared else self.size)
-        room = self.function.room_for(peak)
-        return largest.tile_bytes(room) if largest.peak_bytes > room else min(peak, room)
 
 
 def _by_node(

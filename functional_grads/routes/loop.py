@@ -15,6 +15,7 @@ from .problem import Problem
 class Loop(Route):
     name = "loop"
     warning = "runs one row at a time, which is slow"
+    rehearses = False
 
     def __init__(self, problem: Problem, traced: bool = False, reason: str | None = None) -> None:
         self.problem, self.traced, self.reason = problem, traced, reason

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import private
 from ..execution import Cost
-from ..execution.free_memory import keep_freed_pages
+from ..execution.heap import keep_freed_pages
 from ..execution.job import Sink
 from ..rows import Layout
 from .passes import Pass
@@ -69,8 +69,11 @@ class PixelProblem(Problem):
         self.aux.forget([sample])  # the aux values belong to the evaluation that has the rows
         return Pass(self, [sample], taps=taps, rewrite=True, traced=traced)
 
-    def with_inputs(self, inputs: list[Tensor]) -> Problem:
+    def start_afresh(self) -> None:
         self.spare = None
+
+    def with_inputs(self, inputs: list[Tensor]) -> Problem:
+        self.start_afresh()
         return super().with_inputs(inputs)
 
 

@@ -10,6 +10,7 @@ import torch
 
 from .. import private
 from ..execution import Settings, memo_for
+from ..execution.heap import trimming
 from ..sandbox import Switches
 from .reports import Check, Plan
 
@@ -62,7 +63,7 @@ class Transform(ABC):
         return uncompiled(self._run)(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        with Switches():
+        with Switches(), trimming(self.settings.memory, args):
             return self.bind(args, kwargs).run()
 
     def __repr__(self) -> str:

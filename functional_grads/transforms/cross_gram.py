@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..execution.heap import trimming
 from .base import Applied, Transform
 from .merging import products
 from .row_call import RowCall
@@ -51,7 +52,8 @@ def cross_gram(transform: Transform) -> Callable[[Sequence[Any], Sequence[Any]],
     def inner(args_a: Sequence[Any], args_b: Sequence[Any]) -> Tensor:
         a, b = bound(args_a, "args_a"), bound(args_b, "args_b")
         b.problem.draws.offset = a.problem.arguments.count or 0
-        result = products([a], [b], "cross_gram")
+        with trimming(transform.settings.memory, args_a):
+            result = products([a], [b], "cross_gram")
         a.problem.draws.commit()
         return result
 

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import trees
-from ..execution import Cost, Ladder, Meter, Settings, chunks, nested, recomputed
+from ..execution import Ladder, Settings, chunks, nested, recomputed
 from ..execution.budget import ChunkSize, Memory
 from ..execution.recompute import pairing
+from ..execution.rehearsal import rehearsed
 from ..locality.patch import Patch, is_several, locate
+from ..ops.footprints.windows import volume
 from ..pure import are_parameters
 from ..routes.cone_function import LocalFunction, WholePass, kind_of
 from ..routes.cone_patches import Cones, Crop, PatchRoute, TracedCrop
@@ -241,12 +243,17 @@ class PatchCall(Call):
 
     def plan(self) -> Plan:
         ladder = self.ladder()
-        with Neutral(), Meter() as meter:
-            ladder.climb(lambda route: route.open())
+
+        def largest_batch(route: PatchRoute) -> list[list[Tensor]]:
+            with Neutral():
+                route.open()
+            sizes = [volume(self.patches[number][0].box) for number in route.order]
+            first = max(0, min(sizes.index(max(sizes)), len(sizes) - route.size))
+            return self.gradients(route, route.order[first : first + route.size])
+
+        peak = rehearsed(lambda: ladder.climb(largest_batch))
         route = ladder.route
-        measured = Cost(meter.main.peak, 0).peak(0, self.function.images[0].device)
-        why = "\n".join(route.notes() + ladder.reasons())
-        return Plan(route.label, route.size, max(route.peak_bytes(), measured), why)
+        return Plan(route.label, route.size, peak, "\n".join(route.notes() + ladder.reasons()))
 
     def check(self) -> Check:
         function, ladder = self.function, self.ladder()

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from .. import trees
+from ..execution import nested
 from ..execution.attach import attached_products
 from ..execution.panels import inner_products
 from ..execution.runner import real_rows
 from ..reduce.base import Reduction
 from ..reduce.pairs import Gram
 from ..reduce.whole import Flat
-from ..rows import Layout
+from ..rows import Layout, is_traced
 from .row_call import RowCall
 
 
@@ -41,7 +42,16 @@ def _join(column: list[Any]) -> Any:
             "cannot be joined. Pad the batches to one shape, pass a `reduce=` that gives every row "
             "the same, or take them one by one with fg.stream(fg.over_batches(...))."
         )
-    return torch.cat(column) if column[0].dim() else torch.stack(column)
+    if not column[0].dim():
+        return torch.stack(column)
+    if any(is_traced(part) or part.dtype != column[0].dtype for part in column) or nested():
+        return torch.cat(column)
+    # Each part goes once it is copied. A host gives the result its pages only as they are written.
+    lengths = [len(part) for part in column]
+    out = column[0].new_empty(sum(lengths), *column[0].shape[1:])
+    for place in out.split(lengths):
+        place.copy_(column.pop(0))
+    return out
 
 
 def joined_aux(parts: list[Any]) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import trees
+from ..execution.heap import trimming
 from ..execution.progress import Progress
 from ..execution.ranks import Ranks
 from .base import Call, Transform
@@ -63,7 +64,7 @@ class OverBatches(Transform):
     def __init__(
         self, transform: Transform, batches: Iterable[Any], group: Any, progress: bool | None
     ) -> None:
-        settings = transform.settings.checked(_NAME, "auto", None, progress)
+        settings = transform.settings.checked(_NAME, "auto", transform.settings.memory, progress)
         super().__init__(transform, settings)
         self.transform, self.batches, self.group = transform, batches, group
 
@@ -72,7 +73,8 @@ class OverBatches(Transform):
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Not under the lock: the batches may come from a thread that needs it."""
-        return self.bind(args, kwargs).run()
+        with trimming(self.settings.memory, args):
+            return self.bind(args, kwargs).run()
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         return BatchesCall(self, args, kwargs)

@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ..execution import Cost, Ladder, Meter, Settings, chunks, nested, recomputed
+from ..execution import Ladder, Settings, chunks, nested, recomputed
 from ..execution import refuse_if_too_large as require_room
 from ..execution.budget import ChunkSize, Memory
 from ..execution.recompute import Part, pairing
+from ..execution.rehearsal import rehearsed
 from ..locality.geometry import AxisField
 from ..ops.footprints.windows import indices
 from ..routes.cone_fields import FieldCones, FieldLoop, Grid, Sight, look
@@ -241,13 +242,14 @@ class FieldCall(Call):
         return recomputed([values], function.arguments.tensors(), closed, parts)[0]
 
     def plan(self) -> Plan:
-        with Meter() as meter:
+        def middle_chunk() -> Tensor:
             route = self.open()
-            if isinstance(route, FieldLoop):
-                self.rows(route, slice(0, 1))
-        measured = Cost(meter.main.peak, 0).peak(0, self.x.device)
-        why = "\n".join([route.note, *self.ladder.reasons()])
-        return Plan(route.name, self.size(), max(measured, route.peak_bytes(self.size())), why)
+            rows = 1 if isinstance(route, FieldLoop) else min(self.size(), self.count)
+            first = (self.count - rows) // 2
+            return self.rows(route, slice(first, first + rows)) if rows else self.blank(0)
+
+        peak, route = rehearsed(middle_chunk), self.ladder.route
+        return Plan(route.name, self.size(), peak, "\n".join([route.note, *self.ladder.reasons()]))
 
     def check(self) -> Check:
         route, reference = self.open(), FieldLoop(self.function.without_budget(), self.grid)

@@ -130,7 +130,8 @@ class RowCall(Call):
             size, peak = runner.ladder.climb(try_out)
         self.problem.require_reached(finished=False)
         route = runner.ladder.route
-        return Plan(route.label, size, peak, "\n".join(route.notes() + runner.ladder.reasons()))
+        why = "\n".join(route.notes() + runner.ladder.reasons())
+        return Plan(route.label, size, runner.rehearsed(peak), why)
 
     def check(self) -> Check:
         problem = self.problem

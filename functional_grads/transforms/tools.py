@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
+from ..execution.heap import trimming
 from .base import Applied, Call, Transform
 from .reports import Check, Plan
+
+T = TypeVar("T")
 
 
 def explain(transform: Transform) -> Callable[..., Plan]:
@@ -64,7 +68,21 @@ def stream(transform: Transform) -> Callable[..., Iterator[tuple[slice, Any]]]:
     Args:
         transform: What `per_sample_grad` or another transform returned.
     """
-    return _applied("stream", transform, lambda call: call.stream())
+    require_transform(transform, "stream")
+
+    def streamed(*args: Any, **kwargs: Any) -> Iterator[tuple[slice, Any]]:
+        return _trimmed(transform.bind(args, kwargs).stream(), transform.settings.memory, args)
+
+    return Applied("stream", transform, streamed)
+
+
+def _trimmed(parts: Iterator[T], memory: int | None, args: Any) -> Iterator[T]:
+    while True:
+        with trimming(memory, args):
+            found = list(islice(parts, 1))
+        if not found:
+            return
+        yield found.pop()  # no name holds it while the next chunk is made
 
 
 def _applied(name: str, transform: Transform, use: Callable[[Call], Any]) -> Applied:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...execution import Cost, Meter, recomputed
-from ...execution.free_memory import keep_freed_pages
+from ...execution.heap import keep_freed_pages
 from ...execution.job import Route, Sink
 from ...execution.recompute import pairing
 from ...execution.runner import Runner

@@ -104,7 +104,7 @@ class Estimator:
     ) -> None:
         self.jacobian, self.like, self.pushes = jacobian, like, pushes
         self.most_directions = min(_MOST_DIRECTIONS, room // 4)
-        self.block = max(1, min(8, room // 8))
+        self.block = _block(room)
         self._signs = Signs(seed, like)
         everything = range(len(jacobian.leaves))
         energies = torch.zeros(len(everything), dtype=torch.float64, device="cpu")
@@ -118,6 +118,12 @@ class Estimator:
             )
         fixed = 20_000 + 8 * jacobian.count
         self.strata = stratify(energies.tolist(), jacobian.work(), fixed, probes)
+
+    @staticmethod
+    def vectors_held(probes: int, room: int) -> int:
+        """About how many vectors of outputs it holds beside a push."""
+        directions = min(probes // _PROBES_PER_DIRECTION, _MOST_DIRECTIONS, room // 4)
+        return 2 * directions + 2 * _block(room) + 4
 
     def squares(self) -> tuple[Tensor, Tensor]:
         squares, spread = (self.like.new_zeros(self.jacobian.count) for _ in range(2))
@@ -176,6 +182,10 @@ class Estimator:
         mix = _whitener(span @ images.T)
         span = mix @ span
         return span, mix @ images
+
+
+def _block(room: int) -> int:
+    return max(1, min(8, room // 8))
 
 
 def _whitener(gram: Tensor) -> Tensor:

@@ -76,6 +76,11 @@ class Forward(ByColumns):
         self._plan(self.columns, afresh=True)
         return self._size, self._cost.peak(self._size, self.problem.device)
 
+    def piles_up(self) -> int:
+        probes = [r.probes for r in self.asked if self.estimates and isinstance(r, NormEstimate)]
+        each = self.problem.layout.wide.itemsize * self.opener.rows
+        return Estimator.vectors_held(max(probes), self._held // each) * each if probes else 0
+
     def _blank(self, reading: Reading, rows: int | None = None) -> Tensor:
         rows = self.problem.layout.count if rows is None else rows
         shape = (rows,) if reading.squared else (rows, reading.columns)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ...execution import Cost, Meter, chunks
-from ...execution.free_memory import keep_freed_pages
+from ...execution.heap import keep_freed_pages
 from ...execution.job import Route, Sink
 from ...execution.runner import Runner
 from ...reduce.base import Reduction

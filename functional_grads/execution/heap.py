@@ -19,6 +19,8 @@ from .. import trees
 
 _RESIDENT = "/proc/self/statm"
 _SECONDS_BETWEEN_LOOKS = 0.002
+_SHARE_OF_SLACK = 16
+"""The excess may reach the budget over this. Pages that go back are slow to touch again."""
 _LEAST_SLACK = 2**21
 _trimmer = threading.Lock()
 
@@ -42,7 +44,7 @@ def trimming(memory: int | None, arguments: Any) -> Iterator[None]:
         return
     done = threading.Event()
     try:
-        slack = max((memory or 0) // 64, _LEAST_SLACK)
+        slack = max((memory or 0) // _SHARE_OF_SLACK, _LEAST_SLACK)
         watcher = threading.Thread(target=_watch, args=(done, slack), daemon=True)
         watcher.start()
         try:

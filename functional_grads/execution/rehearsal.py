@@ -7,11 +7,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from .. import trees
 from ..signals import Signal
 from .meter import Meter
 
-_UNSEEN = 1.12
+_UNSEEN = {"cpu": 1.2, "cuda": 1.05}
 """The usual peak over the tensors' bytes. A budget allows for much more; see `budget`."""
 
 
@@ -35,7 +37,11 @@ under_way: ContextVar[Rehearsal | None] = ContextVar("under_way", default=None)
 
 
 def rehearsed(
-    work: Callable[[], Any], chunks: int = 1, result_bytes: int = 0, later: int = 0
+    work: Callable[[], Any],
+    device: torch.device,
+    chunks: int = 1,
+    result_bytes: int = 0,
+    later: int = 0,
 ) -> int:
     """The peak of `work`, above its result.
 
@@ -52,4 +58,4 @@ def rehearsed(
         pass
     finally:
         under_way.reset(token)
-    return int(max(meter.main.peak - result_bytes + later, 0) * _UNSEEN)
+    return int(max(meter.main.peak - result_bytes + later, 0) * _UNSEEN.get(device.type, 1.2))

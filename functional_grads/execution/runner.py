@@ -187,7 +187,9 @@ class Runner:
             later = self._held_bytes(route, 2) if "pairs" in kinds else route.piles_up()
         self.job.start_afresh()
         again = Runner(self.job, self.asked)
-        return rehearsed(again.values, 1 if kinds == {"rows"} else 2, result, later)
+        return rehearsed(
+            again.values, self.job.device, 1 if kinds == {"rows"} else 2, result, later
+        )
 
     def _chunk_peak(self, route: Route) -> int:
         cost, size, device = self.cost_of(route), self.size(route), self.job.device

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .base import Dense, Rows, total, widened
+from .base import Rows, spans, widened, workspace
 from .sketch import Sketch
 
 CANCELLATION = 8.0
@@ -135,16 +135,18 @@ class Outer(Rows):
 
     def spread(self, mean: Tensor) -> Tensor:
         # A band at a time: a few rows of every sample stay in cache, where whole rows would not.
-        from .base import spans
-
-        bands = [
-            total(
-                Dense(part.band(span)).spread(mean[span])
-                for _, part in self.parts((span.stop - span.start) * self.width)
-            )
-            for span in spans(self.height, min(self.count, 32) * self.width)
-        ]
-        return torch.cat(bands)
+        (left, right), out = self.factors(), torch.zeros_like(mean)
+        room = left.new_empty(min(self.count * self.size, max(self.width, workspace.get() // 4)))
+        for band in spans(self.height, min(self.count, 32) * self.width):
+            for span in spans(self.count, mean[band].numel()):
+                lefts = left[span, :, band].mT
+                gaps = room[: len(lefts) * mean[band].numel()].view(len(lefts), *mean[band].shape)
+                if self.tokens == 1:
+                    torch.addcmul(mean[band], lefts, right[span], value=-1, out=gaps)
+                else:
+                    torch.bmm(lefts, right[span], out=gaps).sub_(mean[band])
+                out[band] += gaps.square_().sum(0)
+        return out
 
 
 def redone_where_cancelled(rows: Rows, squares: Tensor, terms: Tensor) -> Tensor:

@@ -251,7 +251,7 @@ class PatchCall(Call):
             first = max(0, min(sizes.index(max(sizes)), len(sizes) - route.size))
             return self.gradients(route, route.order[first : first + route.size])
 
-        peak = rehearsed(lambda: ladder.climb(largest_batch))
+        peak = rehearsed(lambda: ladder.climb(largest_batch), self.function.images[0].device)
         route = ladder.route
         return Plan(route.label, route.size, peak, "\n".join(route.notes() + ladder.reasons()))
 

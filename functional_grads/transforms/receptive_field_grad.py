@@ -248,7 +248,7 @@ class FieldCall(Call):
             first = (self.count - rows) // 2
             return self.rows(route, slice(first, first + rows)) if rows else self.blank(0)
 
-        peak, route = rehearsed(middle_chunk), self.ladder.route
+        peak, route = rehearsed(middle_chunk, self.x.device), self.ladder.route
         return Plan(route.name, self.size(), peak, "\n".join([route.note, *self.ladder.reasons()]))
 
     def check(self) -> Check:

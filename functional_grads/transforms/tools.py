@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def explain(transform: Transform) -> Callable[..., Plan]:
-    """How a transform would run on some arguments, found by making a few rows.
+    """How a transform would run on some arguments, found by making its first rows.
 
     The plan has `.route`, of which `"loop"` is the last resort; `.chunk_size`; `.peak_bytes`, the
     memory above inputs and result; and `.why`, which names whatever forced a step down.

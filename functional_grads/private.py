@@ -231,6 +231,12 @@ pack_sequences: Callable[..., Any] = torch._pack_padded_sequence
 cdist_backward: Callable[..., Tensor] = torch.ops.aten._cdist_backward
 """The gradient of `cdist`, which forward mode must follow at the norms' kinks too."""
 
+
+def saved_by_cdist(node: Any) -> tuple[Tensor, Tensor, float, Tensor]:
+    """What a `cdist` node holds: both sets of points, the norm's order, and the distances."""
+    return node._saved_x1, node._saved_x2, node._saved_p, node._saved_result
+
+
 cond: Callable[..., Any] = torch.ops.higher_order.cond
 """What a mode sees of `torch.cond`."""
 

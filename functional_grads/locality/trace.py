@@ -18,10 +18,11 @@ from .. import private
 from ..ops.footprints import FOOTPRINTS, OUT_OF_PLACE, Step
 from ..ops.footprints.step import functions
 from ..ops.footprints.windows import Window
-from ..sandbox import Neutral
+from ..sandbox import Neutral, intercept
 from ..sandbox.graph import survey
 from ..signals import Unsupported
 from .cones import Windows, reach_of
+from .constants import Constants
 from .graph import Node, call, compute, name_of, substitute
 from .traced import Memory, Traced, tensors_in
 
@@ -36,6 +37,7 @@ _ABOUT_AUTOGRAD = frozenset(
 _EXPORTS = frozenset(
     [Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage]
 )
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 DECLINED = (TypeError, ValueError, IndexError, KeyError, RuntimeError, ZeroDivisionError)
 
 
@@ -63,17 +65,33 @@ class Trace:
         self.frontier: list[Crossing] = []
         self.open, self.recording = True, True
         self.failure: str | None = None
-        self.constants: dict[int, tuple[Tensor, int]] = {id(x): (x, private.version_of(x))}
+        self.constants = Constants(x)
         self._level = private.transform_level()
         self._autocast_kind = "cpu" if x.device.type == "meta" else x.device.type
         self._made: list[weakref.ref[Traced]] = []
         self._exported: list[tuple[Tensor, Tensor]] = []
+        self._exposed: list[Tensor] = []
 
     def __enter__(self) -> Any:
+        for box in intercept.OPEN.boxes[-1:]:
+            box.on_write = self._before_write
         return self
 
     def __exit__(self, *_: object) -> None:
         self.open = False
+        for box in intercept.OPEN.boxes[-1:]:
+            box.on_write = None
+
+    def _before_write(self, target: Tensor) -> None:
+        """Autograd does not see a write through `.data`, and its backward pass reads the result."""
+        if type(target) is Traced:
+            if target.memory.raw:
+                self.give_up("the function writes to an activation through `.data`")
+            return
+        self.constants.before_write(target)
+        for copy in self._exposed:
+            if private.storage_id(copy) == private.storage_id(target):
+                torch.autograd.graph.increment_version(copy)
 
     def input(self) -> Tensor:
         return self._new(self.root, Memory())
@@ -86,7 +104,7 @@ class Trace:
         """Once the function has returned: check that nothing went behind the trace's back."""
         if self.failure is not None:
             self.give_up(self.failure)
-        if not self.constants_unchanged():
+        if not self.constants.unchanged():
             self.give_up("the function writes to a tensor that it has already used")
         if not all(torch.equal(copy, value) for copy, value in self._exported):
             self.give_up("the function writes to an activation from outside torch")
@@ -175,6 +193,8 @@ class Trace:
             self.give_up("the function takes patch gradients itself")
         current = None not in [self.node_of(tensor) for tensor in traced]
         self.check_context(func)
+        if func == _DATA:
+            traced[0].memory.raw = True
         step = self.step_for(func, args, kwargs)
         if isinstance(step, Step):
             if current and (result := self.record(step, func, args, kwargs, tensors)) is not None:
@@ -228,7 +248,7 @@ class Trace:
             return None
         self.nodes.append(node)
         for tensor in constants:
-            self.constants.setdefault(id(tensor), (tensor, private.version_of(tensor)))
+            self.constants.add(tensor)
         if not in_place:
             return self._new(node, traced[0].memory if step.view else Memory())
         target = traced[0]
@@ -284,13 +304,15 @@ class Trace:
                 self._exported.append((copy, tensor.node.value))
             if result is copy:  # so that hooks and later writes still come through us
                 return tensor
-            tensor.memory.exposed |= func in _EXPORTS or private.storage_id(copy) in storages
+            if func in _EXPORTS or private.storage_id(copy) in storages:
+                tensor.memory.exposed = True
+                self._exposed.append(copy)
         return result
 
     def afterwards(self, tensor: Traced) -> Tensor:
         """The values of a traced tensor that outlived the call."""
         if tensor.copy is None:
-            if tensor.writes != tensor.memory.writes or not self.constants_unchanged():
+            if tensor.writes != tensor.memory.writes or not self.constants.unchanged():
                 raise RuntimeError(
                     "This activation was kept from inside a patch or receptive-field transform, "
                     "which never computed it, and its inputs have changed since. Return it with "
@@ -302,9 +324,6 @@ class Trace:
         assert tensor.copy is not None
         tensor.copy = tensor.copy.detach()
         return tensor.copy
-
-    def constants_unchanged(self) -> bool:
-        return all(private.version_of(tensor) == seen for tensor, seen in self.constants.values())
 
 
 def _writes(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:

@@ -25,6 +25,8 @@ class Memory:
     """Real copies of these tensors, which operations with no footprint were given."""
     exposed: bool = False
     """Whether the function holds a view of one of the copies."""
+    raw: bool = False
+    """Whether the function has asked for `.data`."""
 
 
 class Traced(Tensor):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,19 +11,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import private
-from .registry import rule
+from .registry import opened, rule
 
 if TYPE_CHECKING:
     from ..sandbox import Sandbox
 
-# A mode sees this function as one operation. The copy does not ask for modes, so we can run it
-# under ours and see the projections inside.
-_original = F.multi_head_attention_forward
-_opened = FunctionType(
-    _original.__code__,
-    {**_original.__globals__, "has_torch_function": lambda _: False},
-    argdefs=_original.__defaults__,
-)
+_opened = opened(F.multi_head_attention_forward)
 
 
 @rule(F.multi_head_attention_forward)

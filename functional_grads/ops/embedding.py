@@ -52,7 +52,7 @@ def embedding_bag(
     options["sparse"] = False
     if options.get("max_norm") is not None:
         _renormalise(box, weight, input, options.pop("max_norm"), options.get("norm_type", 2.0))
-    if (box.rewrite or box.twice) and _is_plain_sum(input, options):
+    if (box.rewrite or box.twice) and _is_plain_sum(box, input, options):
         return _bags(box, input, weight, **options)
     if (lanes := box.own_lanes()) is None:
         return func(input, weight, **options)
@@ -60,11 +60,13 @@ def embedding_bag(
     return lanes.each("embedding_bag", lambda _, own: func(*own[0], **own[1]), arguments)
 
 
-def _is_plain_sum(input: Tensor, options: dict[str, Any]) -> bool:
+def _is_plain_sum(box: Sandbox, input: Tensor, options: dict[str, Any]) -> bool:
     """Anything else, bad arguments too, is left to torch's kernel."""
     mode, scales = options.get("mode", "mean"), options.get("per_sample_weights")
+    ends = options.get("offsets") if options.get("include_last_offset") else None
     return (
-        (mode == "sum" or (mode == "mean" and scales is None))
+        (ends is None or box.run(Tensor.__bool__, ends[-1] == len(input)))
+        and (mode == "sum" or (mode == "mean" and scales is None))
         and (scales is None or scales.shape == input.shape)
         and not (options.get("scale_grad_by_freq") or input.is_nested)
         and input.dim() == (2 if options.get("offsets") is None else 1)

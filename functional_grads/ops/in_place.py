@@ -62,12 +62,3 @@ def set_data(box: Sandbox, func: Callable[..., Any], tensor: Tensor, value: Tens
         if not values.is_set_to(physical):  # as after `tensor.data *= mask`
             physical.data = torch.empty_like(physical).copy_(values)
     return None
-
-
-@rule(Tensor.as_strided, torch.as_strided)
-def as_strided(box: Sandbox, func: Callable[..., Any], input: Tensor, *_: Any, **__: Any) -> Any:
-    """Its backward pass goes by storage, and would mix the samples that share a weight's."""
-    lanes = box.lanes
-    if lanes is not None and lanes.count > 1 and 0 in private.innermost(input).stride():
-        raise Unsupported("`fn` calls `as_strided` on a weight")
-    return NotImplemented

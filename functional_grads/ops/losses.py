@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import private
-from .registry import rule
+from .registry import opened, rule
 
 if TYPE_CHECKING:
     from ..sandbox import Sandbox
@@ -50,3 +50,15 @@ def classification(
         if reduction == "mean":
             losses = losses / counted
     return lanes.wrap(losses)
+
+
+if (_fused := getattr(F, "linear_cross_entropy", None)) is not None:
+    _opened = opened(_fused)
+
+    @rule(_fused)
+    def with_its_head(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Its chunked kernel asks `vmap`'s wrappers whether they need gradients, and hears no."""
+        if not (box.rewrite or box.twice):
+            return NotImplemented
+        with box.watching():
+            return _opened(*args, **{**kwargs, "options": None})

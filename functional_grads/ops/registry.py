@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
+from types import FunctionType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -30,6 +32,24 @@ def rule(*funcs: Callable[..., Any], first: bool = False) -> Callable[[Rule], Ru
         return handler
 
     return register
+
+
+def spellings(names: str) -> list[Callable[..., Any]]:
+    """Operations as functions, as methods, and as the kernels of an exported program."""
+    owners = torch, Tensor, torch.ops.aten
+    found = [getattr(o, name) for name in names.split() for o in owners if hasattr(o, name)]
+    return found + [packet.default for packet in found if hasattr(packet, "default")]
+
+
+def opened(function: Any) -> Callable[..., Any]:
+    """A mode sees a function of `torch.nn.functional` as one operation. This copy does not ask for
+    modes, so we can run it under ours and see the operations inside."""
+    blind = dict.fromkeys(("has_torch_function", "has_torch_function_variadic"), lambda *_: False)
+    copy = FunctionType(
+        function.__code__, function.__globals__ | blind, None, function.__defaults__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def name_of(func: Callable[..., Any]) -> str:

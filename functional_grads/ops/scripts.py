@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _PADDING_IDX, _BY_FREQUENCY = 2, 3  # places among the arguments of `aten::embedding`
 _RUNNING_MEAN, _TRAINING = 3, 5  # and of `aten::batch_norm`
+_UNBATCHABLE = ("aten::select_scatter", "aten::as_strided", "aten::as_strided_scatter")
+"""See `batching`."""
 _calls: WeakKeyDictionary[Any, list[tuple[str, list[Any]]]] = WeakKeyDictionary()
 
 
@@ -25,7 +27,8 @@ def check_script(box: Lender, module: Any, loan: Loan) -> None:
     if "BatchNorm" in module.original_name:
         _use_running_statistics(module, loan)
     if module not in _calls:
-        _calls[module] = list(private.script_calls(module, ("aten::embedding", "aten::batch_norm")))
+        kinds = ("aten::embedding", "aten::batch_norm", *_UNBATCHABLE)
+        _calls[module] = list(private.script_calls(module, kinds))
     for kind, arguments in _calls[module]:
         if kind == "aten::batch_norm":
             if arguments[_TRAINING] is True and arguments[_RUNNING_MEAN] is not None:
@@ -36,6 +39,9 @@ def check_script(box: Lender, module: Any, loan: Loan) -> None:
                         "trace it."
                     )
                 )
+        elif kind in _UNBATCHABLE:
+            if box.lanes:
+                raise Unsupported(f"a script calls `{kind.removeprefix('aten::')}`")
         elif box.lanes and (arguments[_PADDING_IDX], arguments[_BY_FREQUENCY]) != (-1, False):
             # `vmap` would honour these for its first sample only.
             raise Unsupported("a script has an embedding with `padding_idx` or scaled gradients")

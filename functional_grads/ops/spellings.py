@@ -5,23 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import private
-from .registry import rule
+from .registry import rule, spellings
 
 if TYPE_CHECKING:
     from ..sandbox import Sandbox
 
 
-def _kernel(name: str) -> tuple[Any, ...]:
-    packet = getattr(torch.ops.aten, name)
-    return packet, packet.default
-
-
-@rule(torch.embedding, *_kernel("embedding"))
+@rule(*spellings("embedding"))
 def embedding(
     box: Sandbox,
     func: Callable[..., Any],
@@ -35,13 +29,13 @@ def embedding(
     return box.run(F.embedding, indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq)
 
 
-@rule(torch.layer_norm, *_kernel("layer_norm"))
+@rule(*spellings("layer_norm"))
 def layer_norm(box: Sandbox, func: Callable[..., Any], *args: Any, **named: Any) -> Any:
     named.pop("cudnn_enable", None)
     return box.run(F.layer_norm, *args[:5], **named)
 
 
-@rule(torch.batch_norm, *_kernel("batch_norm"))
+@rule(*spellings("batch_norm"))
 def batch_norm(
     box: Sandbox, func: Callable[..., Any], input: Tensor, *rest: Any, **named: Any
 ) -> Any:
@@ -51,7 +45,7 @@ def batch_norm(
 
 
 def _same_arguments(function: Callable[..., Any]) -> None:
-    @rule(*_kernel(function.__name__))
+    @rule(*(own for own in spellings(function.__name__) if own is not function))
     def forward(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return box.run(function, *args, **kwargs)
 

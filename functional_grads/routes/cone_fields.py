@@ -62,7 +62,7 @@ def _look(function: LocalFunction, kind: type[Trace], doubt: str | None) -> Sigh
         fields = fields_of(trace, output, range(x.ndim))
         if fields is None:
             raise function.unreached()
-        function.note_closed(box, [tensor for tensor, _ in trace.constants.values()], [])
+        function.note_closed(box, trace.constants.tensors(), [])
         return Sight(trace, trace.node_of(output), output.shape, fields, doubt)
 
 

@@ -89,7 +89,7 @@ class LocalFunction:
         )
 
     def require_unchanged(self, trace: Trace) -> None:
-        if not trace.constants_unchanged():
+        if not trace.constants.unchanged():
             problem = "the input or the weights changed while the stream was being read."
             raise self.refusal(RuntimeError, f"{problem} Finish it first, or start again.")
 

@@ -116,8 +116,7 @@ class Cones(PatchRoute):
             real = [(self._value(end), seed) for end, seed, _ in ends if self._is_real(end)]
             values = [self._value(extra) for extra in extras]
             outputs, leaves = [out for out, _ in real], [c.leaf for c in trace.frontier]
-            constants = [tensor for tensor, _ in trace.constants.values()]
-            function.note_closed(box, outputs + values + constants, leaves)
+            function.note_closed(box, outputs + values + trace.constants.tensors(), leaves)
             own = iter(values)
             self.aux = trees.map_tensors(lambda _: next(own), aux)
             seeds = seeds if trace.recording else {}

@@ -201,7 +201,7 @@ class PixelCones(Route):
         for sample in segment.samples:
             if sample != self.sample:
                 self._open(sample)
-            if not self.trace.constants_unchanged():
+            if not self.trace.constants.unchanged():
                 raise Unsupported("the weights or the input have changed")
             positions = self._positions(segment.output, pixels)
             for (numbers, cone), seeds, values in self.cones[segment.output].passes(positions):

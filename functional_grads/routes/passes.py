@@ -11,9 +11,11 @@ from torch import Tensor
 
 from .. import private, trees
 from ..execution.job import Fold
+from ..ops.batching import mend_distances
 from ..ops.taps.tape import Listener, Tape, Weight
 from ..rows import Rows, Window, assemble
 from ..sandbox import Lanes
+from ..sandbox.graph import Survey
 from ..signals import NeedsStatistics, Unsupported
 from .problem import Problem, detached
 from .statistics import record_statistics
@@ -117,7 +119,13 @@ class Pass:
                 aux = [tensor.unsqueeze(0) for tensor in aux]
         if self.functional and any(output.requires_grad for output in outputs):
             problem.reached = True
+            self._mend(box.survey(outputs, leaves))
         return outputs, aux
+
+    def _mend(self, found: Survey) -> None:
+        if self.rewrite and not self.in_lanes:
+            for node in found.distances:
+                mend_distances(node)
 
     def _tape(self, values: list[Any], given: list[Any]) -> Tape:
         arguments = self.problem.arguments
@@ -139,6 +147,7 @@ class Pass:
         }
         self.targets = [tensor for tensor in own if id(tensor) in found.reached]
         self.functions = found.functions
+        self._mend(found)
         self.problem.reached = self.problem.reached or bool(found.reached)
         if self.traced and self.differentiates:
             found.require_twice_differentiable()

@@ -26,6 +26,8 @@ class Survey:
     """Other tensors that require grad: weights and values that the function closes over."""
     functions: list[type[torch.autograd.Function]] = field(default_factory=list)
     """The custom `autograd.Function`s on the way."""
+    distances: list[Node] = field(default_factory=list)
+    """The nodes of `cdist`, however it was called."""
 
     def require_twice_differentiable(self) -> None:
         """Autograd would drop the second derivative of such a function without a word."""
@@ -70,6 +72,8 @@ def survey(
                 edges += following
                 if (function := private.function_of(node)) is not None:
                     found.functions.append(function)
+                elif type(node).__name__ == "CdistBackward0":
+                    found.distances.append(node)
             elif (leaf := getattr(node, "variable", None)) is not None:
                 ends[id(leaf)] = leaf
     found.reached = ends.keys() & mine.keys()

@@ -41,6 +41,8 @@ class Guard:
         """The custom Functions called as `Function.apply`; `survey` finds any others."""
         self.shared: list[Tensor] | None = None
         """While one of those runs for each sample in turn, the tensors that they all see."""
+        self.on_write: Callable[[Tensor], None] | None = None
+        """If set, it is told of each tensor that the function is about to write to."""
         self._watch = False
         self._older: dict[tuple[Node, int], Tensor] = {}
         self._first_node = private.next_node_number()
@@ -133,16 +135,16 @@ class Guard:
             return lanes.spread(tensor)
         return tensor.clone()
 
-    def freeze(self, tensors: Iterable[Tensor], operation: str) -> None:
+    def freeze(self, tensors: Iterable[Tensor], what: str) -> None:
         """Give this route up if any of these is written to."""
-        self._frozen.update({private.storage_id(t): (t, operation) for t in tensors})
+        self._frozen.update({private.storage_id(t): (t, what) for t in tensors})
 
     def before_write(self, target: Tensor) -> None:
         storage = private.storage_id(target)
         self._storages.update(map(private.storage_id, self._protected))
         self._protected.clear()
         if storage in self._frozen:
-            raise Unsupported(f"a view made by `{self._frozen[storage][1]}` is written to")
+            raise Unsupported(f"`fn` writes to {self._frozen[storage][1]}")
         if storage and storage in self._storages:
             self.habits.written.add(storage)
             self.habits.writes_anywhere = len(self.habits.written) > 3
@@ -152,6 +154,8 @@ class Guard:
             raise Again
         if self.shared and storage in map(private.storage_id, self.shared):
             self.spread(target, self.functions[-1].__name__)
+        if self.on_write is not None:
+            self.on_write(target)
 
 
 def _needs_a_copy(tensor: Tensor) -> bool:

@@ -107,7 +107,7 @@ def _loop_over_samples(
         viewed: list[Tensor] = []
         result = lanes.each(name, plain, (args, kwargs))
         if viewed:  # the joined result is a copy, so a write to either would miss the other
-            box.freeze([*viewed, *trees.tensors(result)], name)
+            box.freeze([*viewed, *trees.tensors(result)], f"a view made by `{name}`")
         return result
     if len(targets) > 1 or targets[0] is not args[0]:
         raise Unsupported(f"`{name}` writes its result through `out=`")

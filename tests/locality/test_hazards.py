@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -145,6 +146,57 @@ def change_a_constant(h):
     return h
 
 
+def change_a_constant_through_data(h):
+    gain = h.new_ones(h.shape[-1])
+    h = (h + gain).sin()
+    gain.data.mul_(0.5)
+    return h
+
+
+def swap_a_weights_data(h):
+    weight = torch.linspace(-1, 2, 16, dtype=h.dtype, device=h.device).view(4, 4, 1, 1)
+    real, weight.data = weight.data, weight.sign()
+    h = F.conv2d(h, weight)
+    weight.data = real
+    return h
+
+
+def reuse_an_array(h):
+    array = np.zeros((4, 1, 1))
+    shift = torch.from_numpy(array)
+    for step in (1, 2, 1):
+        array[:] = step
+        h = (h + shift.to(h.device)).sin()
+    return h
+
+
+def change_a_constant_through_numpy(h):
+    shift = torch.ones(4, 1, 1, dtype=h.dtype)
+    h = (h + shift.to(h.device)).sin()
+    shift.numpy()[:] = 3
+    return h
+
+
+def constant_from_numpy(h):
+    return h * torch.from_numpy(np.arange(4.0).reshape(4, 1, 1)).to(h.device)
+
+
+def write_to_a_saved_tensor(h):
+    out = h.sin()
+    h.data.clamp_(-0.2, 0.2)
+    return out
+
+
+def write_through_data_of_unknown_view(h):
+    h.diagonal(dim1=2, dim2=3).data.zero_()
+    return h
+
+
+def write_through_plus(h):
+    (+h).mul_(2)
+    return h
+
+
 def change_shape_in_place(h):
     h = h * 2
     h.unsqueeze_(0)
@@ -217,6 +269,14 @@ HAZARDS = {
         assign,
         fill_a_buffer,
         change_a_constant,
+        change_a_constant_through_data,
+        swap_a_weights_data,
+        reuse_an_array,
+        change_a_constant_through_numpy,
+        constant_from_numpy,
+        write_to_a_saved_tensor,
+        write_through_data_of_unknown_view,
+        write_through_plus,
         change_shape_in_place,
         inner_gradient,
         swallow_errors,
@@ -226,7 +286,7 @@ HAZARDS = {
 }
 KEEP_THE_CONE = {
     "detach", "detached statistics", "branch", "other branch", "item", "checkpoint", "dropout",
-    "scale_without_grad", "coordinates", "dynamic_same_padding",
+    "scale_without_grad", "coordinates", "dynamic_same_padding", "constant_from_numpy",
 }  # fmt: skip
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .links import Link, aligned
 from .step import FOOTPRINTS, Cut, Step, footprint, functions
 
-_LINEAR = "add sub subtract rsub __rsub__ __radd__ neg negative positive"
+_LINEAR = "add sub subtract rsub __rsub__ __radd__ neg negative"
 _SCALING = "mul multiply __rmul__ div divide true_divide __truediv__"
 _OTHERS = """
     abs absolute acos acosh addcdiv addcmul asin asinh atan atan2 atanh ceil celu clamp clamp_max
@@ -146,6 +146,11 @@ def identity(input: Tensor, *, view: bool) -> Step:
 
 def _same(crop: Tensor) -> Tensor:
     return crop
+
+
+@footprint("positive")
+def itself(func: Any, input: Tensor) -> Tensor:
+    return input
 
 
 @footprint("clone contiguous")

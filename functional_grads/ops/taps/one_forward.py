@@ -58,6 +58,7 @@ class WithBackward(torch.autograd.Function):
 def activation(box: Sandbox, func: Callable[..., Any], *args: Any, **options: Any) -> Any:
     if len(args) != 1 or options.get("inplace") or not shares_forward(box, *args):
         return NotImplemented
+    box.freeze(args, "an activation's input")  # through `.data`, that would change the slope
     x = args[0].detach().requires_grad_()
     out = func(x, **options)
     (slope,) = torch.autograd.grad(out, x, torch.ones_like(out))
@@ -81,6 +82,7 @@ def attention(box: Sandbox, func: Callable[..., Any], *args: Any, **options: Any
     (heads, queries, _), (_, keys, width) = q.shape, v.shape
     if heads * queries * keys * width > _LARGEST_TABLE:
         return NotImplemented
+    box.freeze(args[:3], "an attention's input")
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     p = torch.softmax(q @ k.mT * scale, -1)
     out = p @ v
@@ -98,6 +100,28 @@ def attention(box: Sandbox, func: Callable[..., Any], *args: Any, **options: Any
         return [dq, dk, dv.view(*batch, keys, rows, width).movedim(-2, 0)]
 
     return WithBackward.apply([out.view(*batch, queries, width)], pull, *args[:3])
+
+
+@rule(
+    torch.sparse.mm, torch.spmm, torch.mm, Tensor.mm, torch.matmul, Tensor.matmul, Tensor.__matmul__
+)
+def sparse_product(box: Sandbox, func: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """A graph's adjacency times its features. `vmap` cannot batch a sparse operand."""
+    if options or len(args) != 2 or not all(isinstance(tensor, Tensor) for tensor in args):
+        return NotImplemented
+    matrix, dense = args
+    if matrix.layout not in (torch.sparse_coo, torch.sparse_csr) or matrix.requires_grad:
+        return NotImplemented
+    plain = dense.layout == torch.strided and matrix.dim() == dense.dim() == 2
+    if not plain or not shares_forward(box, dense):
+        return NotImplemented
+    transposed = matrix.to_sparse_coo().t().coalesce()
+
+    def pull(grads: Tensor) -> list[Tensor]:
+        found = torch.sparse.mm(transposed, grads.transpose(0, 1).flatten(1))
+        return [found.view(len(found), len(grads), -1).transpose(0, 1)]
+
+    return WithBackward.apply([func(matrix, dense.detach())], pull, dense)
 
 
 class FewTokens:

@@ -49,6 +49,18 @@ def _mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def _without_tangents(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """An operation under ``no_grad``. One that returns its argument keeps that one's history."""
+    originals: dict[int, Tensor] = {}
+
+    def detached(tensor: Tensor) -> Tensor:
+        originals[id(own := tensor.detach())] = tensor
+        return own
+
+    args, kwargs = _mapped(detached, args), _mapped(detached, kwargs)
+    return _mapped(lambda tensor: originals.get(id(tensor), tensor), func(*args, **kwargs))
+
+
 def _discard(_: Any) -> Any:
     return None
 
@@ -126,8 +138,7 @@ class Duals(TorchFunctionMode):
             self._raw.add(private.storage_id(args[0]))
             return func(*args)
         if not torch.is_grad_enabled():
-            result = func(*_mapped(Tensor.detach, args), **_mapped(Tensor.detach, kwargs))
-            return targets[0] if len(targets) == 1 and isinstance(result, Tensor) else result
+            return _without_tangents(func, args, kwargs)
         if is_native(name, args, kwargs):
             with saved_tensors_hooks(_discard, _discard):
                 result = None if kwargs or targets else shortcut(name, func, args)

@@ -117,6 +117,13 @@ def function_of(node: Node) -> type[torch.autograd.Function] | None:
     return getattr(node, "_forward_cls", None)
 
 
+def packs_saved_tensors() -> bool:
+    """Whether a hook of the user's decides what autograd saves. Torch's own lose nothing."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    known = ("torch.autograd.", "torch.utils.", "functional_grads.")
+    return hooks is not None and not str(getattr(hooks[0], "__module__", "")).startswith(known)
+
+
 # Modes.
 
 without_function_modes: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
@@ -251,10 +258,11 @@ def pass_for_parameter(tensor: Tensor) -> None:
     vars(tensor)["_is_param"] = True
 
 
-def script_calls(module: Any, kinds: tuple[str, ...]) -> Iterator[tuple[str, list[Any]]]:
-    """A scripted module's calls of some kernels. An argument that is not a constant is `...`."""
-    for name in module._c._method_names():
-        graph = module._c._get_method(name).inlined_graph  # a copy
+def script_calls(script: Any, kinds: tuple[str, ...]) -> Iterator[tuple[str, list[Any]]]:
+    """A script's calls of some kernels. An argument that is not a constant is `...`."""
+    is_module = isinstance(script, nn.Module)
+    for code in map(script._c._get_method, script._c._method_names()) if is_module else [script]:
+        graph = code.inlined_graph  # a copy
         torch._C._jit_pass_constant_propagation(graph)
         for kind in kinds:
             for node in graph.findAllNodes(kind):

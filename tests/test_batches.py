@@ -186,3 +186,45 @@ def test_ranks_give_the_result_of_one(device):
         )
         assert done.returncode == 0, done.stderr[-3000:]
         assert done.stdout.count("all checks passed") == count
+
+
+def test_a_plan_or_a_check_leaves_a_generator_whole():
+    task = classifier(8)
+    batches = zip(task.x.split(2), task.y.split(2), strict=True)
+    transform = fg.over_batches(fg.per_sample_grad(task.loss), batches)
+    assert (
+        fg.explain(transform)(task.params).chunk_size == 2 and fg.check(transform)(task.params).ok
+    )
+    assert_matches(transform(task.params), task.rows())
+
+
+def test_a_loader_that_fills_the_same_tensors_again():
+    task = classifier(8)
+
+    def batches():
+        x, y = task.x[:2].clone(), task.y[:2].clone()
+        for own_x, own_y in zip(task.x.split(2), task.y.split(2), strict=True):
+            yield x.copy_(own_x), y.copy_(own_y)
+
+    def run(reduce):
+        transform = fg.per_sample_grad(
+            lambda *a: (task.loss(*a), a[1]), reduce=reduce, has_aux=True
+        )
+        return fg.over_batches(transform, batches())(task.params)
+
+    rows = flat_rows(task.rows())
+    assert_matches(run(fg.reduce.gram()), (rows @ rows.T, task.x))
+    assert_matches(run(fg.reduce.norm()), (rows.norm(dim=1), task.x))
+
+
+def test_leaves_in_another_order_are_not_paired_by_position():
+    f, params = fg.make_pure(nn.Sequential(nn.Linear(3, 3, False), nn.Linear(3, 3, False)))
+    inner, x = fg.cross_gram(fg.per_sample_grad(lambda p, x: f(p, x).sum())), torch.ones(2, 3)
+    with pytest.raises(ValueError, match="same keys in different orders"):
+        inner((params, x), (dict(reversed(params.items())), x))
+
+
+def test_a_check_of_a_gram_matrix_over_samples_and_pixels():
+    f, params = fg.make_pure(nn.Linear(2, 3))
+    transform = fg.pixel_jacobian(f, in_dims=(None, 0), reduce=fg.reduce.gram())
+    assert fg.check(transform)(params, torch.randn(4, 2)).ok

@@ -125,6 +125,8 @@ def global_state():
         torch._C._functorch.maybe_current_level(),
         vars(nn.Module)["_call_impl"],
         vars(torch.autograd.Function)["apply"],
+        vars(torch.jit.ScriptFunction)["__call__"],
+        torch.set_rng_state,
     )
 
 

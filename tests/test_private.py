@@ -179,6 +179,21 @@ def test_layers_call_the_kernels_that_we_name():
     assert private.cond(True, torch.sin, torch.cos, (torch.zeros(1),)) == 0
 
 
+def test_what_cdist_saves():
+    x, y = torch.ones(2, 3, requires_grad=True), torch.zeros(4, 3)
+    distances = torch.cdist(x, y, p=1)
+    assert type(distances.grad_fn).__name__ == "CdistBackward0"
+    torch.testing.assert_close(private.saved_by_cdist(distances.grad_fn), (x, y, 1.0, distances))
+
+
+def test_whose_hooks_pack_saved_tensors():
+    assert not private.packs_saved_tensors()
+    with torch.autograd.graph.save_on_cpu():
+        assert not private.packs_saved_tensors()
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.Tensor.float):
+        assert private.packs_saved_tensors()
+
+
 def test_cdist_backward():
     x, origin = torch.tensor([[3.0, 4.0]]), torch.zeros(1, 2)
     slopes = private.cdist_backward(torch.ones(1, 1), x, origin, 2.0, torch.cdist(x, origin))

@@ -52,7 +52,8 @@ def _attached(
         return (partial(share, rows) for rows in spans)
 
     closed = list(job.closed.values())
-    return recomputed(values[:carrying], job.inputs, closed, parts) + values[carrying:]
+    carried = recomputed(values[:carrying], job.inputs, closed, parts, [job.ambient])
+    return carried + values[carrying:]
 
 
 def attached_products(products: Tensor, left: Sequence[Runner], right: Sequence[Runner]) -> Tensor:
@@ -90,7 +91,7 @@ def attached_products(products: Tensor, left: Sequence[Runner], right: Sequence[
 
     inputs = [tensor for job in jobs for tensor in job.inputs]
     closed = list({key: t for job in jobs for key, t in job.closed.items()}.values())
-    return recomputed([products], inputs, closed, parts)[0]
+    return recomputed([products], inputs, closed, parts, [job.ambient for job in jobs])[0]
 
 
 class _Spans:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import private
-from ..sandbox import LOCK, Neutral, current, substituted, substitutes_of
+from ..sandbox import LOCK, Ambient, Earlier, Neutral, current, substituted, substitutes_of
 
 Part = Callable[[list[Tensor], list[Tensor]], Tensor]
 """`(inputs, cotangents) ->` one chunk's share of `Σ ⟨cotangent, value⟩`, with its graph."""
@@ -35,19 +37,49 @@ def recomputed(
     inputs: Sequence[Tensor],
     closed: Sequence[Tensor],
     parts: Callable[[], Iterable[Part]],
+    ambients: Iterable[Ambient] = (),
     verify: bool = True,
 ) -> list[Tensor]:
     """`values`, made differentiable for `inputs` and the `closed`-over tensors.
 
     A backward pass, if one comes, runs the parts one at a time. They get stand-ins for `inputs` as
-    an argument, and those for `closed` through any sandbox that they open. With `verify`, they
-    must add up to what `values` give, or the function has changed in between.
+    an argument, and those for `closed` through any sandbox that they open. They find the modules
+    of `ambients` as those are now. With `verify`, they must add up to what `values` give, or the
+    function has changed in between.
     """
     if not closed and not any(tensor.requires_grad for tensor in inputs):
         return list(values)
-    with Neutral():
-        note = list(values), len(inputs), parts, verify
+    with LOCK, Neutral():
+        earlier = Earlier(module for ambient in ambients for module in ambient.modules())
+
+        def as_then() -> Iterable[Part]:
+            return (partial(_within, earlier, part) for part in parts())
+
+        note = list(values), len(inputs), as_then, verify
         return list(_Recomputed.apply(note, *inputs, *closed))
+
+
+def _within(earlier: Earlier, part: Part, inputs: list[Tensor], cotangents: list[Tensor]) -> Tensor:
+    with earlier.restored():
+        return part(inputs, cotangents)
+
+
+@contextmanager
+def _ending_at(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """No gradient goes on from these into the caller's graph, whose own pass will take it there."""
+
+    def stop(place: int, grads: Any) -> Any:
+        return tuple(
+            g if n != place or g is None else torch.zeros_like(g) for n, g in enumerate(grads)
+        )
+
+    with ExitStack() as hooks:
+        for tensor in tensors:
+            if tensor.grad_fn is not None:
+                hooks.enter_context(
+                    tensor.grad_fn.register_prehook(partial(stop, tensor.output_nr))
+                )
+        yield
 
 
 class _Recomputed(torch.autograd.Function):
@@ -82,11 +114,13 @@ class _Recomputed(torch.autograd.Function):
             for part in parts():
                 with substituted(zip(closed, stand_ins[explicit:], strict=True)):
                     share = part(stand_ins[:explicit], seeds)
-                for place, grad in zip(places, _gradients(share, targets, False), strict=True):
+                with _ending_at(closed):
+                    found = _gradients(share, targets, False)
+                for place, grad in zip(places, found, strict=True):
                     if grad is not None:
                         totals[place] = totals[place] + grad if place in totals else grad
                 measured = share.detach() + measured
-                del share
+                del share, found
             _verify(ctx.values, seeds, measured)
         grads = [totals[p] if p in totals else torch.zeros_like(tensors[p]) for p in wanted]
 

@@ -27,7 +27,7 @@ def is_several(patch: Any) -> bool:
 
 
 def _is_mask(item: Any) -> bool:
-    return getattr(item, "ndim", 0) > 0 and "bool" in str(item.dtype)
+    return getattr(item, "ndim", 0) > 0 and str(item.dtype).endswith(("bool", "uint8"))
 
 
 def locate(index: Any, shape: Sequence[int], name: str = "patch") -> Patch:
@@ -71,6 +71,7 @@ def _part(part: Any, name: str) -> Any:
         except (TypeError, ValueError, RuntimeError):
             pass
         else:
+            tensor = tensor.bool() if _is_mask(tensor) else tensor
             if not tensor.numel():
                 raise ValueError(f"`{name}` is empty: it holds an index with no entries.")
             if _is_mask(tensor):

@@ -74,15 +74,15 @@ class Trace:
 
     def __enter__(self) -> Any:
         for box in intercept.OPEN.boxes[-1:]:
-            box.on_write = self._before_write
+            box.trace = self
         return self
 
     def __exit__(self, *_: object) -> None:
         self.open = False
         for box in intercept.OPEN.boxes[-1:]:
-            box.on_write = None
+            box.trace = None
 
-    def _before_write(self, target: Tensor) -> None:
+    def before_write(self, target: Tensor) -> None:
         """Autograd does not see a write through `.data`, and its backward pass reads the result."""
         if type(target) is Traced:
             if target.memory.raw:
@@ -157,6 +157,8 @@ class Trace:
     def check_context(self, func: Callable[..., Any]) -> None:
         if torch.is_autocast_enabled(self._autocast_kind):
             self.give_up("the function runs under autocast")
+        if private.packs_saved_tensors():
+            self.give_up("the function runs under `saved_tensors_hooks`")
         if func in _ABOUT_AUTOGRAD or private.transform_level() != self._level:
             self.give_up(f"the function uses autograd itself, through `{name_of(func)}`")
 

@@ -93,6 +93,13 @@ def needs_the_loop(
     return NotImplemented
 
 
+@rule(Tensor.numpy, Tensor.__array__)
+def export(box: Sandbox, func: Callable[..., Any], tensor: Tensor, *_: Any, **__: Any) -> Any:
+    if type(tensor) in (Tensor, nn.Parameter):
+        box.before_export(tensor)
+    return NotImplemented
+
+
 @rule(Tensor.register_hook)
 def register_hook(
     box: Sandbox, func: Callable[..., Any], tensor: Tensor, hook: Callable[[Tensor], Tensor | None]

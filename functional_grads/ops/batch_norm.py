@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import private
 from ..signals import NeedsStatistics, final
+from .norms import standardised
 from .registry import rule
 
 if TYPE_CHECKING:
@@ -44,9 +45,12 @@ def batch_norm(
         stored = (None, None) if training else (running_mean, running_var)
         return func(x, *stored, weight, bias, training, momentum, eps)
 
-    # With neither a layer nor running statistics, it is a way to standardise, say, a weight.
+    # With no layer, state or parameters of its own, it is a way to standardise, say, a weight.
     is_layer = running_mean is not None or isinstance(box.module, private.BatchNorm)
+    is_layer = is_layer or (isinstance(weight, nn.Parameter) and isinstance(bias, nn.Parameter))
     if not training or box.statistics is None or not is_layer:
+        if training and box.twice and input.numel() > input.shape[1]:
+            return _by_arithmetic(input, [0, *range(2, input.dim())], weight, bias, eps)
         return unambiguous(as_it_stands, input)
 
     loan = box.loans[-1] if box.loans else None
@@ -71,9 +75,20 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
+    if use_input_stats and box.twice and input.shape[2:].numel() > 1:
+        return _by_arithmetic(input, range(2, input.dim()), weight, bias, eps)
     if use_input_stats:  # the running statistics would only be updated
         return unambiguous(lambda x: func(x, None, None, weight, bias, True, momentum, eps), input)
     return box.run(F.batch_norm, input, running_mean, running_var, weight, bias, False, 0.0, eps)
+
+
+def _by_arithmetic(
+    input: Tensor, axes: Iterable[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """The kernel's third derivative, which a penalty on forward mode takes, is wrong or missing."""
+    shape = -1, *[1] * (input.dim() - 2)
+    weight, bias = (None if own is None else own.reshape(shape) for own in (weight, bias))
+    return standardised(input, axes, weight, bias, eps)[0].to(input.dtype)
 
 
 def unambiguous(normalise: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:

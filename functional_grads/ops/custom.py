@@ -40,8 +40,9 @@ def apply_function(
 
     if box.around_function is not None:
         return box.around_function(function, lambda *a, **k: plain(0, (a, k)), args, kwargs)
-    if lanes is None or (new_style and function.generate_vmap_rule):
+    if lanes is None:
         return plain(0, (args, kwargs))
+    # Even with a generated rule: it would be told that none of its tensors requires grad.
     box.looped.add(name)
     lent = [tensor for loan in box.loans for tensor in loan.stand_ins.values()]
     box.shared = [t for t in (*trees.tensors((args, kwargs)), *lent) if not lanes.holds(t)]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .registry import rule
+from .registry import rule, spellings
 
 if TYPE_CHECKING:
     from ..sandbox import Sandbox
@@ -32,14 +32,29 @@ def layer_norm(
     mixed = weight is not None and weight.dtype != input.dtype
     if not (box.twice or (box.rewrite and mixed)):
         return NotImplemented
-    axes = tuple(range(-len(normalized_shape), 0))
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
-    centred = wide - wide.mean(axes, keepdim=True)
-    out = centred * torch.rsqrt(centred.square().mean(axes, keepdim=True) + eps)
-    out = out if weight is None else out * weight
-    out = out if bias is None else out + bias
+    out, _, _ = standardised(input, range(-len(normalized_shape), 0), weight, bias, eps)
     autocast_widens = input.device.type != "cpu" and torch.is_autocast_enabled(input.device.type)
     return out if autocast_widens else out.to(input.dtype)
+
+
+@rule(*spellings("native_layer_norm"))
+def native_layer_norm(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not box.twice or kwargs:
+        return NotImplemented
+    input, shape, *rest = args
+    out, mean, scale = standardised(input, range(-len(shape), 0), *rest)
+    return out.to(input.dtype), mean.detach(), scale.detach()
+
+
+def standardised(
+    input: Tensor, axes: Iterable[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, the mean and one over the deviation, in float32 or better."""
+    axes, wide = tuple(axes), input.to(torch.promote_types(input.dtype, torch.float32))
+    centred = wide - (mean := wide.mean(axes, keepdim=True))
+    out = centred * (scale := torch.rsqrt(centred.square().mean(axes, keepdim=True) + eps))
+    out = out if weight is None else out * weight
+    return out if bias is None else out + bias, mean, scale
 
 
 @rule(F.group_norm)

@@ -1,4 +1,4 @@
-"""No mode sees inside TorchScript, so a scripted module's graph is read before it runs."""
+"""No mode sees inside TorchScript, so a script's graph is read before it runs."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from .. import private
 from ..signals import Unsupported, final
 from .batch_norm import refusal
+from .batching import only_plainly
 
 if TYPE_CHECKING:
     from ..sandbox.lender import Lender
@@ -15,36 +16,49 @@ if TYPE_CHECKING:
 
 _PADDING_IDX, _BY_FREQUENCY = 2, 3  # places among the arguments of `aten::embedding`
 _RUNNING_MEAN, _TRAINING = 3, 5  # and of `aten::batch_norm`
-_UNBATCHABLE = ("aten::select_scatter", "aten::as_strided", "aten::as_strided_scatter")
-"""See `batching`."""
+_UNBATCHABLE = (
+    *(
+        f"aten::{name}"
+        for name in ("select_scatter", "index_fill", "as_strided", "as_strided_scatter")
+    ),
+    "prim::requires_grad",
+)
+"""What is right under `vmap` only by a rule of ours."""
+_NORMS = ("aten::batch_norm", "aten::instance_norm", "aten::layer_norm")
 _calls: WeakKeyDictionary[Any, list[tuple[str, list[Any]]]] = WeakKeyDictionary()
 
 
 def check_script(box: Lender, module: Any, loan: Loan) -> None:
-    """Deal with what would be silently wrong once a batch is split into samples."""
-    if box.statistics is None:
-        return
-    if "BatchNorm" in module.original_name:
+    """Deal with what would be silently wrong."""
+    if box.statistics is not None and "BatchNorm" in module.original_name:
         _use_running_statistics(module, loan)
-    if module not in _calls:
-        kinds = ("aten::embedding", "aten::batch_norm", *_UNBATCHABLE)
-        _calls[module] = list(private.script_calls(module, kinds))
-    for kind, arguments in _calls[module]:
-        if kind == "aten::batch_norm":
-            if arguments[_TRAINING] is True and arguments[_RUNNING_MEAN] is not None:
-                raise final(
-                    ValueError(
-                        f"{module.original_name} was traced with a BatchNorm in training mode, so "
-                        "each sample's result depends on the others. Call model.eval() and then "
-                        "trace it."
-                    )
-                )
-        elif kind in _UNBATCHABLE:
-            if box.lanes:
-                raise Unsupported(f"a script calls `{kind.removeprefix('aten::')}`")
-        elif box.lanes and (arguments[_PADDING_IDX], arguments[_BY_FREQUENCY]) != (-1, False):
+    check_calls(box, module, module.original_name)
+
+
+def check_calls(box: Any, script: Any, name: str) -> None:
+    """The same for the kernels that a scripted module or function calls."""
+    if script not in _calls:
+        kinds = {"aten::embedding", *_NORMS, *_UNBATCHABLE}
+        _calls[script] = list(private.script_calls(script, tuple(sorted(kinds))))
+    for kind, arguments in _calls[script]:
+        if kind in _UNBATCHABLE and box.lanes:
+            raise Unsupported(f"a script calls `{kind.partition('::')[2]}`")
+        if kind == "aten::embedding" and box.lanes:
             # `vmap` would honour these for its first sample only.
-            raise Unsupported("a script has an embedding with `padding_idx` or scaled gradients")
+            if (arguments[_PADDING_IDX], arguments[_BY_FREQUENCY]) != (-1, False):
+                raise Unsupported(
+                    "a script has an embedding with `padding_idx` or scaled gradients"
+                )
+        elif kind in _NORMS:
+            only_plainly(box, f"{kind.partition('::')[2]} in a script")
+        couples = kind == "aten::batch_norm" and arguments[_TRAINING] is True
+        if couples and arguments[_RUNNING_MEAN] is not None and box.statistics is not None:
+            raise final(
+                ValueError(
+                    f"{name} was traced with a BatchNorm in training mode, so each sample's "
+                    "result depends on the others. Call model.eval() and then trace it."
+                )
+            )
 
 
 def _use_running_statistics(module: Any, loan: Loan) -> None:

@@ -35,13 +35,19 @@ def layer_norm(box: Sandbox, func: Callable[..., Any], *args: Any, **named: Any)
     return box.run(F.layer_norm, *args[:5], **named)
 
 
-@rule(*spellings("batch_norm"))
-def batch_norm(
-    box: Sandbox, func: Callable[..., Any], input: Tensor, *rest: Any, **named: Any
-) -> Any:
-    names = ("weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
-    named = {**dict(zip(names, rest, strict=False)), **named}
-    return box.run(F.batch_norm, input, **{name: named[name] for name in names})
+def _weights_first(function: Callable[..., Any], flag: str) -> None:
+    names = ("weight", "bias", "running_mean", "running_var", flag, "momentum", "eps")
+
+    @rule(*spellings(function.__name__))
+    def forward(
+        box: Sandbox, func: Callable[..., Any], input: Tensor, *rest: Any, **named: Any
+    ) -> Any:
+        named = {**dict(zip(names, rest, strict=False)), **named}
+        return box.run(function, input, **{name: named[name] for name in names})
+
+
+_weights_first(F.batch_norm, "training")
+_weights_first(F.instance_norm, "use_input_stats")
 
 
 def _same_arguments(function: Callable[..., Any]) -> None:

@@ -15,7 +15,6 @@ from ..ops.batching import mend_distances
 from ..ops.taps.tape import Listener, Tape, Weight
 from ..rows import Rows, Window, assemble
 from ..sandbox import Lanes
-from ..sandbox.graph import Survey
 from ..signals import NeedsStatistics, Unsupported
 from .problem import Problem, detached
 from .statistics import record_statistics
@@ -48,6 +47,7 @@ class Pass:
         self.differentiates = differentiates
         self._aux: list[Any] = []
         self._aux_spec: trees.Spec
+        self._distances: list[Any] = []
         self.problem, self.samples, self.in_lanes, self.traced = problem, samples, lanes, traced
         self.taps, self.rewrite = taps, rewrite or lanes
         # Under another transform only `torch.func` may differentiate.
@@ -119,13 +119,8 @@ class Pass:
                 aux = [tensor.unsqueeze(0) for tensor in aux]
         if self.functional and any(output.requires_grad for output in outputs):
             problem.reached = True
-            self._mend(box.survey(outputs, leaves))
+            self._distances = box.survey(outputs, leaves).distances
         return outputs, aux
-
-    def _mend(self, found: Survey) -> None:
-        if self.rewrite and not self.in_lanes:
-            for node in found.distances:
-                mend_distances(node)
 
     def _tape(self, values: list[Any], given: list[Any]) -> Tape:
         arguments = self.problem.arguments
@@ -146,8 +141,7 @@ class Pass:
             leaf for leaf, tensor in enumerate(self.leaves) if id(tensor) in found.reached
         }
         self.targets = [tensor for tensor in own if id(tensor) in found.reached]
-        self.functions = found.functions
-        self._mend(found)
+        self.functions, self._distances = found.functions, found.distances
         self.problem.reached = self.problem.reached or bool(found.reached)
         if self.traced and self.differentiates:
             found.require_twice_differentiable()
@@ -197,6 +191,8 @@ class Pass:
 
         # One forward pass serves many rows through a `vmap` of the backward pass.
         lanes = None if self.in_lanes else Lanes(range(count), self.problem.draws)
+        while lanes is not None and self._distances:
+            mend_distances(self._distances.pop())
         listener = None
         if self.tape is not None:
             listener = Listener(self.tape, self.dense, hand_on, lanes.unwrap if lanes else None)

@@ -66,7 +66,7 @@ class Summed(Route):
             return (partial(share, reduction, sample) for sample in problem.samples)
 
         return [
-            recomputed(values, problem.inputs, closed, partial(parts, reduction))
+            recomputed(values, problem.inputs, closed, partial(parts, reduction), [problem.ambient])
             for reduction, values in zip(runner.reductions, self._values, strict=True)
         ]
 

@@ -3,6 +3,7 @@
 from .ambient import Ambient, Neutral
 from .box import Sandbox, substituted, substitutes_of
 from .draws import Draws
+from .earlier import Earlier
 from .graph import Survey
 from .guard import Habits
 from .intercept import LOCK, Switches, current
@@ -12,6 +13,7 @@ __all__ = [
     "LOCK",
     "Ambient",
     "Draws",
+    "Earlier",
     "Habits",
     "Lanes",
     "Neutral",

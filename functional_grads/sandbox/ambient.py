@@ -21,6 +21,10 @@ class Ambient:
         # pass of a result, then runs the same function whatever has been switched since.
         self.training: dict[tuple[int, int], tuple[nn.Module, bool]] = {}
 
+    def modules(self) -> list[nn.Module]:
+        """Those that the call has met."""
+        return [module for (_, turn), (module, _) in self.training.items() if not turn]
+
     @contextmanager
     def restored(self) -> Iterator[None]:
         """The caller's autocast. Its cache would keep each chunk's weights alive."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from .. import trees
+from .. import private, trees
 from ..ops import batch_norm
 from ..signals import Again, Unsupported
 from . import intercept
@@ -71,8 +71,8 @@ class Sandbox(Lender):
         self.tape: Tape | None = None
         self.around_function: Callable[..., Any] | None = None
         """If set, called as `(function, apply, args, kwargs)` in place of each of those."""
-        self.hooks: list[str] = []
-        """The kinds of backward hook that were attached."""
+        self.reads_strides = False
+        self.under_jvp = twice and private.forward_ad_active()
         self.looped: set[str] = set()
         self.failed_at: str | None = None
         self.calls: dict[int, int] = {}
@@ -139,11 +139,15 @@ class Sandbox(Lender):
                 owner = getattr(fn, "__self__", fn)
                 if isinstance(owner, nn.Module):
                     self.meet(owner)
-                return fn(*args, **kwargs)
+                result = fn(*args, **kwargs)
         finally:
             self.running = False
+            written = self._undo_unseen_writes()
             self._return_loans()
             self._forget({})
+        if written:
+            raise Again
+        return result
 
     def run(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For rules: one operation, with the rules that apply to it."""

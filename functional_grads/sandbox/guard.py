@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -29,8 +29,18 @@ class Habits:
     """The dtypes of new tensors that it fills with each sample's values."""
     differentiates: bool = False
     """Whether it takes gradients itself, whose use of a weight no tap would see."""
+    only_plainly: bool = False
+    """Whether it has a kernel whose gradient only plain double backward differentiates rightly."""
     inference: bool = False
     """Whether it uses tensors made in inference mode, which autograd may save only as copies."""
+
+
+class Recording(Protocol):
+    """A trace of the function, which runs its operations later or never."""
+
+    def before_write(self, target: Tensor) -> None: ...
+
+    def give_up(self, reason: str) -> NoReturn: ...
 
 
 class Guard:
@@ -41,8 +51,12 @@ class Guard:
         """The custom Functions called as `Function.apply`; `survey` finds any others."""
         self.shared: list[Tensor] | None = None
         """While one of those runs for each sample in turn, the tensors that they all see."""
-        self.on_write: Callable[[Tensor], None] | None = None
-        """If set, it is told of each tensor that the function is about to write to."""
+        self.hooks: list[str] = []
+        """The kinds of backward hook that were attached."""
+        self.trainable: dict[int, Tensor] = {}
+        """The parameters that the function's modules keep as their own, and that require grad."""
+        self.trace: Recording | None = None
+        self._exported: list[tuple[Tensor, Tensor]] = []
         self._watch = False
         self._older: dict[tuple[Node, int], Tensor] = {}
         self._first_node = private.next_node_number()
@@ -70,7 +84,10 @@ class Guard:
 
     def survey(self, outputs: Iterable[Tensor], own: Iterable[Tensor]) -> graph.Survey:
         """What `outputs` depend on: which of the route's `own` leaves, and what else."""
-        return graph.survey(outputs, own, self._older)
+        found = graph.survey(outputs, own, self._older)
+        if self.hooks or not all(getattr(f, "bypasses_sandbox", False) for f in found.functions):
+            found.closed += self.trainable.values()  # the user's backward code may read any of them
+        return found
 
     def resolve(self, values: Any) -> Any:
         """An operation's arguments, with stand-ins for the tensors that have them."""
@@ -139,13 +156,32 @@ class Guard:
         """Give this route up if any of these is written to."""
         self._frozen.update({private.storage_id(t): (t, what) for t in tensors})
 
-    def before_write(self, target: Tensor) -> None:
-        storage = private.storage_id(target)
+    def _is_the_users(self, storage: int) -> bool:
         self._storages.update(map(private.storage_id, self._protected))
         self._protected.clear()
+        return bool(storage) and storage in self._storages
+
+    def before_export(self, tensor: Tensor) -> None:
+        """NumPy is about to get a tensor's memory, and may write to it unseen."""
+        if private.level_of(tensor) == -1 and self._is_the_users(private.storage_id(tensor)):
+            self._exported.append((tensor.detach(), tensor.detach().clone()))
+
+    def _undo_unseen_writes(self) -> bool:
+        """Whether there were any. The next run gets copies of those tensors."""
+        written = False
+        while self._exported:
+            tensor, before = self._exported.pop()
+            if not torch.allclose(tensor, before, rtol=0, atol=0, equal_nan=True):
+                tensor.data.copy_(before)
+                self.habits.written.add(private.storage_id(tensor))
+                written = True
+        return written
+
+    def before_write(self, target: Tensor) -> None:
+        storage = private.storage_id(target)
         if storage in self._frozen:
             raise Unsupported(f"`fn` writes to {self._frozen[storage][1]}")
-        if storage and storage in self._storages:
+        if self._is_the_users(storage):
             self.habits.written.add(storage)
             self.habits.writes_anywhere = len(self.habits.written) > 3
             raise Again
@@ -154,8 +190,8 @@ class Guard:
             raise Again
         if self.shared and storage in map(private.storage_id, self.shared):
             self.spread(target, self.functions[-1].__name__)
-        if self.on_write is not None:
-            self.on_write(target)
+        if self.trace is not None:
+            self.trace.before_write(target)
 
 
 def _needs_a_copy(tensor: Tensor) -> bool:

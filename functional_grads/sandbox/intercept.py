@@ -1,4 +1,4 @@
-"""Calls that no mode sees: modules, custom `autograd.Function`s, checkpoints, backward hooks.
+"""Calls that no mode sees: modules, `autograd.Function`s, scripts, checkpoints, backward hooks.
 
 The patches are process-wide, so they go in under one re-entrant lock, come out when the outermost
 sandbox closes, and pass other threads' calls straight through.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,8 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from .. import private
 from ..ops import custom
+from ..ops.scripts import check_calls
+from ..signals import Unsupported
 
 if TYPE_CHECKING:
     from .box import Sandbox
@@ -32,6 +35,7 @@ class _Open(threading.local):
 OPEN = _Open()
 _originals: dict[tuple[Any, str], Any] = {}
 _FUNCTION_APPLY = (torch.autograd.Function, "apply")
+_SCRIPT_CALL = (torch.jit.ScriptFunction, "__call__")
 
 
 def current() -> Sandbox | None:
@@ -111,6 +115,20 @@ def _apply_function(function: type[torch.autograd.Function], /, *args: Any, **kw
     return custom.apply_function(box, function, apply, args, kwargs)
 
 
+def _call_script(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (box := current()) is not None:
+        check_calls(box, function, function.name)
+    return _originals[_SCRIPT_CALL](function, *args, **kwargs)
+
+
+def _set_rng_state(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Samples side by side draw from streams of their own, which this would not rewind."""
+    box = current()
+    if box is not None and box.lanes is not None and box.lanes.streams and box.shared is None:
+        raise Unsupported("`fn` sets the state of torch's generator")
+    return _originals[owner, "set_rng_state"](*args, **kwargs)
+
+
 def _checkpoint_steps(*args: Any, **kwargs: Any) -> Iterator[None]:
     if current() is None:
         return _originals[private.CHECKPOINT_STEPS](*args, **kwargs)
@@ -122,9 +140,11 @@ def _backward_hook(*args: Any) -> Any:
     return make(*args) if box is None else custom.module_hooks(box, lambda: make(*args))
 
 
-_PATCHES = {
+_PATCHES: dict[tuple[Any, str], Any] = {
     private.MODULE_CALL: _call_module,
     _FUNCTION_APPLY: classmethod(_apply_function),  # type: ignore[arg-type]
+    _SCRIPT_CALL: _call_script,
     private.CHECKPOINT_STEPS: _checkpoint_steps,
     private.BACKWARD_HOOK: _backward_hook,
+    **{(o, "set_rng_state"): partial(_set_rng_state, o) for o in (torch, torch.random, torch.cuda)},
 }

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import private, trees
 from ..ops import RULES, name_of, writes
 from ..signals import Again, Unsupported, is_final, is_out_of_memory
+from .tangents import without_tangents
 
 if TYPE_CHECKING:
     from .box import Sandbox
@@ -29,12 +32,16 @@ class Mode(TorchFunctionMode):
         box = self.box
         if func in _METADATA and id(args[0]) not in box.aliases:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if box.rewrite and private.packs_saved_tensors():
+            raise Unsupported("`fn` runs under `saved_tensors_hooks`")
         args = box.resolve(args)
         if kwargs:
             kwargs = dict(zip(kwargs, box.resolve(tuple(kwargs.values())), strict=True))
         else:
             kwargs = {}
         try:
+            if box.under_jvp and not torch.is_grad_enabled() and name_of(func) not in _OF_AUTOGRAD:
+                return without_tangents(partial(box.run, func), args, kwargs)
             return run(box, func, args, kwargs)
         except Exception as error:
             if "Inference tensors cannot be saved" in str(error) and not box.habits.inference:
@@ -133,4 +140,8 @@ def _spread_if_new(box: Sandbox, result: Any, arguments: Any) -> Any:
 _METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
+)
+_OF_AUTOGRAD = frozenset(
+    [f"Tensor.{name}" for name in ("requires_grad", "grad", "grad_fn", "is_leaf", "data")]
+    + ["requires_grad_", "detach_", "register_hook", "retain_grad", "grad", "backward"]
 )

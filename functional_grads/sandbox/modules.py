@@ -14,14 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import private, trees
 from ..signals import final
 from .graph import survey
-from .snapshot import ABSENT, CONTAINERS, PLAIN, Snapshot, put_back
+from .snapshot import ABSENT, CONTAINERS, PLAIN, SMALL, Snapshot, put_back
 
 if TYPE_CHECKING:
     from .lender import Lender
 
-# Kernels that update state (BatchNorm's, a quantisation observer's) do not look in-place, so
-# buffers up to this size are always copied. Larger ones are copied once a write is seen.
-_SMALL = 2**16
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
@@ -162,11 +159,21 @@ class Loan:
             id(base) in self.given and tensor.requires_grad
         ):
             own = _same_view(tensor, base, self._stand_in(base))
-        elif is_state and tensor.numel() <= _SMALL and not tensor.requires_grad:
+        elif is_state and base is not None and _shows_small_state(tensor, base):
+            start = tensor.storage_offset() - base.storage_offset()
+            own = (
+                self._stand_in(base, True)
+                .view(-1)[start:]
+                .as_strided(tensor.shape, tensor.stride())
+            )
+        elif is_state and tensor.numel() <= SMALL and not tensor.requires_grad:
             own = box.copy(box.aliases.get(key, tensor))
         else:
             own = box.protect(box.aliases.get(key, tensor))
-            if self.given and tensor.grad_fn is not None:
+            if type(tensor) is nn.Parameter:
+                if tensor.requires_grad:
+                    box.trainable[key] = tensor
+            elif self.given and tensor.grad_fn is not None:
                 box.stale[key] = partial(self._warn_if_stale, tensor)
         if own is not tensor:
             self.stand_ins[key] = own
@@ -199,6 +206,16 @@ def _same_view(view: Tensor, base: Tensor, other: Tensor) -> Tensor:
     places = torch.empty_like(base, dtype=torch.long).copy_(places)
     offset = view.storage_offset() - base.storage_offset()
     return other.reshape(-1)[places.as_strided(view.shape, view.stride(), offset)]
+
+
+def _shows_small_state(view: Tensor, base: Tensor) -> bool:
+    """Whether a view can be made again over the base's copy, so that a write reaches both."""
+    plain = type(base) is Tensor and base.is_contiguous() and base.dtype == view.dtype
+    return (
+        plain
+        and base.numel() <= SMALL
+        and not (base.requires_grad or view.requires_grad or view.is_conj())
+    )
 
 
 def uninitialised(module: nn.Module) -> ValueError:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import random
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
+from dataclasses import fields, is_dataclass
 from functools import partial
 from operator import is_
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +21,9 @@ ABSENT = object()
 _DATA = CONTAINERS | PLAIN | {tuple}
 # A vocabulary or a data set kept on a model is not state, and is too large to walk at every pass.
 _DEPTH, _WIDTH = 4, 256
+# Kernels that update state (BatchNorm's, a quantisation observer's) do not look in-place, so
+# buffers up to this size are always copied. Larger ones are copied once a write is seen.
+SMALL = 2**16
 
 
 class Snapshot:
@@ -55,13 +61,32 @@ class Snapshot:
         elif isinstance(value, torch.Generator):
             self.generators.append(value)
             self.later(value.set_state, value.get_state())
+        elif type(value) is random.Random:
+            self.later(value.setstate, value.getstate())
         elif _is_record(value):
             self.save(vars(value))
             inside = vars(value).values()
+        elif is_dataclass(type(value)) and not hasattr(value, "__dict__"):  # one with slots
+            own = {f.name: getattr(value, f.name) for f in fields(value) if hasattr(value, f.name)}
+            for name, entry in own.items():
+                self.later(object.__setattr__, value, name, entry)
+            inside = own.values()
+        elif type(value).__module__.startswith("numpy"):
+            self._save_numpy(value)
         if depth and len(inside) <= _WIDTH:
             for entry in inside:
                 if type(entry) not in PLAIN:
                     self.walk(entry, on_tensor, depth - 1)
+
+    def _save_numpy(self, value: Any) -> None:
+        numpy = sys.modules["numpy"]
+        if type(value) is numpy.ndarray:
+            if value.size <= SMALL and value.flags.writeable:
+                self.later(numpy.copyto, value, value.copy())
+        elif type(value) is numpy.random.RandomState:
+            self.later(value.set_state, value.get_state(legacy=False))
+        elif type(value) is numpy.random.Generator:
+            self.later(setattr, value.bit_generator, "state", value.bit_generator.state)
 
     def restore(self) -> None:
         for container in self.empty:
@@ -115,7 +140,17 @@ def _revert(container: Any, before: Any, after: Any) -> None:
 
 def _is_record(value: Any) -> bool:
     """An object that holds only data. A logger, a queue or a file is not ours to rewind."""
-    fields = getattr(value, "__dict__", None)
-    if type(fields) is not dict or callable(value) or isinstance(value, ModuleType):
+    state = getattr(value, "__dict__", None)
+    if type(state) is not dict or callable(value) or isinstance(value, ModuleType):
         return False
-    return all(type(field) in _DATA or isinstance(field, Tensor) for field in fields.values())
+    return _is_declared_data(value) or all(map(_is_data, state.values()))
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) in _DATA or isinstance(value, Tensor):
+        return True
+    return type(value).__module__ == "numpy" or _is_declared_data(value)
+
+
+def _is_declared_data(value: Any) -> bool:
+    return type(value) is SimpleNamespace or is_dataclass(type(value))

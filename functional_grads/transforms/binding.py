@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .. import trees
 from ..pure import are_parameters
 from ..routes.arguments import Arguments, Axis
+from ..sandbox import current
 
 Argnums = int | tuple[int, ...]
 
@@ -41,6 +42,8 @@ def bind(
 
     That rule guesses whether the first argument is shared, unless `shared` says how many are.
     """
+    if (outer := current()) is not None and outer.trace is not None:
+        outer.trace.give_up(f"the function calls {owner} itself")
     given = [*args, *kwargs.values()]
     names = [*(f"argument {number}" for number in range(len(args))), *(f"`{k}`" for k in kwargs)]
     dims = _dims(owner, args, kwargs, in_dims, shared) if split else [None] * len(given)

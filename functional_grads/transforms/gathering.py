@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import trees
 from ..execution.attach import wants_graph
 from ..execution.ranks import Ranks, without_derivatives
 from ..reduce.base import Reduction, repack, unpack
@@ -38,7 +39,7 @@ class Gathering:
         if not isinstance(call, RowCall):
             result = call.run()
             self.kept[0].append(result[0] if self.has_aux else result)
-            self.aux += result[1:] if self.has_aux else ()
+            self.aux += map(_copied, result[1:]) if self.has_aux else ()
             return
         problem = call.problem
         own = [
@@ -57,7 +58,7 @@ class Gathering:
                 else:
                     kept.append(bound.finish(runner.layout, part))
         if self.has_aux:
-            self.aux.append(call.aux(runner, range(problem.arguments.count or 0)))
+            self.aux.append(_copied(call.aux(runner, range(problem.arguments.count or 0))))
         if own:
             problem.require_reached(finished=False)
         self.reached, self.rows = self.reached or problem.reached, self.rows + problem.layout.count
@@ -146,3 +147,8 @@ class Gathering:
         assert isinstance(call, RowCall)
         call.problem.draws.follow(origin, offset)
         return call
+
+
+def _copied(aux: Any) -> Any:
+    """It may be a view of a batch, whose tensors a loader may fill again."""
+    return trees.map_tensors(Tensor.clone, aux)

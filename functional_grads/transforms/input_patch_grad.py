@@ -219,7 +219,8 @@ class PatchCall(Call):
         if not function.ambient.grad or not any(map(_is_differentiable, values)):
             return values
         inputs = function.arguments.tensors() + trees.tensors(self.cotangent)
-        return recomputed(values, inputs, list(function.closed.values()), lambda: [share])
+        closed = list(function.closed.values())
+        return recomputed(values, inputs, closed, lambda: [share], [function.ambient])
 
     def with_inputs(self, inputs: list[Tensor]) -> PatchCall:
         twin, count = copy.copy(self), len(self.function.arguments.tensors())

@@ -89,6 +89,12 @@ class Total:
 def products(left: Sequence[RowCall], right: Sequence[RowCall] | None, owner: str) -> Tensor:
     """The inner products of two lists of calls' rows, or of one list's with themselves."""
     calls = [*left, *(right or ())]
+    orders = {tuple(trees.paths(call.problem.layout_of([]).template)) for call in calls}
+    if len(orders) > len(set(map(frozenset, orders))):
+        raise ValueError(
+            f"{owner}: the differentiated dicts have the same keys in different orders. Put them "
+            "in one order, as in {name: other[name] for name in params}."
+        )
     shapes = {tuple(leaf.shape for leaf in call.problem.leaves) for call in calls}
     if len(shapes) > 1:
         a, b = ([tuple(shape) for shape in own[:4]] for own in list(shapes)[:2])

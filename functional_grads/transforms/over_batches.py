@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from .. import trees
 from ..execution.heap import trimming
 from ..execution.progress import Progress
 from ..execution.ranks import Ranks
+from ..reduce.base import unpack
 from .base import Call, Transform
 from .gathering import Gathering
 from .reports import Check, Plan
@@ -103,7 +105,11 @@ class BatchesCall(Call):
         rows, samples = 0, first_sample
         origin: bytes | None = None
         drawn = None
+        reductions = unpack(getattr(self.over.transform, "reduce", None), _NAME)
+        kept = any(reduction.kind == "pairs" for reduction in reductions)
         for batch in self.over.batches:
+            if kept:  # a loader may fill the same tensors again
+                batch = trees.map_tensors(Tensor.clone, batch)
             call = self.call_on(batch)
             if isinstance(call, RowCall):
                 problem = call.problem
@@ -145,8 +151,11 @@ class BatchesCall(Call):
         return gathering.result()
 
     def _first(self) -> Call:
-        for _, call in self.calls():
-            return call
+        over = self.over
+        for batch in over.batches:
+            if isinstance(over.batches, Iterator):  # it gives each batch only once
+                over.batches = chain([batch], over.batches)
+            return self.call_on(batch)
         raise ValueError(f"{_NAME}: `batches` is empty.")
 
     def plan(self) -> Plan:

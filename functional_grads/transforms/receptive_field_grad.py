@@ -239,7 +239,9 @@ class FieldCall(Call):
                 yield partial(share, groups[start : start + _PASSES_IN_A_GRAPH])
 
         closed = list(function.closed.values())
-        return recomputed([values], function.arguments.tensors(), closed, parts)[0]
+        return recomputed(
+            [values], function.arguments.tensors(), closed, parts, [function.ambient]
+        )[0]
 
     def plan(self) -> Plan:
         def middle_chunk() -> Tensor:

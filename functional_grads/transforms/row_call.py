@@ -135,7 +135,7 @@ class RowCall(Call):
 
     def check(self) -> Check:
         problem = self.problem
-        exact = [r for r in self.asked if r.exact and not r.writes_rows]
+        exact = [r for r in self.asked if r.exact and not r.writes_rows and r.kind != "pairs"]
         runner = Runner(problem, [Whole(), *exact])
         runner.ladder = Runner(problem, self.asked).ladder
 
@@ -195,6 +195,7 @@ def _differentiable_aux(problem: Problem, leaves: list[Any], samples: range) -> 
         problem.inputs,
         list(problem.closed.values()),
         lambda: (partial(share, sample) for sample in samples),
+        [problem.ambient],
     )
     by_place = dict(zip(places, values, strict=True))
     return [by_place.get(place, leaf) for place, leaf in enumerate(leaves)]

@@ -322,3 +322,9 @@ def test_the_functions_own_error_surfaces_as_itself(model, x):
         fg.input_patch_grad(model, PATCH)(x[:, :2])
     with pytest.raises(ZeroDivisionError):
         fg.input_patch_grad(lambda x: model(x) * (1 // 0), PATCH)(x)
+
+
+def test_a_mask_of_bytes_is_a_mask(model, x):
+    mask = torch.rand(x.shape[2:], device=x.device) < 0.01
+    expected = cropped(model, x, fg.at[..., mask])
+    assert_matches(fg.input_patch_grad(model, fg.at[..., mask.byte()])(x), expected)

@@ -18,12 +18,18 @@ from tests.support.trials import TRIALS, per_sample
 
 PER_SAMPLE = ("rows", "norms")
 # Their backward passes cannot run under `vmap`, so the pixels take the loop.
-PIXELS_LOOP = {"function_in_numpy", "checkpoint_by_hand", "reversible_block", "sparse_adjacency"}
+PIXELS_LOOP = {
+    "function_in_numpy",
+    "checkpoint_by_hand",
+    "reversible_block",
+    "saved_tensors_rounded",
+}
 # Each has a rare kernel that `vmap` itself runs for one sample at a time, with a warning.
 RARE_KERNELS = {
     "custom_operator",
     "embedding_bag_max",
     "masked_select_and_nonzero",
+    "masked_select_that_broadcasts",
     "other_norms",
     "packed_sequences",
     "random_layers_in_eval_mode",

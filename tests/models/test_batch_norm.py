@@ -158,3 +158,20 @@ def test_hidden_batch_statistics_are_refused(build, device):
     transform, params = transform_of(build().to(device), "error")
     with pytest.raises((ValueError, RuntimeError), match="eval"):
         transform(params, torch.randn(5, 3, 2, 3, device=device))
+
+
+def test_the_functional_spelling_with_no_running_statistics(device):
+    class Functional(nn.Sequential):
+        def forward(self, x):
+            return F.batch_norm(self[0](x), None, None, self[1].weight, self[1].bias, True)
+
+    layers = nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4, track_running_stats=False)
+    x = torch.randn(3, 2, 5, dtype=torch.float64, device=device)
+
+    def rows(kind, choice):
+        f, params = fg.make_pure(kind(*layers).to(x), batch_norm=choice)
+        return fg.per_sample_grad(lambda p, x: f(p, x).sin().sum())(params, x)
+
+    assert_matches(rows(Functional, "batch"), rows(nn.Sequential, "batch"))
+    with pytest.raises(ValueError, match="no running statistics"):
+        rows(Functional, "error")

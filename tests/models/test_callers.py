@@ -214,3 +214,17 @@ def test_empty_batch(name, device):
     transform, (params, x) = per_sample(build(name, device), chunk_size=2)
     shapes = {key: g.shape for key, g in transform(params, x[:0]).items()}
     assert shapes == {key: (0, *p.shape) for key, p in params.items()}
+
+
+@pytest.mark.filterwarnings("ignore:.*one row at a time")
+def test_a_write_through_numpy_does_not_reach_the_callers_weights():
+    class Halving(nn.Linear):
+        def forward(self, x):
+            self.weight.detach().numpy()[0] *= 0.5
+            return super().forward(x)
+
+    model = Halving(3, 1)
+    before = model.weight.detach().clone()
+    rows = fg.per_sample_grad(model)(torch.ones(2, 3))
+    assert_matches(rows, before.expand(2, 3) / 2)
+    assert torch.equal(model.weight, before)

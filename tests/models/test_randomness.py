@@ -142,3 +142,14 @@ def test_all_chunks_of_a_jacobian_belong_to_one_function(name, mode, device):
     x = torch.full((4,), 0.25, device=device)
     jacobian, noise = fg.pixel_jacobian(fn, mode=mode, chunk_size=3, has_aux=True)(x)
     assert_matches(jacobian, noise[:, None].expand(WIDTH, 4))
+
+
+@pytest.mark.filterwarnings("ignore:.*one row at a time")
+def test_a_mask_that_the_function_replays(device):
+    def loss(x):
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            first = F.dropout(x)
+        return (first - F.dropout(x)).square().sum() + x.sum()
+
+    x = torch.randn(3, WIDTH, device=device)
+    assert_matches(fg.per_sample_grad(loss)(x), torch.ones_like(x))

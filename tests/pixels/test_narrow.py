@@ -94,3 +94,36 @@ NOT_NARROW = {
 @pytest.mark.parametrize("name", NOT_NARROW)
 def test_where_it_would_be_wrong(name, device):
     compare(NOT_NARROW[name], torch.randn(1, 6), device, route="any other")
+
+
+def test_a_narrow_tensor_that_is_clipped_straight_through(device):
+    def tail(m, z):
+        with torch.no_grad():
+            z.clamp_(-0.1, 0.1)
+        return resized("bilinear")(m, z)
+
+    compare(Widening(lambda m, z: tail(m, z + 0)), torch.randn(1, 6), device)
+
+
+def test_a_hook_on_the_narrow_tensor_runs_once(device):
+    def tail(m, z):
+        z.register_hook(lambda grad: 3 * grad)
+        return resized("bilinear")(m, z)
+
+    compare(Widening(tail), torch.randn(1, 6), device, route="another")
+
+
+def test_norms_whose_terms_cancel_keep_their_digits(device):
+    """The edges of a nearly flat image."""
+    layers = [nn.Conv2d(2, 3, 2, stride=2), nn.GroupNorm(1, 3), nn.Tanh(), nn.Conv2d(3, 2, 1)]
+    model = nn.Sequential(*layers, nn.Upsample(scale_factor=4, mode="bilinear")).to(
+        device, torch.float64
+    )
+    x = (torch.randn(1, 2, 1, 1).double() + 1e-8 * torch.randn(1, 2, 8, 8).double()).to(device)
+    f, params = fg.make_pure(model)
+    transform = fg.pixel_jacobian(
+        lambda p, x: f(p, x).diff(), reduce=fg.reduce.norm(), mode="reverse"
+    )
+    rows = loop_jacobian(model(x).diff(), dict(model.named_parameters()))
+    assert_matches(transform(params, x), norms_of(rows, 4), 1e-5)
+    assert fg.explain(transform)(params, x).route == "narrow"

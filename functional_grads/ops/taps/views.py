@@ -45,6 +45,8 @@ def view(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     weight = _weight(box, args, kwargs)
     if weight is None or weight.leaf is None or box.tape is None:
         return NotImplemented
+    if any(isinstance(option, torch.dtype) for option in (*args, *kwargs.values())):
+        return NotImplemented  # `view(dtype)` has no gradient
     whole = box.tape.values[weight.leaf]
     if not whole.is_contiguous() or private.storage_id(weight.value) != private.storage_id(whole):
         return NotImplemented

@@ -51,7 +51,7 @@ class ByColumns(Route):
 
     def attach(self, runner: Runner) -> list[list[Tensor]] | None:
         """A backward pass goes column by column too, where rows would be far too many."""
-        if not self._read:
+        if not self._read or self.problem.habits.only_plainly:
             return None
         problem = self.problem
 
@@ -62,8 +62,8 @@ class ByColumns(Route):
                         yield partial(_share, problem, reading, sample, column)
 
             # An estimate's gradient is that of the plain estimate, which has the same mean.
-            closed = list(problem.closed.values())
-            return recomputed([read], problem.inputs, closed, parts, reduction.exact)[0]
+            closed, ambients = list(problem.closed.values()), [problem.ambient]
+            return recomputed([read], problem.inputs, closed, parts, ambients, reduction.exact)[0]
 
         return self.values(runner, differentiable)
 

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from ... import private
 from ...ops import writes
 from ...sandbox import Sandbox
+from ...sandbox.tangents import mapped, without_tangents
 from ...signals import Unsupported, is_out_of_memory
 from .guard import tensors_in
 from .native import is_native, is_steep, short_name
@@ -36,29 +37,6 @@ _NEEDS_GRAPH = frozenset(
 
 def tangent_of(tensor: Tensor) -> Tensor | None:
     return forward_ad.unpack_dual(tensor).tangent if tensor.requires_grad else None
-
-
-def _mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: _mapped(change, item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)) and tensors_in(value):
-        items = [_mapped(change, item) for item in value]
-        return getattr(type(value), "_make", type(value))(items)
-    return value
-
-
-def _without_tangents(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """An operation under ``no_grad``. One that returns its argument keeps that one's history."""
-    originals: dict[int, Tensor] = {}
-
-    def detached(tensor: Tensor) -> Tensor:
-        originals[id(own := tensor.detach())] = tensor
-        return own
-
-    args, kwargs = _mapped(detached, args), _mapped(detached, kwargs)
-    return _mapped(lambda tensor: originals.get(id(tensor), tensor), func(*args, **kwargs))
 
 
 def _discard(_: Any) -> Any:
@@ -95,7 +73,7 @@ class Duals(TorchFunctionMode):
     def _function(self, function: Any, apply: Any, args: Any, kwargs: Any) -> Any:
         def custom(apply: Any, args: Any, kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
-                return apply(*_mapped(Tensor.detach, args), **_mapped(Tensor.detach, kwargs))
+                return apply(*mapped(Tensor.detach, args), **mapped(Tensor.detach, kwargs))
             if self.lenient and function.jvp is not torch.autograd.Function.jvp:
                 return apply(*args, **kwargs)
             return self._transposed(function.__name__, apply, args, kwargs)
@@ -138,7 +116,7 @@ class Duals(TorchFunctionMode):
             self._raw.add(private.storage_id(args[0]))
             return func(*args)
         if not torch.is_grad_enabled():
-            return _without_tangents(func, args, kwargs)
+            return without_tangents(func, args, kwargs)
         if is_native(name, args, kwargs):
             with saved_tensors_hooks(_discard, _discard):
                 result = None if kwargs or targets else shortcut(name, func, args)
@@ -173,7 +151,7 @@ class Duals(TorchFunctionMode):
             tangents.append(tangent.detach().unsqueeze(0))
             return primal
 
-        args, kwargs = _mapped(unpacked, args), _mapped(unpacked, kwargs)
+        args, kwargs = mapped(unpacked, args), mapped(unpacked, kwargs)
         edges = [get_gradient_edge(primal) for primal in primals]
         result = func(*args, **kwargs)
         if any(p.grad_fn is not edge.node for p, edge in zip(primals, edges, strict=True)):
@@ -188,7 +166,7 @@ class Duals(TorchFunctionMode):
             for output, tangent in zip(outputs, (t[0].detach() for t in pushed), strict=True):
                 own = tangent.clone() if private.storage_id(tangent) in theirs else tangent
                 duals[id(output)] = private.make_dual(output, own)
-        return _mapped(lambda tensor: duals.get(id(tensor), tensor), result)
+        return mapped(lambda tensor: duals.get(id(tensor), tensor), result)
 
 
 def _keep_zeros(x: Any, y: Tensor) -> None:

@@ -34,15 +34,18 @@ def gram(
     skipped: Container[int],
     apart: bool,
     aside: Context = nullcontext,
+    mixes: Tensor | None = None,
 ) -> Tensor:
     """`(leaves or 1, s, s)`: the inner products of the rows of `s` elements of the output.
 
-    The products are taken inside `aside()`, so that a meter can count them apart.
+    The products are taken inside `aside()`, so that a meter can count them apart. With
+    `mixes`, `(n, s)`, they are of those `n` combinations of the rows.
     """
     problem, (output,) = forward.problem, forward.outputs
     seeds = torch.zeros(len(elements), len(output), dtype=output.dtype, device=output.device)
     seeds.scatter_(1, elements.to(output.device).unsqueeze(1), 1)
-    shape = len(problem.leaves) if apart else 1, len(elements), len(elements)
+    seeds = seeds if mixes is None else mixes.to(seeds) @ seeds
+    shape = len(problem.leaves) if apart else 1, len(seeds), len(seeds)
     fold = _GramFold(
         torch.zeros(shape, dtype=problem.layout.wide, device=problem.device), skipped, aside
     )

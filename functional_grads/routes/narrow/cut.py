@@ -50,7 +50,7 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and result.is_floating_point():
             self.count += 1
-            with private.without_function_modes():
+            with private.without_function_modes(), torch.enable_grad():
                 if self.count == self.wanted:
                     self.last.append(Made(self.count, result.clone(), 0))
                 elif self.wanted is None and result.grad_fn is not None:

@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -141,8 +142,13 @@ class Narrow(Route):
         out = tiles.weight.new_zeros(len(problem.leaves) if self.apart else 1, len(tiles.weight))
 
         def work(span: slice) -> None:
-            block = gram(analysis.forward, tiles.elements[span.start], analysis.tail, self.apart)
-            out[:, tiles.outputs[span.start]] = tiles.squares(span.start, block)
+            tile = span.start
+            block = partial(gram, analysis.forward, tiles.elements[tile], analysis.tail, self.apart)
+            out[:, tiles.outputs[tile]] = tiles.squares(
+                tile,
+                block(),
+                lambda mixes: block(mixes=mixes).diagonal(dim1=1, dim2=2).clamp(min=0),
+            )
 
         for _ in chunks(range(len(tiles.elements)), 1, work, problem.settings, "tile"):
             pass

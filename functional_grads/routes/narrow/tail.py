@@ -42,7 +42,8 @@ def read_tail(problem: PixelProblem, sample: int) -> Tail | None:
     recorder, twin = Recorder(problem.fn), copy.copy(problem)
     twin.fn, twin.aux = recorder.run, Aux(problem.split)
     plain = Pass(twin, [sample], rewrite=True)
-    cut = find_cut(plain, recorder.last)
+    # A hook on the narrow tensor would run on both sides of the cut.
+    cut = None if plain.box.hooks else find_cut(plain, recorder.last)
     recorder.last.clear()
     if cut is None:
         return None

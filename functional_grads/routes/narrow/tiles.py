@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+
+_CANCELLATION = 64.0
+"""A squared norm this many times smaller than its terms' takes a backward pass of its own."""
 
 
 class Tiles:
@@ -36,10 +39,20 @@ class Tiles:
         """How many narrow rows all the tiles need."""
         return sum(map(len, self.elements))
 
-    def squares(self, tile: int, gram: Tensor) -> Tensor:
-        """The squared norms of a tile's outputs, from the `(..., s, s)` Gram of its elements."""
-        parts = [((mix @ gram) * mix).sum(-1) for mix in self._mixes(tile, gram)]
-        return torch.cat(parts, -1).clamp(min=0)
+    def squares(self, tile: int, gram: Tensor, exactly: Callable[[Tensor], Tensor]) -> Tensor:
+        """The squared norms of a tile's outputs, from the `(leaves, s, s)` Gram of its elements.
+
+        Where their terms cancel, `exactly` gives them from those outputs' `(n, s)` weights.
+        """
+        parts = []
+        for mix in self._mixes(tile, gram):
+            squares = ((mix @ gram) * mix).sum(-1)
+            terms = gram.diagonal(dim1=1, dim2=2) @ mix.square().T
+            doubtful = (squares * _CANCELLATION < terms).any(0).nonzero().squeeze(1)
+            for own in doubtful.split(gram.shape[1]) if len(doubtful) else ():
+                squares[:, own] = exactly(mix[own])
+            parts.append(squares)
+        return torch.cat(parts, -1)
 
     def _mixes(self, tile: int, like: Tensor) -> Iterator[Tensor]:
         elements = self.elements[tile]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
@@ -245,3 +246,22 @@ def func_grad_inside_forward(m, x):
 @awkward()
 def vmap_inside_forward(m, x):
     return torch.vmap(lambda step: m.a(step) * m.w, in_dims=1, out_dims=1)(x)
+
+
+def _rounded(tensor):
+    step = tensor.detach().abs().max() / 7
+    return (tensor.detach() / step).round() * step
+
+
+@awkward(loops=True)
+def saved_tensors_rounded(m, x):
+    h = m.a(x)
+    with torch.autograd.graph.saved_tensors_hooks(_rounded, lambda tensor: tensor):
+        return F.gelu(h)
+
+
+@awkward(loops=True)
+def saved_tensor_written_through_data(m, x):
+    out = F.gelu(h := m.a(x))
+    h.data.clamp_(-0.5, 0.5)
+    return out

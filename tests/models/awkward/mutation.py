@@ -1,5 +1,10 @@
 """Operations in place, and models that change themselves as they run."""
 
+import random
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -157,3 +162,36 @@ def activation_data_replaced(m, x):
 def mode_switched_in_forward(m, x):
     m.dropout.eval()
     return m.dropout(m.a(x))
+
+
+@dataclass(slots=True)
+class Slots:
+    calls: int = 0
+
+
+@dataclass
+class Nested:
+    inner: SimpleNamespace
+    calls: int = 0
+
+
+@awkward(
+    array=lambda: np.zeros(1),
+    slots=Slots,
+    nested=lambda: Nested(SimpleNamespace(calls=0, rate=np.float32(1))),
+    old=lambda: np.random.RandomState(0),
+    new=lambda: np.random.default_rng(0),
+    python=lambda: random.Random(0),
+)
+def state_of_other_kinds(m, x):
+    m.array += 1
+    for record in (m.slots, m.nested, m.nested.inner):
+        record.calls += 1
+    calls = float(m.array[0]) + m.slots.calls + m.nested.calls + m.nested.inner.calls
+    return m.a(x) * (calls + m.old.rand() + m.new.random() + m.python.random()) / 4
+
+
+@awkward(stats=lambda: nn.Buffer(torch.zeros(3)), setup=lambda m: setattr(m, "part", m.stats[1:2]))
+def view_of_a_buffer(m, x):
+    m.stats += 1
+    return m.a(x) * m.part

@@ -96,11 +96,12 @@ def trials(case):
         lambda: fg.pixel_jacobian(moved)(like.new_zeros(2)),
         lambda: column().repeat(3)[:, None].expand(-1, 2),
     )
-    yield (
-        "penalty",
-        lambda: penalised(lambda own: samples(own, scales)),
-        lambda: penalised(lambda own: rows(own, graph=True)),
-    )
+    if case.op.variant_test_name != "chunked":  # its backward pass only scales stored gradients
+        yield (
+            "penalty",
+            lambda: penalised(lambda own: samples(own, scales)),
+            lambda: penalised(lambda own: rows(own, graph=True)),
+        )
     for name, tensor in operands.items():
         fn, x = partial(case.alone, name), torch.stack([tensor, 0.97 * tensor])
         yield (

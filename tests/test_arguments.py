@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, UserDict, namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -270,3 +271,9 @@ def test_reprs():
     assert repr(patch) == "explain(input_patch_grad(Sequential, patch=at[:, 1:3]))"
     for report in (fg.explain(transform)(*task.args), fg.check(transform)(*task.args)):
         assert "factored" in repr(report) and "<table>" in report._repr_html_()
+
+
+def test_a_batch_in_a_plain_object_is_not_shared_in_silence():
+    rows = fg.per_sample_grad(lambda w, x, targets: (x @ w - targets.y).square().mean())
+    with pytest.raises(ValueError, match=r"SimpleNamespace.* as long as the batch"):
+        rows(torch.ones(3), torch.ones(5, 3), SimpleNamespace(y=torch.ones(5)))

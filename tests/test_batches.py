@@ -213,7 +213,8 @@ def test_a_loader_that_fills_the_same_tensors_again():
         return fg.over_batches(transform, batches())(task.params)
 
     rows = flat_rows(task.rows())
-    assert_matches(run(fg.reduce.gram()), (rows @ rows.T, task.x))
+    with pytest.raises(ValueError, match="overwritten an earlier batch"):
+        run(fg.reduce.gram())
     assert_matches(run(fg.reduce.norm()), (rows.norm(dim=1), task.x))
 
 
@@ -228,3 +229,11 @@ def test_a_check_of_a_gram_matrix_over_samples_and_pixels():
     f, params = fg.make_pure(nn.Linear(2, 3))
     transform = fg.pixel_jacobian(f, in_dims=(None, 0), reduce=fg.reduce.gram())
     assert fg.check(transform)(params, torch.randn(4, 2)).ok
+
+
+def test_a_check_of_a_weighted_sum_and_products_with_no_rows():
+    task = classifier(5)
+    total = fg.per_sample_grad(task.loss, reduce=fg.reduce.sum(torch.ones(5)))
+    assert fg.check(fg.over_batches(total, [(task.x[:2], task.y[:2])]))(task.params).ok
+    inner = fg.cross_gram(fg.per_sample_grad(task.loss))
+    assert inner(task.args, (task.params, task.x[:0], task.y[:0])).shape == (5, 0)

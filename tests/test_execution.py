@@ -2,6 +2,8 @@
 
 import gc
 import random
+import signal
+import sys
 import weakref
 
 import pytest
@@ -213,3 +215,39 @@ def test_many_calls_leak_nothing():
 
     before = objects_after(20)
     assert objects_after(1000) - before < 100
+
+
+@pytest.mark.parametrize("step", ["_refill", "remove"])
+def test_an_interrupt_waits_until_all_is_put_back(step):
+    task = classifier(6)
+    weights, before = list(task.model.parameters()), global_state()
+
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_name == step:
+            sys.setprofile(None)
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            fg.per_sample_grad(task.loss)(*task.args)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGINT, handler)
+    assert global_state() == before
+    assert all(a is b for a, b in zip(task.model.parameters(), weights, strict=True))
+
+
+@pytest.mark.parametrize(("name", "rows"), [("gram", 3000), ("project", 300)])
+def test_large_values_count_against_the_budget(name, rows, device):
+    f, params = fg.make_pure(nn.Linear(4, 4).to(device))
+    reduce, memory = fg.reduce.gram() if name == "gram" else fg.reduce.project(8192), 8 * 10**6
+    transform = fg.per_sample_grad(
+        lambda p, x: f(p, x).square().sum(), reduce=reduce, memory=memory
+    )
+    x = torch.randn(rows, 4, device=device)
+    with Meter() as meter:
+        result = transform(params, x)
+    assert meter.main.peak - result.nbytes <= memory

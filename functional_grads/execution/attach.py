@@ -106,7 +106,7 @@ class _Spans:
         settings = replace(self.job.settings, memory=None)
         size = settings.size(stop - start, self.cost, self.job.device)
         if settings.automatic and (memory := self.job.settings.memory):
-            size = max(1, min(size, memory // self.cost.peak(1, self.job.device)))
+            size = max(1, min(size, memory // 2 // self.cost.peak(1, self.job.device)))
         return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from ..sandbox import current
+from ..sandbox.interrupts import safe_point
 from ..signals import is_out_of_memory
 from .budget import Settings
 from .progress import Progress
@@ -28,6 +29,7 @@ def chunks(
     rehearsal = under_way.get() if current() is None else None
     with Progress(settings.owner, rows.stop, wanted, start, unit) as progress:
         while start < rows.stop:
+            safe_point()
             span = slice(start, min(start + size, rows.stop))
             if rehearsal is not None:
                 rehearsal.admit((span.stop - start) / size)

@@ -94,6 +94,8 @@ def warn(message: str) -> None:
 def _reason(error: BaseException) -> str:
     if isinstance(error, Unsupported):
         return str(error)
+    if "escaped from inside a function being vmapped" in str(error):
+        return "`fn` keeps a tensor for later, such as for a hook, where `vmap` cannot follow it"
     text = (str(error).strip().splitlines() or [""])[0][:200].rstrip(".")
     operation = error.__dict__.get("operation")
     return f"{f'`{operation}`' if operation else 'it'} raised {type(error).__name__}: {text}"

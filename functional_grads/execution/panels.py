@@ -55,8 +55,15 @@ class Panel:
             rows = chunk.pieces["rows", leaf] = rows.compact()
         if self._partners():
             rows = rows.explicit()
-        for number, (_, others) in enumerate(self._partners()):
-            chunk.accumulate(number, others[leaf].inner(rows))
+        for number, (index, others) in enumerate(self._partners()):
+            block = others[leaf].inner(rows)
+            if number in chunk.pieces:
+                chunk.pieces[number] += block.to(self.out.device)
+            elif isinstance(index, slice) and isinstance(chunk.index, slice):
+                # All the partners' blocks together may be most of the result, so they grow in it.
+                chunk.pieces[number] = self.out[index, chunk.index].copy_(block)
+            else:
+                chunk.pieces[number] = block.to(self.out)
         if self.filling and self.symmetric:
             chunk.accumulate("own", rows.inner(rows))
 

@@ -31,7 +31,9 @@ def measure(route: Route, job_parts: Callable[[], tuple[Layout, Sequence[Reducti
     fixed, scratch = max(shared, preparing - per_row), max(0, meter.side.peak - sink.share)
     if route.rows_per_pass > 1:
         fixed, per_row = fixed + per_row, per_row // route.rows_per_pass
-    growing = scratch
+    # A chunk's values, a leaf's share of them and that share's parts exist side by side.
+    values = [r.result_bytes(layout) for r in reductions if r.kind == "rows" and not r.writes_rows]
+    per_row, growing = per_row + 3 * sum(values) // max(layout.count, 1), scratch
     if sink.held_per_row:  # inner products also make bands of dense rows, a workspace at a time
         per_row, growing = per_row + sink.explicit_per_row, max(scratch, layout.row_bytes)
     return Cost(fixed + scratch, per_row, growing, sink.share, sink.held_per_row, largest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -135,6 +136,11 @@ class Runner:
                 share = 0.4 if any(r.kind == "pairs" for r in self.asked) else 1.0
                 size = self.settings.size(self.layout.count, cost, self.job.device, share)
                 size = min(size, route.fastest_rows(cost) or size)
+                if share < 1 and size > 256:  # a few blocks of `size`² products exist at once
+                    budget = self.settings.budget(self.job.device)
+                    size = min(
+                        size, max(256, math.isqrt(budget // 32 // self.layout.wide.itemsize))
+                    )
                 if size < self.layout.count and size > route.rows_per_pass:
                     size -= size % route.rows_per_pass
             else:

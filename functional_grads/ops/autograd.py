@@ -68,6 +68,13 @@ def is_leaf(box: Sandbox, func: Callable[..., Any], tensor: Tensor) -> Any:
     return None if func == _T.grad_fn.__get__ else True
 
 
+@rule(_T.grad.__get__)
+def no_grad_yet(box: Sandbox, func: Callable[..., Any], tensor: Tensor) -> Any:
+    """`module.to(...)` asks. Side by side, nothing can have filled it."""
+    held = box.lanes is not None and box.lanes.holds(tensor)
+    return None if held and isinstance(tensor, nn.Parameter) else NotImplemented
+
+
 @rule(Tensor.retain_grad)
 def retain_grad(box: Sandbox, func: Callable[..., Any], tensor: Tensor) -> Any:
     """Under `vmap` there is nothing to keep: reading `.grad` takes the loop."""

@@ -16,6 +16,8 @@ from .registry import name_of, rule, spellings
 if TYPE_CHECKING:
     from ..sandbox import Sandbox
 
+_OBSERVER = slice(3, 7)  # among a fake quantisation's arguments: its range, scale and zero point
+
 
 @rule(*spellings("select_scatter"))
 def select_scatter(
@@ -45,6 +47,22 @@ def index_fill(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any
         return NotImplemented
     input = args[0] if args else kwargs.pop("input")
     return box.run(Tensor.index_fill_, lanes.spread(input), *args[1:], **kwargs)
+
+
+@rule(*spellings("fused_moving_avg_obs_fake_quant"))
+def observed(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`vmap` would run the samples in turn on one observer, whose state the kernel moves."""
+    if (lanes := box.own_lanes()) is None:
+        return NotImplemented
+
+    def on_copies(_: int, own: Any) -> Any:
+        state = [tensor.clone() for tensor in own[_OBSERVER]]
+        return func(*own[: _OBSERVER.start], *state, *own[_OBSERVER.stop :], **kwargs), state
+
+    out, state = lanes.each(name_of(func), on_copies, args)
+    for old, new in zip(args[_OBSERVER], state, strict=True):
+        box.redirect(old, new)
+    return out
 
 
 @rule(Tensor.stride)

@@ -171,7 +171,8 @@ class WholePass:
     def gradients(self, seeds: Sequence[Tensor], keep: bool = False) -> list[Tensor]:
         """Each image's gradient of `Σ (output * seed).sum()`."""
         if self.functional:
-            return list(self._pull(list(seeds)))
+            with self.box:
+                return list(self._pull(list(seeds)))
         if self.traced:
             self.survey.require_twice_differentiable()
         pairs = [

@@ -155,7 +155,8 @@ class Pass:
             seeds = [
                 seed if n == output else torch.zeros_like(o) for n, o in enumerate(self.outputs)
             ]
-            return list(self._pull(seeds))
+            with self.box:
+                return list(self._pull(seeds))
         found: dict[int, Tensor | None] = {}
         if self.targets and self.outputs[output].requires_grad:
             with self.box:

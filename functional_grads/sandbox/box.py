@@ -17,6 +17,7 @@ from .draws import Draws
 from .guard import Habits
 from .lender import Lender
 from .mode import Mode, run
+from .snapshot import Snapshot
 
 if TYPE_CHECKING:
     from ..ops.taps import Tape
@@ -87,11 +88,14 @@ class Sandbox(Lender):
         if self._neutral is not None:
             self._neutral.__enter__()
         intercept.OPEN.boxes.append(self)
+        self._brought = Snapshot()
+        self._brought.bring(self.left)
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
             self._return_loans()
+            self._brought.restore()
         finally:
             intercept.OPEN.boxes.pop()
             if self._neutral is not None:
@@ -128,7 +132,7 @@ class Sandbox(Lender):
     def _attempt(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer = intercept.current()
         self._forget(outer.aliases if outer else _substitutes)
-        self.failed_at, self.calls, self._turns = None, {}, {}
+        self.failed_at, self.calls, self._turns, self.left = None, {}, {}, []
         leaves, spec = trees.flatten((args, kwargs))
         own = [self.protect(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         if any(new is not old for new, old in zip(own, leaves, strict=True)):
@@ -140,13 +144,15 @@ class Sandbox(Lender):
                 if isinstance(owner, nn.Module):
                     self.meet(owner)
                 result = fn(*args, **kwargs)
+            self._note_what_is_left()
         finally:
-            self.running = False
+            self.running, self.returned = False, []
             written = self._undo_unseen_writes()
             self._return_loans()
             self._forget({})
         if written:
             raise Again
+        self._brought.bring(self.left)
         return result
 
     def run(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

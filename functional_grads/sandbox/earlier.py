@@ -36,9 +36,7 @@ class Earlier:
     def restored(self) -> Iterator[None]:
         now = Snapshot()
         try:
-            for slots, contents in self._contents:
-                now.save(slots)
-                slots.update(contents)
+            now.bring(self._contents)
             yield
         finally:
             now.restore()

@@ -19,6 +19,7 @@ from .. import private
 from ..ops import custom
 from ..ops.scripts import check_calls
 from ..signals import Unsupported
+from .interrupts import Deferred
 
 if TYPE_CHECKING:
     from .box import Sandbox
@@ -58,6 +59,7 @@ class Switches:
         if not OPEN.switched:
             self._undo = undo = ExitStack()
             try:
+                undo.enter_context(Deferred())
                 undo.callback(setattr, OPEN, "switched", False)
                 OPEN.switched = True
                 undo.callback(remove)

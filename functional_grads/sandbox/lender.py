@@ -15,6 +15,7 @@ from ..signals import Again
 from .ambient import Ambient
 from .guard import Guard, Habits
 from .modules import Loan
+from .snapshot import Contents, Snapshot
 
 
 class Lender(Guard):
@@ -28,6 +29,10 @@ class Lender(Guard):
         self.lent: set[int] = set()
         self.leftovers: list[tuple[nn.Module | None, list[Callable[[], Any]]]] = []
         """How to undo what calls left on modules; a pure call's entry names its module."""
+        self.left: Contents = []
+        """The modules as the function left them, which its hooks and custom backwards may read."""
+        self.returned: list[Snapshot] = []
+        """The state of the loans that ended before there were any of those."""
         self._called: dict[int, nn.Module] = {}
         self._turns: dict[int, int] = {}
         self.module: nn.Module | None = None
@@ -73,6 +78,16 @@ class Lender(Guard):
         assert self.ambient is not None
         turn = self._turns[id(module)] = self._turns.get(id(module), -1) + 1
         return self.ambient.training.setdefault((id(module), turn), (module, module.training))[1]
+
+    def has_backward_code(self) -> bool:
+        return bool(self.hooks or self.functions)
+
+    def _note_what_is_left(self) -> None:
+        """As the function returns."""
+        if self.has_backward_code():
+            while self.loans:
+                self.loans[-1].__exit__()
+            self.left[:0] = [pair for snapshot in self.returned for pair in snapshot.present()]
 
     def _return_loans(self) -> None:
         while self.loans:

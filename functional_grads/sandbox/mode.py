@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from .. import private, trees
 from ..ops import RULES, name_of, writes
 from ..signals import Again, Unsupported, is_final, is_out_of_memory
+from .interrupts import pending, safe_point
 from .tangents import without_tangents
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ class Mode(TorchFunctionMode):
         box = self.box
         if func in _METADATA and id(args[0]) not in box.aliases:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if pending:
+            safe_point()
         if box.rewrite and private.packs_saved_tensors():
             raise Unsupported("`fn` runs under `saved_tensors_hooks`")
         args = box.resolve(args)
@@ -54,6 +57,8 @@ class Mode(TorchFunctionMode):
 def run(box: Sandbox, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """One operation, by the first rule that takes it or else as it stands."""
     targets = writes(func, args, kwargs)
+    if targets and func == _SET_DATA and args[0] is args[1]:  # as `module.to(...)` does
+        return None
     for target in targets:
         box.before_write(target)
     for rule in RULES.get(func, ()):
@@ -145,3 +150,4 @@ _OF_AUTOGRAD = frozenset(
     [f"Tensor.{name}" for name in ("requires_grad", "grad", "grad_fn", "is_leaf", "data")]
     + ["requires_grad_", "detach_", "register_hook", "retain_grad", "grad", "backward"]
 )
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]

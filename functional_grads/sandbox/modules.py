@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import private, trees
 from ..signals import final
 from .graph import survey
-from .snapshot import ABSENT, CONTAINERS, PLAIN, SMALL, Snapshot, put_back
+from .snapshot import ABSENT, CONTAINERS, PLAIN, SMALL, Snapshot, contents_of, put_back
 
 if TYPE_CHECKING:
     from .lender import Lender
@@ -77,6 +77,11 @@ class Loan:
         box.lent = self._outer[1]
         swaps, snapshot = self.swaps, self.snapshot
         self.swaps, self.snapshot = Snapshot(), Snapshot()
+        if box.running and box.has_backward_code():
+            buffers = (private.tensor_slots(module)[1] for module in self.root.modules())
+            box.left += snapshot.present() + contents_of(b for b in buffers if type(b) is dict)
+        elif box.running:
+            box.returned.append(snapshot)
         if self.pure or not box.running:
             box.aliases = self._outer[0]
             swaps.restore()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields, is_dataclass
 from functools import partial
 from operator import is_
@@ -24,6 +24,14 @@ _DEPTH, _WIDTH = 4, 256
 # Kernels that update state (BatchNorm's, a quantisation observer's) do not look in-place, so
 # buffers up to this size are always copied. Larger ones are copied once a write is seen.
 SMALL = 2**16
+
+
+Contents = list[tuple[Any, Any]]
+"""Containers, each with a copy of its entries."""
+
+
+def contents_of(containers: Iterable[Any]) -> Contents:
+    return [(container, _contents(container)) for container in containers]
 
 
 class Snapshot:
@@ -87,6 +95,16 @@ class Snapshot:
             self.later(value.set_state, value.get_state(legacy=False))
         elif type(value) is numpy.random.Generator:
             self.later(setattr, value.bit_generator, "state", value.bit_generator.state)
+
+    def present(self) -> Contents:
+        """What its containers hold now."""
+        return contents_of([*self.empty, *(container for container, _ in self._saved)])
+
+    def bring(self, contents: Contents) -> None:
+        """Fill containers as they once were, until `restore`."""
+        for container, own in contents:
+            self._saved.append((container, _contents(container)))
+            _refill(container, own)
 
     def restore(self) -> None:
         for container in self.empty:

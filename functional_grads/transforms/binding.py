@@ -216,7 +216,13 @@ def _unbatched(tree: Any, count: int, guessed: bool) -> str | None:
         return "list"
     if type(tree) is tuple and len(tree) == count and all(isinstance(x, str) for x in tree):
         return "tuple"
-    kinds = (_unbatched(child, count, guessed) for _, child in trees.children(tree) or ())
+    if (children := trees.children(tree)) is None:
+        fields = () if callable(tree) or not guessed else getattr(tree, "__dict__", {}).values()
+        held = any(isinstance(field, Tensor) and field.shape[:1] == (count,) for field in fields)
+        return (
+            f"{type(tree).__name__}, which is no dict or dataclass, with a tensor" if held else None
+        )
+    kinds = (_unbatched(child, count, guessed) for _, child in children)
     return next(filter(None, kinds), None)
 
 

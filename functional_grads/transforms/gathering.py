@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import trees
+from .. import private, trees
 from ..execution.attach import wants_graph
 from ..execution.ranks import Ranks, without_derivatives
 from ..reduce.base import Reduction, repack, unpack
@@ -30,6 +30,7 @@ class Gathering:
         self.aux: list[Any] = []
         self.paired: list[tuple[Any, RowCall]] = []
         """For `gram`, the batches are kept: their rows are made again for the blocks between."""
+        self.versions: list[tuple[Tensor, int]] = []
         self.last: Call | None = None
         self.reached, self.rows = False, 0
         self.depends_on: dict[int, Tensor] = {}
@@ -49,6 +50,8 @@ class Gathering:
         ]
         if len(own) < len(self.reductions):
             self.paired.append((batch, call))
+            tensors = [t for t in trees.tensors(batch) if not t.is_inference()]
+            self.versions += [(tensor, private.version_of(tensor)) for tensor in tensors]
         runner = call.runner([reduction for reduction, _ in own])
         if own:
             runner, values = call.values(runner)
@@ -105,6 +108,11 @@ class Gathering:
             )
         if isinstance(self.last, RowCall) and not (self.reached or self.paired):
             self.last.problem.require_reached(finished=True)
+        if any(private.version_of(tensor) != seen for tensor, seen in self.versions):
+            raise ValueError(
+                "over_batches: `batches` has overwritten an earlier batch, which gram() still "
+                "needs. Yield a clone of each tensor."
+            )
         for reduction in self.reductions:
             if isinstance(reduction, Sum) and isinstance(self.last, RowCall):
                 reduction.require_length(self.last.problem.layout, self.rows)

@@ -110,7 +110,7 @@ def products(left: Sequence[RowCall], right: Sequence[RowCall] | None, owner: st
             out = torch.cat(rows[: len(left)]) @ torch.cat(rows[len(left) :] or rows).T
         else:
             out = attached_products(inner_products(down, across), down, across or down)
-    for call in calls if owner == "cross_gram" else ():
+    for call in calls if owner == "cross_gram" and out.numel() else ():
         call.problem.require_reached(finished=True)
     return out
 

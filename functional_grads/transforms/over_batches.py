@@ -14,7 +14,6 @@ from .. import trees
 from ..execution.heap import trimming
 from ..execution.progress import Progress
 from ..execution.ranks import Ranks
-from ..reduce.base import unpack
 from .base import Call, Transform
 from .gathering import Gathering
 from .reports import Check, Plan
@@ -105,11 +104,7 @@ class BatchesCall(Call):
         rows, samples = 0, first_sample
         origin: bytes | None = None
         drawn = None
-        reductions = unpack(getattr(self.over.transform, "reduce", None), _NAME)
-        kept = any(reduction.kind == "pairs" for reduction in reductions)
         for batch in self.over.batches:
-            if kept:  # a loader may fill the same tensors again
-                batch = trees.map_tensors(Tensor.clone, batch)
             call = self.call_on(batch)
             if isinstance(call, RowCall):
                 problem = call.problem
@@ -155,7 +150,10 @@ class BatchesCall(Call):
         for batch in over.batches:
             if isinstance(over.batches, Iterator):  # it gives each batch only once
                 over.batches = chain([batch], over.batches)
-            return self.call_on(batch)
+            call = self.call_on(batch)
+            if isinstance(call, RowCall):
+                call.problem.offset = 0
+            return call
         raise ValueError(f"{_NAME}: `batches` is empty.")
 
     def plan(self) -> Plan:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import html
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import private
 from ..execution import spelled
 
 
@@ -111,3 +113,19 @@ def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> floa
             scales.append(theirs.abs().nan_to_num(0, 0).max().item())
     floor = max(max(scales) * 1e-2, 1e-30)
     return max(gap / max(scale, floor) for gap, scale in zip(gaps, scales, strict=True))
+
+
+class HalfPrecision(private.DispatchMode):
+    """Notes the narrow dtypes that some work computes in, by autocast or by casts of its own."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16):
+            self.dtypes.add(result.dtype)
+        return result

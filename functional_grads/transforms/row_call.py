@@ -22,7 +22,7 @@ from ..routes.problem import Problem
 from ..rows import Layout
 from ..sandbox import Neutral
 from .base import Call
-from .reports import Check, Plan, relative_error, tolerance_for
+from .reports import Check, HalfPrecision, Plan, relative_error, tolerance_for
 
 _CHECKED_ROWS = 3
 _EXPLAINED_ROWS = 8
@@ -151,10 +151,12 @@ class RowCall(Call):
             return found
 
         with runner.working():
-            ours, theirs = runner.ladder.climb(sampled), sampled(Loop(problem))
+            ours = runner.ladder.climb(sampled)
+            with HalfPrecision() as used:
+                theirs = sampled(Loop(problem))
         problem.require_reached(finished=True)
         error = max(map(relative_error, ours, theirs), default=0.0)
-        dtypes = [leaf.dtype for leaf in problem.leaves] + list(problem.ambient.autocast.values())
+        dtypes = [leaf.dtype for leaf in problem.leaves] + list(used.dtypes)
         tolerance, rows = tolerance_for(dtypes), sum(map(length, few_rows(runner.layout)))
         return Check(error, tolerance, runner.ladder.route.label, rows, self.adds_up(tolerance))
 

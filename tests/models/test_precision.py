@@ -1,13 +1,15 @@
 """Autocast, half precision and channels-last."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from tests.support import assert_matches, loop_rows
-from tests.support.tasks import flattened, jitter
+from tests.support import assert_matches, loop_jacobian, loop_rows
+from tests.support.tasks import flattened, gradients, jitter, stacked
 
 HALVES = {torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
@@ -120,3 +122,45 @@ def test_channels_last(device):
         (fg.reduce.norm(), flattened(expected).norm(dim=1)),
     ]:
         assert_matches(transform_of(model, reduce=reduce)[0](params, x, y), value)
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.BatchNorm2d(4).eval(), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4, affine=True)]
+)
+def test_pixels_of_a_normalised_network_under_autocast(norm, device):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), norm, nn.Conv2d(4, 2, 1)).to(device, torch.float32)
+    f, params = fg.make_pure(model)
+    transform = fg.pixel_jacobian(f, pixels=fg.at[:, :, 3])
+    x = torch.randn(2, 4, 8, 8, device=device).float()
+    expected = loop_jacobian(model(x)[:, :, 3], dict(model.named_parameters()))
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_matches(transform(params, x), expected, 8e-2)
+        assert fg.explain(transform)(params, x).route == "factored"
+
+
+def test_a_check_allows_for_the_functions_own_autocast():
+    (f, params), x = fg.make_pure(nn.Linear(4, 4).float()), torch.randn(5, 4).float()
+
+    def loss(params, x):
+        with torch.autocast("cpu"):
+            return f(params, x).float().sin().sum()
+
+    plain = fg.check(fg.per_sample_grad(lambda p, x: f(p, x).sum()))(params, x)
+    assert fg.check(fg.per_sample_grad(loss))(params, x).tolerance > plain.tolerance
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_sample_has_quantisation_observers_of_its_own(device):
+    quantisation = pytest.importorskip("torch.ao.quantization")
+    model = nn.Sequential(quantisation.QuantStub(), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+    model.qconfig = quantisation.get_default_qat_qconfig("x86")
+    model = quantisation.prepare_qat(model).to(device, torch.float32)
+    model.insert(3, model[1])  # its second use sees what the first has observed
+    x = 3 * torch.randn(6, 4).to(device, torch.float32)
+    twins = [copy.deepcopy(model) for _ in x]
+    pairs = zip(twins, x.split(1), strict=True)
+    expected = stacked([gradients(m, lambda m=m, x=x: m(x).sin().sum()) for m, x in pairs])
+    f, params = fg.make_pure(model)
+    transform = fg.per_sample_grad(lambda p, x: f(p, x).sin().sum())
+    assert_matches(transform(params, x), expected)
+    assert fg.explain(transform)(params, x).route != "loop"

@@ -103,6 +103,22 @@ def batch_norm(
     return _run(box, normalise, input, weight, bias, input.shape[1:2], channels_first=True)
 
 
+@rule(F.batch_norm, F.group_norm, F.instance_norm, first=True)
+def in_one_dtype(
+    box: Sandbox, func: Callable[..., Any], input: Tensor, *rest: Any, **kw: Any
+) -> Any:
+    """The kernels take half-precision inputs beside float32 weights; `vmap` of them does not."""
+    if input.element_size() >= 4 or not box.rewrite:
+        return NotImplemented
+    if box.lanes is not None and func is not F.instance_norm:  # that backward pass is not batched
+        return NotImplemented
+    if not any(getattr(other, "dtype", None) == torch.float32 for other in (*rest, *kw.values())):
+        return NotImplemented
+    out, kind = box.run(func, input.float(), *rest, **kw), input.device.type
+    widens = func is F.group_norm and kind != "cpu" and torch.is_autocast_enabled(kind)
+    return out if widens else out.to(input.dtype)
+
+
 def _run(
     box: Sandbox,
     normalise: Normalise,

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
@@ -265,3 +266,29 @@ def saved_tensor_written_through_data(m, x):
     out = F.gelu(h := m.a(x))
     h.data.clamp_(-0.5, 0.5)
     return out
+
+
+@awkward(loops=True, mask=lambda: torch.ones(4))
+def hook_that_reads_what_the_forward_pass_left(m, x):
+    h = m.a(x)
+    m.mask = (h > 0).to(h.dtype)
+    h.register_hook(lambda grad: grad * m.mask)
+    return h.tanh()
+
+
+class Scaled(Function):
+    @staticmethod
+    def forward(ctx, x, module):
+        ctx.module = module
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.module.gains[-1] * ctx.module.calls, None
+
+
+@awkward(gains=list, calls=lambda: nn.Buffer(torch.zeros(())))
+def backward_that_reads_its_module(m, x):
+    m.gains.append(3.0)
+    m.calls += 1
+    return m.b(Scaled.apply(m.a(x), m))

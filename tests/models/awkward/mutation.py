@@ -195,3 +195,8 @@ def state_of_other_kinds(m, x):
 def view_of_a_buffer(m, x):
     m.stats += 1
     return m.a(x) * m.part
+
+
+@awkward()
+def layer_moved_to_where_it_is(m, x):
+    return m.a.to(x.device, x.dtype)(x)

@@ -7,11 +7,13 @@ from .earlier import Earlier
 from .graph import Survey
 from .guard import Habits
 from .intercept import LOCK, Switches, current
+from .interrupts import Deferred
 from .lanes import Lanes
 
 __all__ = [
     "LOCK",
     "Ambient",
+    "Deferred",
     "Draws",
     "Earlier",
     "Habits",

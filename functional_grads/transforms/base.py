@@ -11,7 +11,7 @@ import torch
 from .. import private
 from ..execution import Settings, memo_for
 from ..execution.heap import trimming
-from ..sandbox import Switches
+from ..sandbox import Deferred, Switches
 from .reports import Check, Plan
 
 
@@ -84,7 +84,11 @@ class Applied:
         self.name, self.transform, self.work = name, transform, work
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return uncompiled(self.work)(*args, **kwargs)
+        return uncompiled(self._run)(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        with Deferred():
+            return self.work(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"{self.name}({self.transform!r})"

@@ -14,6 +14,7 @@ from .. import trees
 from ..execution.heap import trimming
 from ..execution.progress import Progress
 from ..execution.ranks import Ranks
+from ..sandbox import Deferred
 from .base import Call, Transform
 from .gathering import Gathering
 from .reports import Check, Plan
@@ -136,7 +137,8 @@ class BatchesCall(Call):
             def advance() -> bool:
                 batch, call = next(calls, (None, None))
                 if call is not None:
-                    gathering.add(batch, call)
+                    with Deferred():
+                        gathering.add(batch, call)
                     samples = call.problem.arguments.count if isinstance(call, RowCall) else None
                     progress.advance((samples or _length(batch)) if unit == "row" else 1)
                 return call is not None

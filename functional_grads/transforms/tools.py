@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from ..execution.heap import trimming
+from ..sandbox import Deferred
 from .base import Applied, Call, Transform
 from .reports import Check, Plan
 
@@ -78,7 +79,7 @@ def stream(transform: Transform) -> Callable[..., Iterator[tuple[slice, Any]]]:
 
 def _trimmed(parts: Iterator[T], memory: int | None, args: Any) -> Iterator[T]:
     while True:
-        with trimming(memory, args):
+        with Deferred(), trimming(memory, args):
             found = list(islice(parts, 1))
         if not found:
             return

@@ -112,6 +112,10 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+"""Inside a backward pass: whether that very pass goes through a node."""
+
+
 def function_of(node: Node) -> type[torch.autograd.Function] | None:
     """The custom `autograd.Function` behind a node, to name it and to inspect its backward."""
     return getattr(node, "_forward_cls", None)
@@ -142,6 +146,13 @@ def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any
     """The arguments of an ATen call by name. Only its schema says which one is the gradient."""
     names = (argument.name for argument in op._schema.arguments)
     return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    """The places and names of the arguments that a registered operator says it writes to."""
+    schema = getattr(getattr(op, "default", op), "_schema", None)
+    arguments = enumerate(schema.arguments if schema is not None else ())
+    return [(n, a.name) for n, a in arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
 @contextmanager

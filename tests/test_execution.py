@@ -58,6 +58,16 @@ def test_the_meter_counts_storages_while_they_live():
     assert (meter.main.live, meter.main.peak) == (second.nbytes, 6000)
 
 
+@pytest.mark.parametrize(("dtype", "each"), [(torch.float64, 25 * 8), (torch.float32, 15 * 4)])
+def test_the_meter_allows_for_a_convolutions_own_buffers(dtype, each):
+    if dtype == torch.float32 and not torch.backends.mkldnn.is_available():
+        pytest.skip("no oneDNN")
+    x, weight = torch.ones(2, 1, 14, 14, dtype=dtype), torch.ones(1, 1, 5, 5, dtype=dtype)
+    with Meter() as meter:
+        out = torch.conv2d(x, weight)
+    assert meter.main.peak - out.nbytes == each * out.numel()
+
+
 def convnet(device):
     layers = [nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(1152, 16)]
     f, params = fg.make_pure(nn.Sequential(*layers).to(device))

@@ -194,6 +194,22 @@ def test_whose_hooks_pack_saved_tensors():
         assert private.packs_saved_tensors()
 
 
+def test_which_arguments_an_operator_writes_to():
+    assert private.written_arguments(torch.ops.aten.add_.Tensor) == [(0, "self")]
+    assert (
+        private.written_arguments(torch.ops.aten.sin) == private.written_arguments(torch.sin) == []
+    )
+
+
+def test_which_nodes_a_backward_pass_will_run():
+    x, y, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
+    total = (branch := x.sin()) * y
+    total.register_hook(lambda _: seen.append(private.will_run(branch.grad_fn)))
+    for wanted in (x, y):
+        torch.autograd.grad(total, wanted, retain_graph=True)
+    assert seen == [True, False]
+
+
 def test_cdist_backward():
     x, origin = torch.tensor([[3.0, 4.0]]), torch.zeros(1, 2)
     slopes = private.cdist_backward(torch.ones(1, 1), x, origin, 2.0, torch.cdist(x, origin))

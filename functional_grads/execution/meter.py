@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import private
+from .workspaces import workspace_of
 
 
 @dataclass
@@ -54,6 +55,8 @@ class Meter(private.DispatchMode):
             for storage in _storages([result]):
                 if id(storage) not in given and id(storage) not in self._counted:
                     self._count(storage)
+            gauge = self._gauge
+            gauge.peak = max(gauge.peak, gauge.live + workspace_of(func, args, result))
         return result
 
     def _count(self, storage: torch.UntypedStorage) -> None:

@@ -162,7 +162,7 @@ class Cone:
         """A step holds its gradient and two of its operands' crops, gradients and moved copies.
         Where autograd runs the step again, it holds its output and another copy too."""
         steps = [
-            _bytes(node, cut.cover) * (1 + again)
+            _bytes(node, cut.cover) * (1 + again + _step(node).unfolds)
             + (2 + again) * max(map(_bytes, node.inputs, cut.needs))
             for node, cut, _ in self.visits
             if _step(node).work

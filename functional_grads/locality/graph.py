@@ -123,7 +123,7 @@ def working_bytes(nodes: Sequence[Node], size: Callable[[Node], int]) -> int:
         held[node] = size(node)
         # A kernel that is more than pointwise may copy its input and output into its own layout.
         scratch = held[node] + held.get(node.inputs[0], 0) if node.step.work > 1 else 0
-        peak = max(peak, sum(held.values()) + scratch)
+        peak = max(peak, sum(held.values()) + scratch + held[node] * node.step.unfolds)
         for operand in node.inputs:
             if last[operand] is node:
                 held.pop(operand, None)

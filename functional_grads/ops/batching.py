@@ -91,10 +91,10 @@ def as_strided(box: Sandbox, func: Callable[..., Any], input: Tensor, *_: Any, *
     return NotImplemented
 
 
-@rule(*spellings("as_strided_scatter"))
-def as_strided_scatter(box: Sandbox, func: Callable[..., Any], *_: Any, **__: Any) -> Any:
+@rule(*spellings("as_strided_scatter batch_norm_update_stats"))
+def mixes_samples(box: Sandbox, func: Callable[..., Any], *_: Any, **__: Any) -> Any:
     if box.rewrite:
-        raise Unsupported("`fn` calls `as_strided_scatter`")
+        raise Unsupported(f"`fn` calls `{name_of(func)}`")
     return NotImplemented
 
 

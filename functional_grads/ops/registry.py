@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .. import private
+
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Callable[..., Any], list[Callable[..., Any]]] = {}
@@ -63,10 +65,15 @@ def writes(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[
     """The tensors that an operation writes to."""
     if _in_place(func) or kwargs.get("inplace"):
         target = args[0] if args else next(iter(kwargs.values()), None)
+    elif places := _declared(func):
+        target = [args[place] if place < len(args) else kwargs.get(name) for place, name in places]
     elif (target := kwargs.get("out")) is None:
         return []
     targets = target if isinstance(target, (list, tuple)) else [target]
     return [tensor for tensor in targets if isinstance(tensor, Tensor)]
+
+
+_declared = lru_cache(maxsize=4096)(private.written_arguments)
 
 
 @lru_cache(maxsize=4096)

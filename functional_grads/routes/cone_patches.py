@@ -131,7 +131,8 @@ class Cones(PatchRoute):
         self.size = self.size if size else self.schedule.size
         self.order = [number for own in self.schedule.classes for number in own]
         if settings.memory is not None and self.schedule.largest.peak_bytes > settings.memory:
-            function.require(self.schedule.largest.least_bytes(), "the cone of a single element")
+            what = "the cone of a single element, with the forward pass that it reads,"
+            function.require(self.schedule.largest.least_bytes(), what)
 
     def _is_real(self, end: Node | Tensor) -> bool:
         return not isinstance(end, Node) or not self.trace.recording

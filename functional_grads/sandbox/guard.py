@@ -84,6 +84,9 @@ class Guard:
 
     def survey(self, outputs: Iterable[Tensor], own: Iterable[Tensor]) -> graph.Survey:
         """What `outputs` depend on: which of the route's `own` leaves, and what else."""
+        own = list(own)
+        if self._older and graph.survey(self._older.values(), own, {}).reached:
+            self._older.clear()  # `fn` ran part of its work in a thread, which numbers nodes anew
         found = graph.survey(outputs, own, self._older)
         if self.hooks or not all(getattr(f, "bypasses_sandbox", False) for f in found.functions):
             found.closed += self.trainable.values()  # the user's backward code may read any of them

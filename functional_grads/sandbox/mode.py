@@ -68,6 +68,10 @@ def run(box: Sandbox, func: Callable[..., Any], args: Any, kwargs: dict[str, Any
     lanes = box.own_lanes()
     if lanes is None:
         return func(*args, **kwargs)
+    if targets and args and "out" not in kwargs and any(t is not args[0] for t in targets):
+        shared = [target for target in targets if not lanes.holds(target)]
+        if shared and any(map(lanes.holds, trees.tensors((args, kwargs)))):
+            raise Unsupported(f"`{name_of(func)}` writes to a tensor that the samples share")
     try:
         result = func(*args, **kwargs)
     except RuntimeError as error:

@@ -51,6 +51,8 @@ class Convolution(Step):
         if channels != reads or len(lead) > 1 or weight.dtype != input.dtype or min(extents) < 1:
             raise ValueError("torch refuses these arguments")
         products = math.prod(kernel) / writes / (math.prod(self.stride) if self.transposed else 1)
+        if weight.dtype == torch.float64 and weight.is_cpu:  # that kernel unfolds its input
+            self.unfolds = math.ceil(products / (reads if self.transposed else writes))
         super().__init__(
             [input],
             (*lead, writes, *extents),

@@ -74,6 +74,8 @@ class Step:
     """Whether `forward` and `backward` give new tensors, which may be written to."""
     idempotent = False
     """Whether `backward` gives the same from the output as from the operand."""
+    unfolds = 0
+    """The size of the kernel's own buffer, over that of its output."""
     mixes: tuple[int, ...] | None = None
     """Set where operands and output line up axis for axis: the axes that are read whole."""
 

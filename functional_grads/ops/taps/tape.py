@@ -37,6 +37,8 @@ class Tape:
         """`leaves` are the shared leaves' numbers and detached values."""
         self.anchor = torch.empty((), device="cpu", requires_grad=True)
         """Every tap depends on this, so a backward pass to it runs them all."""
+        self.link = self.anchor.view(())
+        """Between the two. A backward pass that a hook runs for other tensors stops short of it."""
         self.values = dict(leaves)
         self.uses: Counter[int] = Counter()
         self._known: dict[int, tuple[Tensor, Weight]] = {}
@@ -147,7 +149,7 @@ class Site:
             pairs = zip(self.weights, factors, strict=True)
             uses = [(weight, make) for weight, make in pairs if weight.leaf is not None]
             self.tape.uses.update(weight.leaf for weight, _ in uses)  # type: ignore[misc]
-            out = _Tap.apply(out, self.tape.anchor, (self.tape, uses, saved))
+            out = _Tap.apply(out, self.tape.link, (self.tape, uses, saved))
         return out if self.lanes is None else self.lanes.wrap(out)
 
 
@@ -163,6 +165,7 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
-        if grad is not None and ctx.tape.listener is not None:
-            ctx.tape.listener.hear(grad, ctx.saved_tensors, ctx.uses)
+        tape = ctx.tape
+        if grad is not None and tape.listener is not None and private.will_run(tape.link.grad_fn):
+            tape.listener.hear(grad, ctx.saved_tensors, ctx.uses)
         return grad if ctx.needs_input_grad[0] else None, None, None

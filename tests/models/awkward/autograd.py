@@ -1,5 +1,7 @@
 """Checkpoints, custom Functions, hooks, and ways to stop or take gradients inside a model."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -292,3 +294,18 @@ def backward_that_reads_its_module(m, x):
     m.gains.append(3.0)
     m.calls += 1
     return m.b(Scaled.apply(m.a(x), m))
+
+
+@awkward(loops=True)
+def implicit_layer(m, x):
+    z = m.a(x).tanh()
+    start = z.detach().requires_grad_()
+    again = m.a(start).tanh()
+    z.register_hook(lambda g: g + torch.autograd.grad(again, start, g, retain_graph=True)[0])
+    return z
+
+
+@awkward(loops=True)
+def branch_in_a_thread(m, x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(m.a, x).result() + m.b(x)

@@ -102,3 +102,13 @@ if hasattr(F, "linear_cross_entropy"):
         return torch.stack(
             [F.linear_cross_entropy(h, m.b.weight, y, options=options) for h, y in pairs]
         )
+
+
+@torch.library.custom_op("awkward::running_top", mutates_args=("top",))
+def running_top(x: torch.Tensor, top: torch.Tensor) -> torch.Tensor:
+    return top.add_(x.abs().max()).clone()
+
+
+@awkward(loops=True, top=lambda: nn.Buffer(torch.ones(())))
+def operator_that_writes_to_a_buffer(m, x):
+    return (h := m.a(x)) / running_top(h.detach(), m.top)

@@ -16,6 +16,9 @@ from ..locality.schedule import PatchTrace, Schedule
 from ..ops.footprints.windows import Block, dense
 from .cone_function import LocalFunction, WholePass
 
+_AIM = 0.85
+"""The share of the budget that a tile's estimate may fill."""
+
 Seeds = Callable[[Any], list[tuple[Tensor, Tensor, bool]]]
 """From `fn`'s result: each output, its cotangent, and whether that may hold zeros."""
 
@@ -175,7 +178,7 @@ class Cones(PatchRoute):
         self.function.require_unchanged(self.trace)
         room = self.function.room_for(0)
         room = room if cone.fits(room) else self.function.room_for(cone.peak_bytes)
-        return Block(cone.run(room), cone.window)
+        return Block(cone.run(_AIM * room), cone.window)
 
     def notes(self) -> list[str]:
         trace = self.trace

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import functional_grads as fg
-from benchmarks import harness, pixel_workloads, workloads
+from benchmarks import harness, workloads
 
 Row = tuple[str, Any, str]
 CORNER, SIDE = (101, 203), 32
@@ -187,27 +187,7 @@ def area(options: argparse.Namespace) -> Iterator[Row]:
         yield f"stem, all fields at {size}²", ratio, "× the time for each pixel at 224²"
 
 
-def unet(options: argparse.Namespace) -> Iterator[Row]:
-    device = options.device
-    model, x = pixel_workloads.unet(device)
-    (f, params), outputs = fg.make_pure(model), model(x).flatten()
-    ours, sample = fg.pixel_jacobian(f, reduce=fg.reduce.norm()), range(5, len(outputs), 1021)
-
-    def loop() -> Tensor:
-        leaves = list(model.parameters())
-        rows = [torch.autograd.grad(outputs[i], leaves, retain_graph=True) for i in sample]
-        return torch.stack([torch.cat([g.flatten() for g in row]).norm() for row in rows])
-
-    expected = loop()
-    before = harness.timed(loop, device)[0]
-    seconds, norms = harness.timed(lambda: ours(params, x), device)
-    each = (before + harness.timed(loop, device)[0]) / 2 / len(sample)
-    agree([norms.flatten()[sample]], [expected])
-    unit = f"× faster than the loop, timed on {len(sample)} rows"
-    yield f"unet, every pixel's norm, in {seconds:.1f} s", each * len(outputs) / seconds, unit
-
-
-JOBS = {f.__name__: f for f in (patch, huge, head, head_memory, worst, many, fields, area, unet)}
+JOBS = {f.__name__: f for f in (patch, huge, head, head_memory, worst, many, fields, area)}
 
 
 def main() -> None:

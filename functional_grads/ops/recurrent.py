@@ -124,7 +124,10 @@ def _scan(
     inputs = box.run(F.linear, sequence, w_ih, b_ih)
     site = None if projection else Site.of(box, w_hh, b_hh)
     if site is not None:
-        return scan(site, step, inputs, state, backwards)
+        alike = {tensor.dtype for tensor in (inputs, w_hh, *state)}
+        precise = alike in ({torch.float32}, {torch.float64}) and inputs.numel() > 0
+        plain = box.lanes is not None and box.lanes.level == 1 and not box.twice
+        return scan(site, step, inputs, state, backwards, step is _lstm and precise and plain)
     steps, outputs = inputs.unbind(), []
     for from_input in reversed(steps) if backwards else steps:
         state = step(from_input, box.run(F.linear, state[0], w_hh, b_hh), state)

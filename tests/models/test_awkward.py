@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import functional_grads as fg
+from functional_grads.ops.taps.lstm import Steps
 from tests.models.awkward import AWKWARD, build
 from tests.support import assert_matches
 from tests.support.compare import ON_CUDA
@@ -132,3 +133,9 @@ def raised(action, model):
     except Exception as error:  # some of these models never could be copied or saved
         return type(error)
     return None
+
+
+def test_an_lstms_steps_run_as_one_operation(device, monkeypatch):
+    calls, backward = [], Steps.backward
+    monkeypatch.setattr(Steps, "backward", lambda *args: calls.append(None) or backward(*args))
+    assert run("rows", "lstm_deep", device).error < 1e-6 and calls

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...rows import Outer, Rows
 from .linear import bias_rows
+from .lstm import Steps
 from .tape import Site
 
 State = tuple[Tensor, ...]
@@ -20,6 +21,7 @@ def scan(
     inputs: Tensor,
     state: State,
     backwards: bool,
+    as_one_lstm: bool = False,
 ) -> tuple[Tensor, State]:
     """The outputs and last state of `state = step(inputs[t], W·state[0] + b, state)`.
 
@@ -37,6 +39,17 @@ def scan(
         shifts = inputs.new_zeros(()) if bias is None else bias.to(inputs.dtype)
         shifts = site.leave(shifts.expand(inputs.shape), (of_weight, bias_rows))
         state = tuple(site.enter(part).flatten(0, 1) for part in state)
+        if as_one_lstm:
+
+            def in_order(tensor: Tensor) -> Tensor:
+                return tensor.flip(1) if backwards else tensor
+
+            hs, c = Steps.apply(in_order(inputs), in_order(site.enter(shifts)), *state, weight)
+            seen.append(in_order(hs.detach()[:, :-1]))
+            last = [hs[:, -1], c.unflatten(0, (len(inputs), -1))]
+            # A copy, since the function may write to it.
+            return site.back(in_order(hs[:, 1:]).clone()), tuple(map(site.back, last))
+
         steps = list(zip(inputs.unbind(1), site.enter(shifts).unbind(1), strict=True))
         history = [state[0]]
         for from_input, shift in reversed(steps) if backwards else steps:

@@ -49,6 +49,7 @@ def recurrent(m, x):
 DEEP = {"num_layers": 2, "bidirectional": True}
 for label, layer in {
     "lstm": nn.LSTM,
+    "lstm_deep": partial(nn.LSTM, **DEEP),
     "lstm_deep_projected": partial(nn.LSTM, **DEEP, proj_size=2),
     "lstm_no_bias": partial(nn.LSTM, bias=False),
     "gru": nn.GRU,
@@ -62,6 +63,16 @@ for label, layer in {
 @awkward(rnn=lambda: nn.GRU(4, 4))
 def time_major_with_learned_state(m, x):
     return m.rnn(x.transpose(0, 1), m.w.repeat(1, len(x), 1))[0].transpose(0, 1)
+
+
+@awkward(rnn=lambda: nn.LSTM(4, 4, bidirectional=True))
+def lstm_over_pieces_with_learned_state(m, x):
+    pieces = m.a(x).view(-1, 3, 4).transpose(0, 1)
+    start = m.w.repeat(2, pieces.shape[1], 1)
+    output, (_, c) = m.rnn(pieces, (start, start.sin()))
+    return (
+        (output.clone().mul_(2) + c.transpose(0, 1).flatten(1)).transpose(0, 1).reshape(len(x), -1)
+    )
 
 
 @awkward(rnn=lambda: nn.LSTM(4, 3))

@@ -92,6 +92,11 @@ def storage_id(tensor: Tensor) -> int:
         return 0
 
 
+def is_lent(tensor: Tensor) -> bool:
+    """Whether its memory came from NumPy or has gone to it, where a write leaves no trace."""
+    return tensor.layout == torch.strided and not innermost(tensor).untyped_storage().resizable()
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base

@@ -237,3 +237,15 @@ def test_a_check_of_a_weighted_sum_and_products_with_no_rows():
     assert fg.check(fg.over_batches(total, [(task.x[:2], task.y[:2])]))(task.params).ok
     inner = fg.cross_gram(fg.per_sample_grad(task.loss))
     assert inner(task.args, (task.params, task.x[:0], task.y[:0])).shape == (5, 0)
+
+
+def test_a_gram_matrix_from_a_loader_that_fills_one_array_again():
+    task, array = classifier(6), np.empty((2, 4))
+
+    def batches():
+        for x, y in zip(task.x.split(2), task.y.split(2), strict=True):
+            array[:] = x.numpy()
+            yield torch.from_numpy(array), y
+
+    rows, gram = flat_rows(task.rows()), fg.per_sample_grad(task.loss, reduce=fg.reduce.gram())
+    assert_matches(fg.over_batches(gram, batches())(task.params), rows @ rows.T)

@@ -210,6 +210,12 @@ def test_which_nodes_a_backward_pass_will_run():
     assert seen == [True, False]
 
 
+def test_memory_that_numpy_can_reach():
+    tensor = torch.ones(2)
+    assert not private.is_lent(tensor)
+    assert private.is_lent(torch.from_numpy(tensor.numpy())) and private.is_lent(tensor)
+
+
 def test_cdist_backward():
     x, origin = torch.tensor([[3.0, 4.0]]), torch.zeros(1, 2)
     slopes = private.cdist_backward(torch.ones(1, 1), x, origin, 2.0, torch.cdist(x, origin))

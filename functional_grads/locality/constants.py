@@ -26,7 +26,9 @@ class Constants:
             self._versions[id(tensor)] = tensor, private.version_of(tensor)
             self._storages.add(private.storage_id(tensor))
             if tensor.is_cpu and not isinstance(tensor, nn.Parameter):
-                self._copies[id(tensor)] = tensor.detach().clone() if _is_lent(tensor) else None
+                self._copies[id(tensor)] = (
+                    tensor.detach().clone() if private.is_lent(tensor) else None
+                )
 
     def before_write(self, target: Tensor) -> None:
         """A write through `.data` moves no version counter of ours."""
@@ -41,10 +43,5 @@ class Constants:
     def _as_copied(self, key: int) -> bool:
         tensor, copy = self._versions[key][0], self._copies[key]
         if copy is None:
-            return not _is_lent(tensor)
+            return not private.is_lent(tensor)
         return torch.allclose(tensor, copy, rtol=0, atol=0, equal_nan=True)
-
-
-def _is_lent(tensor: Tensor) -> bool:
-    """Whether its memory came from outside torch, or has been handed out."""
-    return not private.innermost(tensor).untyped_storage().resizable()

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import trees
+from .. import private, trees
 from ..execution.heap import trimming
 from ..execution.progress import Progress
 from ..execution.ranks import Ranks
+from ..reduce.base import unpack
 from ..sandbox import Deferred
 from .base import Call, Transform
 from .gathering import Gathering
@@ -105,7 +106,11 @@ class BatchesCall(Call):
         rows, samples = 0, first_sample
         origin: bytes | None = None
         drawn = None
+        reductions = unpack(getattr(self.over.transform, "reduce", None), _NAME)
+        kept = any(reduction.kind == "pairs" for reduction in reductions)
         for batch in self.over.batches:
+            if kept:  # a loader may fill an array again, and we would not know
+                batch = trees.map_tensors(lambda t: t.clone() if private.is_lent(t) else t, batch)
             call = self.call_on(batch)
             if isinstance(call, RowCall):
                 problem = call.problem

@@ -18,7 +18,7 @@ _SHARE_OF_FREE = 0.5
 _AIM = {"cpu": 0.72, "cuda": 0.85}
 """The share of the budget that an estimate may fill. It may be low, and on the host a first call
 also pages in torch's kernels."""
-_SURELY_FREE = 2**26
+SURELY_FREE = 2**26
 _CPU_WORKING_SET = 384 * 2**20
 """Beyond about this, a CPU spends more on fresh pages and cache misses than it saves in Python."""
 _CPU_TENSOR = 16 * 2**20
@@ -48,7 +48,12 @@ class Cost(NamedTuple):
 
 
 def with_unseen(nbytes: int, device: torch.device) -> int:
-    return int(nbytes * _UNSEEN.get(device.type, 1.3))
+    return int(nbytes * _on(device, _UNSEEN))
+
+
+def _on(device: torch.device, figures: dict[str, float]) -> float:
+    """Other devices get the CPU's, which is the more careful."""
+    return figures.get(device.type, figures["cpu"])
 
 
 @dataclass(frozen=True)
@@ -78,14 +83,11 @@ class Settings:
         return self.chunk_size == "auto"
 
     def budget(self, device: torch.device) -> int:
-        return self.memory or max(_SURELY_FREE, int(free_bytes(device) * _SHARE_OF_FREE))
+        return self.memory or max(SURELY_FREE, int(free_bytes(device) * _SHARE_OF_FREE))
 
     def room_beside(self, peak: int, device: torch.device) -> int:
         """The bytes of tensors that may be kept while chunks with this peak are made."""
-        return int(
-            (self.budget(device) * _AIM.get(device.type, 0.72) - peak)
-            / _UNSEEN.get(device.type, 1.3)
-        )
+        return int((self.budget(device) * _on(device, _AIM) - peak) / _on(device, _UNSEEN))
 
     def workspace(self, device: torch.device) -> int:
         """The bytes for one temporary of a reduction."""
@@ -101,7 +103,7 @@ class Settings:
         if not self.automatic:
             return self.fixed_size(count)
         count, workspace = max(count, 1), self.workspace(device)
-        if self.memory is None and cost.peak(count, device, workspace) <= _SURELY_FREE:
+        if self.memory is None and cost.peak(count, device, workspace) <= SURELY_FREE:
             return count
         budget, one = self.budget(device), cost.peak(1, device, workspace, count == 1)
         if self.memory is not None and one > budget * 1.1:
@@ -111,7 +113,7 @@ class Settings:
                     f"{spelled(budget)}. Raise `memory`, or use a smaller input."
                 )
             )
-        low, high, aim = 1, count, budget * _AIM.get(device.type, 0.72)
+        low, high, aim = 1, count, budget * _on(device, _AIM)
         if device.type == "cpu":
             reused = max(16, _CPU_TENSOR // max(1, cost.largest_per_row))
             high = min(count, reused, max(4, _CPU_WORKING_SET // max(1, cost.per_row)))
@@ -125,7 +127,7 @@ class Settings:
 
 
 def refuse_if_too_large(owner: str, nbytes: int, device: torch.device) -> None:
-    if nbytes > 4 * _SURELY_FREE and nbytes > (free := free_bytes(device)):
+    if nbytes > 4 * SURELY_FREE and nbytes > (free := free_bytes(device)):
         fewer = "choose fewer `pixels=`, " if owner == "pixel_jacobian" else ""
         raise final(
             MemoryError(

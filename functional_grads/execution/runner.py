@@ -26,6 +26,7 @@ from .probe import measure
 from .rehearsal import rehearsed
 
 _HELD_BESIDE_A_FIXED_CHUNK = 2**28
+_SMALL_BLOCK = 256
 
 
 class Runner:
@@ -133,14 +134,12 @@ class Runner:
                     results = sum(r.result_bytes(self.layout) for r in self.reductions)
                     # The caller still has one chunk while the next is made.
                     cost = cost._replace(per_row=cost.per_row + 2 * results // self.layout.count)
-                share = 0.4 if any(r.kind == "pairs" for r in self.asked) else 1.0
+                pairs = any(r.kind == "pairs" for r in self.asked)
+                share = 0.4 if pairs else 1.0
                 size = self.settings.size(self.layout.count, cost, self.job.device, share)
                 size = min(size, route.fastest_rows(cost) or size)
-                if share < 1 and size > 256:  # a few blocks of `size`² products exist at once
-                    budget = self.settings.budget(self.job.device)
-                    size = min(
-                        size, max(256, math.isqrt(budget // 32 // self.layout.wide.itemsize))
-                    )
+                if pairs and size > _SMALL_BLOCK:
+                    size = min(size, self._widest_block())
                 if size < self.layout.count and size > route.rows_per_pass:
                     size -= size % route.rows_per_pass
             else:
@@ -148,6 +147,11 @@ class Runner:
                 size = self.settings.fixed_size(self.layout.count)
             self._sizes[route] = size
         return self._sizes[route]
+
+    def _widest_block(self) -> int:
+        """A few square blocks of a chunk's products exist at once."""
+        elements = self.settings.budget(self.job.device) // 32 // self.layout.wide.itemsize
+        return max(_SMALL_BLOCK, math.isqrt(elements))
 
     def cost_of(
         self, route: Route, before_probe: Callable[[], None] = lambda: None, afresh: bool = False

@@ -33,8 +33,12 @@ def layer_norm(
     if not (box.twice or (box.rewrite and mixed)):
         return NotImplemented
     out, _, _ = standardised(input, range(-len(normalized_shape), 0), weight, bias, eps)
-    autocast_widens = input.device.type != "cpu" and torch.is_autocast_enabled(input.device.type)
-    return out if autocast_widens else out.to(input.dtype)
+    return out if autocast_widens(input) else out.to(input.dtype)
+
+
+def autocast_widens(input: Tensor) -> bool:
+    """Whether autocast would run LayerNorm or GroupNorm of this in float32."""
+    return input.device.type != "cpu" and torch.is_autocast_enabled(input.device.type)
 
 
 @rule(*spellings("native_layer_norm"))

@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 _PADDING_IDX, _BY_FREQUENCY = 2, 3  # places among the arguments of `aten::embedding`
 _RUNNING_MEAN, _TRAINING = 3, 5  # and of `aten::batch_norm`
 _UNBATCHABLE = (
-    *(
-        f"aten::{name}"
-        for name in ("select_scatter", "index_fill", "as_strided", "as_strided_scatter")
-    ),
+    "aten::select_scatter",
+    "aten::index_fill",
+    "aten::as_strided",
+    "aten::as_strided_scatter",
     "prim::requires_grad",
 )
 """What is right under `vmap` only by a rule of ours."""

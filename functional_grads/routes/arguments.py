@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import trees
+from .. import private, trees
 from ..rows import Leaf
+from ..sandbox import Neutral
 
 Axis = int | str | None
 """Where a leaf has its samples: on an axis, as the `"items"` of a list, or nowhere."""
@@ -70,6 +71,14 @@ class Arguments:
         twin.values = trees.map_tensors(lambda _: next(own), self.values)
         return twin
 
+    def saveable(self) -> Arguments:
+        """With copies of the tensors made in inference mode, which autograd may not save."""
+        tensors = self.tensors()
+        if not any(map(_is_inference, tensors)):
+            return self
+        with Neutral():
+            return self.with_tensors([t.clone() if _is_inference(t) else t for t in tensors])
+
     def obstacle(self) -> str | None:
         """Why the samples cannot go under `vmap`, if they cannot."""
         for value, axis in zip(self.values, self.axes, strict=True):
@@ -93,3 +102,7 @@ class Arguments:
         if value.layout == torch.strided and samples[-1] - samples[0] + 1 == len(samples):
             return value.narrow(axis, samples[0], len(samples))
         return value.index_select(axis, torch.tensor(samples, device=value.device))
+
+
+def _is_inference(tensor: Tensor) -> bool:
+    return private.level_of(tensor) == -1 and tensor.is_inference()

@@ -13,13 +13,12 @@ from torch import Tensor
 
 from .. import private, trees
 from ..execution import Meter, Settings, spelled
+from ..execution.budget import SURELY_FREE
 from ..locality.trace import Trace
-from ..sandbox import Ambient, Draws, Habits, Neutral, Sandbox
+from ..sandbox import Ambient, Draws, Habits, Sandbox
 from ..signals import final
 from .arguments import Arguments
 from .problem import detached
-
-_SURELY_FREE = 2**26
 
 
 class LocalFunction:
@@ -35,13 +34,8 @@ class LocalFunction:
     ) -> None:
         self.fn, self.settings, self.memo, self.has_aux = fn, settings, memo, has_aux
         self.ambient, self.habits = Ambient(), Habits()
-        tensors = arguments.tensors()
-        if any(map(_is_inference, tensors)):  # autograd may not save those
-            with Neutral():
-                own = [tensor.clone() if _is_inference(tensor) else tensor for tensor in tensors]
-            arguments = arguments.with_tensors(own)
-        self.arguments = arguments
-        self.draws = Draws({tensor.device for tensor in tensors})
+        self.arguments = arguments.saveable()
+        self.draws = Draws({tensor.device for tensor in arguments.tensors()})
         self.closed: dict[int, Tensor] = {}
         """Tensors that require grad and that `fn` closes over, found as it runs."""
 
@@ -102,8 +96,8 @@ class LocalFunction:
 
     def room_for(self, nbytes: int) -> int:
         """The budget. Asking the system what is free takes time, so small work does not."""
-        if self.settings.memory is None and nbytes <= _SURELY_FREE:
-            return _SURELY_FREE
+        if self.settings.memory is None and nbytes <= SURELY_FREE:
+            return SURELY_FREE
         return self.settings.budget(self.images[0].device)
 
     def require(self, nbytes: int, what: str) -> None:
@@ -192,7 +186,3 @@ class WholePass:
 
 def kind_of(value: Any) -> str:
     return type(value).__name__
-
-
-def _is_inference(tensor: Tensor) -> bool:
-    return private.level_of(tensor) == -1 and tensor.is_inference()

@@ -119,7 +119,8 @@ class Pass:
                 aux = [tensor.unsqueeze(0) for tensor in aux]
         if self.functional and any(output.requires_grad for output in outputs):
             problem.reached = True
-            self._distances = box.survey(outputs, leaves).distances
+            if self.rewrite and not self.in_lanes:  # only these batch their backward pass
+                self._distances = box.survey(outputs, leaves).distances
         return outputs, aux
 
     def _tape(self, values: list[Any], given: list[Any]) -> Tape:

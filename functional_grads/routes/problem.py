@@ -15,7 +15,7 @@ from ..execution import Settings
 from ..execution.job import Job
 from ..ops.batch_norm import Statistics
 from ..rows import Layout
-from ..sandbox import Ambient, Draws, Habits, Neutral, Sandbox
+from ..sandbox import Ambient, Draws, Habits, Sandbox
 from ..signals import final
 from .arguments import Arguments
 from .auxiliary import Aux
@@ -49,11 +49,7 @@ class Problem(Job):
     ) -> None:
         self.fn, self.settings, self.memo, self.has_aux = fn, settings, memo, has_aux
         self.ambient, self.habits = Ambient(), Habits()
-        if any(map(_is_inference, arguments.tensors())):  # autograd may not save those
-            with Neutral():
-                arguments = arguments.with_tensors(
-                    [t.clone() if _is_inference(t) else t for t in arguments.tensors()]
-                )
+        arguments = arguments.saveable()
         self.arguments, self.leaves = arguments, arguments.leaves()
         self.device = self.leaves[0].device
         self.split = arguments.count is not None
@@ -151,10 +147,6 @@ class Problem(Job):
         twin.arguments = self.arguments.with_tensors(inputs)
         twin.aux, twin.closed = Aux(self.split), {}
         return twin
-
-
-def _is_inference(tensor: Tensor) -> bool:
-    return private.level_of(tensor) == -1 and tensor.is_inference()
 
 
 def detached(value: Any) -> Any:

@@ -9,20 +9,18 @@ from typing import Any
 from torch import nn
 
 from .. import private
-from .snapshot import SMALL, Snapshot
+from .snapshot import SMALL, Contents, Snapshot, contents_of
 
 
 class Earlier:
     """An ordinary forward pass in between moves buffers, such as those of `spectral_norm`."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._contents: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._contents: Contents = []
         copies: dict[int, Any] = {}
         for module in modules:
             parameters, buffers = private.tensor_slots(module)
-            self._contents.append((vars(module), vars(module).copy()))
-            if parameters:
-                self._contents.append((parameters, parameters.copy()))
+            self._contents += contents_of(filter(None, (vars(module), parameters)))
             if buffers:
                 for buffer in buffers.values():
                     small = buffer is not None and buffer.numel() <= SMALL

@@ -154,12 +154,9 @@ class BatchesCall(Call):
 
     def _first(self) -> Call:
         over = self.over
-        for batch in over.batches:
+        for batch, call in self.calls():
             if isinstance(over.batches, Iterator):  # it gives each batch only once
                 over.batches = chain([batch], over.batches)
-            call = self.call_on(batch)
-            if isinstance(call, RowCall):
-                call.problem.offset = 0
             return call
         raise ValueError(f"{_NAME}: `batches` is empty.")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...rows import Dense, Rows, widened
 from ..batch_norm import unambiguous
-from ..norms import for_group_norm
+from ..norms import autocast_widens, for_group_norm
 from ..registry import rule
 from .tape import Site
 
@@ -114,9 +114,8 @@ def in_one_dtype(
         return NotImplemented
     if not any(getattr(other, "dtype", None) == torch.float32 for other in (*rest, *kw.values())):
         return NotImplemented
-    out, kind = box.run(func, input.float(), *rest, **kw), input.device.type
-    widens = func is F.group_norm and kind != "cpu" and torch.is_autocast_enabled(kind)
-    return out if widens else out.to(input.dtype)
+    out = box.run(func, input.float(), *rest, **kw)
+    return out if func is F.group_norm and autocast_widens(input) else out.to(input.dtype)
 
 
 def _run(

@@ -5,16 +5,16 @@ Public is what `functional_grads`, `functional_grads.reduce` and `functional_gra
 """
 
 from . import plot, reduce
+from .api.cross_gram import cross_gram
+from .api.input_patch_grad import input_patch_grad
+from .api.make_pure import make_pure
+from .api.over_batches import over_batches
+from .api.per_sample_grad import per_sample_grad
+from .api.pixel_jacobian import pixel_jacobian
+from .api.receptive_field import receptive_field
+from .api.receptive_field_grad import receptive_field_grad
+from .api.tools import check, explain, stream
 from .indexing import at
-from .pure import make_pure
-from .transforms.cross_gram import cross_gram
-from .transforms.input_patch_grad import input_patch_grad
-from .transforms.over_batches import over_batches
-from .transforms.per_sample_grad import per_sample_grad
-from .transforms.pixel_jacobian import pixel_jacobian
-from .transforms.receptive_field import receptive_field
-from .transforms.receptive_field_grad import receptive_field_grad
-from .transforms.tools import check, explain, stream
 
 __all__ = [
     "at",

@@ -7,8 +7,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .signals import final
-
 T = TypeVar("T")
 
 
@@ -55,7 +53,5 @@ def positions(index: Any, shape: torch.Size, name: str) -> Tensor:
     except (IndexError, TypeError, ValueError, RuntimeError) as error:
         kind = IndexError if isinstance(error, IndexError) else ValueError
         message = f"`{name}` cannot index a tensor of shape {tuple(shape)}: {error}."
-        raise final(
-            kind(f"{message} Spell it as you would in brackets, with fg.at[...].")
-        ) from None
+        raise kind(f"{message} Spell it as you would in brackets, with fg.at[...].") from None
     return flat

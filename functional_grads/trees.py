@@ -12,7 +12,7 @@ import optree
 import torch
 from torch import Tensor
 
-from . import private
+from . import torch_private
 
 Spec = optree.PyTreeSpec
 
@@ -21,7 +21,8 @@ _NAMESPACE = "functional_grads"
 _KEEP_ORDER = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
 _KEEP_ORDER.__enter__()
 
-_seen: set[type] = {Tensor, torch.nn.Parameter, torch.Size, type(None), int, float, bool, str}
+_SCALARS = frozenset({type(None), int, float, bool, str})
+_seen: set[type] = {Tensor, torch.nn.Parameter, torch.Size, *_SCALARS}
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Spec]:
@@ -40,6 +41,30 @@ def tensors(tree: Any) -> list[Tensor]:
 def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     leaves, spec = flatten(tree)
     return spec.unflatten([fn(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+
+
+def operands(value: Any) -> list[Tensor]:
+    """The tensors in an operation's arguments or result: `tensors` for built-in containers alone,
+    which is much quicker."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, (list, tuple, dict)):
+        parts = value.values() if isinstance(value, dict) else value
+        return [t for part in parts if type(part) not in _SCALARS for t in operands(part)]
+    return []
+
+
+def map_operands(fn: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    """Likewise for `map_tensors`, with `fn` of each instance of `kind`."""
+    own = type(value)
+    if issubclass(own, kind):
+        return fn(value)
+    if own is dict:
+        return dict(zip(value, map_operands(fn, list(value.values()), kind), strict=True))
+    if issubclass(own, (list, tuple)) and own is not torch.Size:
+        parts = [p if type(p) in _SCALARS else map_operands(fn, p, kind) for p in value]
+        return getattr(own, "_make", own)(parts)
+    return value
 
 
 def children(tree: Any) -> list[tuple[Any, Any]] | None:
@@ -94,7 +119,7 @@ def _learn(kind: type) -> bool:
         return False
     if issubclass(kind, (Tensor, torch.nn.Module)):
         return False
-    if (known := private.registered_container(kind)) is not None:
+    if (known := torch_private.registered_container(kind)) is not None:
         functions = _from_torch(*known)
     elif issubclass(kind, (dict, UserDict)):
         functions = _split_mapping, _join_mapping

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..transforms.base import Transform
+from ..api.base import Transform
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .. import trees
-from ..transforms.reports import relative_error
-from ..transforms.tools import explain
+from ..api.reports import relative_error
+from ..api.tools import explain
 from .problems import PROBLEMS
 from .question import Question
 

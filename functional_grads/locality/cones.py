@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import private
-from ..ops.footprints import Cut, Step
+from .. import torch_private
+from ..ops import Cut, Step
 from ..ops.footprints import windows as w
 from ..ops.footprints.windows import Block, Window
 from .graph import Node, last_uses, working_bytes
@@ -269,7 +269,7 @@ def _kept(block: Block, window: Window) -> Block:
     if block.data.numel() < max(2 * _elements(window), _WORTH_FREEING):
         return block
     data = w.move(block, window)
-    shared = private.storage_id(data) == private.storage_id(block.data)
+    shared = torch_private.storage_id(data) == torch_private.storage_id(block.data)
     return Block(data.clone() if shared else data, window)
 
 

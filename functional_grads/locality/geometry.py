@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import private
-from ..ops.footprints import Step
-from ..ops.footprints.layout import Join
+from .. import torch_private
+from ..ops import Join, Step, identity
 from ..ops.footprints.links import Link, Table
-from ..ops.footprints.pointwise import identity
 from ..ops.footprints.windows import Interval
 from .graph import Node, substitute
 from .trace import DECLINED, Trace
@@ -132,7 +130,7 @@ class ShapeTrace(Trace):
     """A trace for geometry alone: an unknown operation is asked for its shape, and not run."""
 
     def unknown_step(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Step | None:
-        with private.outside_transforms():
+        with torch_private.outside_transforms():
             return _unknown(func, args, kwargs)
 
 
@@ -147,10 +145,10 @@ def _unknown(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Ste
         result = func(*args, **kwargs)
     except DECLINED:  # it needs real values
         return None
-    storages = map(private.storage_id, tensors_in(args, kwargs))
+    storages = map(torch_private.storage_id, tensors_in(args, kwargs))
     if type(result) is not Tensor or not result.requires_grad:
         return None
-    if private.storage_id(result) in storages:
+    if torch_private.storage_id(result) in storages:
         return None
     links = [(None,) * operand.ndim for operand in operands]
     return Unknown(operands, result.shape, links, dtype=result.dtype)

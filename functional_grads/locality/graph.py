@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import private
+from .. import torch_private
+from ..ops import Step
 from ..ops.batch_norm import unambiguous
-from ..ops.footprints import Step
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
@@ -51,7 +51,9 @@ class Node:
         assert self.call is not None
         func, args, kwargs = self.call
         args, kwargs = substitute((args, kwargs), Node, values.__getitem__)
-        if self.in_place and private.storage_id(args[0]) in map(private.storage_id, guarded):
+        if self.in_place and torch_private.storage_id(args[0]) in map(
+            torch_private.storage_id, guarded
+        ):
             args = (args[0].clone(), *args[1:])
         return call(func, args, kwargs)
 

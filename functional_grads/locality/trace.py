@@ -14,13 +14,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from .. import private
-from ..ops.footprints import FOOTPRINTS, OUT_OF_PLACE, Step
-from ..ops.footprints.step import functions
+from .. import torch_private
+from ..errors import Unsupported
+from ..interpreter import Neutral, intercept
+from ..interpreter.graph import survey
+from ..ops import FOOTPRINTS, OUT_OF_PLACE, Step, functions
 from ..ops.footprints.windows import Window
-from ..sandbox import Neutral, intercept
-from ..sandbox.graph import survey
-from ..signals import Unsupported
 from .cones import Windows, reach_of
 from .constants import Constants
 from .graph import Node, call, compute, name_of, substitute
@@ -66,21 +65,21 @@ class Trace:
         self.open, self.recording = True, True
         self.failure: str | None = None
         self.constants = Constants(x)
-        self._level = private.transform_level()
+        self._level = torch_private.transform_level()
         self._autocast_kind = "cpu" if x.device.type == "meta" else x.device.type
         self._made: list[weakref.ref[Traced]] = []
         self._exported: list[tuple[Tensor, Tensor]] = []
         self._exposed: list[Tensor] = []
 
     def __enter__(self) -> Any:
-        for box in intercept.OPEN.boxes[-1:]:
-            box.trace = self
+        for context in intercept.OPEN.contexts[-1:]:
+            context.trace = self
         return self
 
     def __exit__(self, *_: object) -> None:
         self.open = False
-        for box in intercept.OPEN.boxes[-1:]:
-            box.trace = None
+        for context in intercept.OPEN.contexts[-1:]:
+            context.trace = None
 
     def before_write(self, target: Tensor) -> None:
         """Autograd does not see a write through `.data`, and its backward pass reads the result."""
@@ -90,7 +89,7 @@ class Trace:
             return
         self.constants.before_write(target)
         for copy in self._exposed:
-            if private.storage_id(copy) == private.storage_id(target):
+            if torch_private.storage_id(copy) == torch_private.storage_id(target):
                 torch.autograd.graph.increment_version(copy)
 
     def input(self) -> Tensor:
@@ -117,7 +116,7 @@ class Trace:
             self.met_function(function.name().removesuffix("Backward"))
         if not tensor.memory.copies and tensor.writes == tensor.memory.writes:
             return tensor.node
-        written = [copy for copy in tensor.memory.copies if private.version_of(copy)]
+        written = [copy for copy in tensor.memory.copies if torch_private.version_of(copy)]
         if tensor.writes != tensor.memory.writes or any(c is not tensor.copy for c in written):
             self.give_up("the function reads a tensor after writing to a view of it")
         return None if written else tensor.node
@@ -157,9 +156,9 @@ class Trace:
     def check_context(self, func: Callable[..., Any]) -> None:
         if torch.is_autocast_enabled(self._autocast_kind):
             self.give_up("the function runs under autocast")
-        if private.packs_saved_tensors():
+        if torch_private.packs_saved_tensors():
             self.give_up("the function runs under `saved_tensors_hooks`")
-        if func in _ABOUT_AUTOGRAD or private.transform_level() != self._level:
+        if func in _ABOUT_AUTOGRAD or torch_private.transform_level() != self._level:
             self.give_up(f"the function uses autograd itself, through `{name_of(func)}`")
 
     def step_for(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -297,7 +296,7 @@ class Trace:
         name = name_of(func)
         args, kwargs = substitute((args, kwargs), Traced, lambda tensor: self.real(tensor, name))
         result = call(func, args, kwargs)
-        storages = [private.storage_id(output) for output in tensors_in([result], {})]
+        storages = [torch_private.storage_id(output) for output in tensors_in([result], {})]
         for tensor in traced:
             copy = self.real(tensor, name)
             if copy.shape != tensor.shape:
@@ -306,7 +305,7 @@ class Trace:
                 self._exported.append((copy, tensor.node.value))
             if result is copy:  # so that hooks and later writes still come through us
                 return tensor
-            if func in _EXPORTS or private.storage_id(copy) in storages:
+            if func in _EXPORTS or torch_private.storage_id(copy) in storages:
                 tensor.memory.exposed = True
                 self._exposed.append(copy)
         return result

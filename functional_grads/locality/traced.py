@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import private
+from .. import torch_private
 from .graph import Node, substitute
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Traced(Tensor):
     copy: Tensor | None
 
     def __new__(cls, trace: Trace, node: Node, memory: Memory) -> Traced:
-        self = private.without_storage(cls, node.shape, node.dtype, node.device)
+        self = torch_private.without_storage(cls, node.shape, node.dtype, node.device)
         self.owner, self.node, self.memory = trace, node, memory
         self.writes, self.copy = memory.writes, None
         return self
@@ -57,7 +57,7 @@ class Traced(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
-            with private.without_function_modes():
+            with torch_private.without_function_modes():
                 return func(*args, **kwargs)
         tensors = tensors_in(args, kwargs)
         traced = [tensor for tensor in tensors if type(tensor) is Traced]
@@ -106,7 +106,7 @@ class Traced(Tensor):
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
-        with private.without_function_modes():
+        with torch_private.without_function_modes():
             return _GRAD_FN(self)
 
     def dim(self) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .. import private
-from ..sandbox.graph import survey
+from .. import torch_private
+from ..interpreter.graph import survey
 from .graph import Node
 from .trace import Trace
 from .traced import Traced, tensors_in
@@ -21,7 +21,7 @@ class WeightTrace(Trace):
 
     def is_constant(self, tensor: Tensor) -> bool:
         if tensor.grad_fn is not None:
-            base = private.base_of(tensor)
+            base = torch_private.base_of(tensor)
             if base is None or id(base) not in self.weights or not _is_reshape(tensor, base):
                 self.give_up("a layer's weight is computed from other tensors")
             self.weights[id(tensor)] = base

@@ -3,7 +3,6 @@
 from . import (
     arithmetic,
     attention,
-    autograd,
     batch_norm,
     batching,
     dropout,
@@ -16,19 +15,37 @@ from . import (
     spellings,
     taps,
 )
+from .batching import mend_distances
+from .footprints import FOOTPRINTS, OUT_OF_PLACE, Cut, Step
+from .footprints.convolution import Convolution
+from .footprints.layout import Join
+from .footprints.pointwise import identity
+from .footprints.step import functions
 from .registry import RULES, name_of, writes
+from .taps.tape import Listener, Tape, Weight
 
 __all__ = [
+    "FOOTPRINTS",
+    "OUT_OF_PLACE",
     "RULES",
+    "Convolution",
+    "Cut",
+    "Join",
+    "Listener",
+    "Step",
+    "Tape",
+    "Weight",
     "arithmetic",
     "attention",
-    "autograd",
     "batch_norm",
     "batching",
     "dropout",
     "embedding",
+    "functions",
+    "identity",
     "in_place",
     "losses",
+    "mend_distances",
     "name_of",
     "norms",
     "pooling",

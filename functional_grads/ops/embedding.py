@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import private
+from .. import torch_private
+from .context import Context
 from .registry import rule
-
-if TYPE_CHECKING:
-    from ..sandbox import Sandbox
 
 
 @rule(F.embedding)
 def embedding(
-    box: Sandbox,
+    context: Context,
     func: Callable[..., Any],
     input: Tensor,
     weight: Tensor,
@@ -29,8 +27,8 @@ def embedding(
     sparse: bool = False,
 ) -> Any:
     if max_norm is not None:
-        _renormalise(box, weight, input, max_norm, norm_type)
-    if not box.rewrite and private.transform_level() is None:
+        _renormalise(context, weight, input, max_norm, norm_type)
+    if not context.vmap_safe and torch_private.transform_level() is None:
         return func(input, weight, padding_idx, scale_grad_by_freq=scale_grad_by_freq)
     # Forward mode ignores `padding_idx`, and `vmap` honours it for its first sample only.
     found = func(input, weight)
@@ -47,25 +45,25 @@ def embedding(
 
 @rule(F.embedding_bag)
 def embedding_bag(
-    box: Sandbox, func: Callable[..., Any], input: Tensor, weight: Tensor, **options: Any
+    context: Context, func: Callable[..., Any], input: Tensor, weight: Tensor, **options: Any
 ) -> Any:
     options["sparse"] = False
     if options.get("max_norm") is not None:
-        _renormalise(box, weight, input, options.pop("max_norm"), options.get("norm_type", 2.0))
-    if (box.rewrite or box.twice) and _is_plain_sum(box, input, options):
-        return _bags(box, input, weight, **options)
-    if (lanes := box.own_lanes()) is None:
+        _renormalise(context, weight, input, options.pop("max_norm"), options.get("norm_type", 2.0))
+    if (context.vmap_safe or context.create_graph) and _is_plain_sum(context, input, options):
+        return _bags(context, input, weight, **options)
+    if (batch := context.own_batch()) is None:
         return func(input, weight, **options)
     arguments = (input, weight), options
-    return lanes.each("embedding_bag", lambda _, own: func(*own[0], **own[1]), arguments)
+    return batch.each("embedding_bag", lambda _, own: func(*own[0], **own[1]), arguments)
 
 
-def _is_plain_sum(box: Sandbox, input: Tensor, options: dict[str, Any]) -> bool:
+def _is_plain_sum(context: Context, input: Tensor, options: dict[str, Any]) -> bool:
     """Anything else, bad arguments too, is left to torch's kernel."""
     mode, scales = options.get("mode", "mean"), options.get("per_sample_weights")
     ends = options.get("offsets") if options.get("include_last_offset") else None
     return (
-        (ends is None or box.run(Tensor.__bool__, ends[-1] == len(input)))
+        (ends is None or context.run(Tensor.__bool__, ends[-1] == len(input)))
         and (mode == "sum" or (mode == "mean" and scales is None))
         and (scales is None or scales.shape == input.shape)
         and not (options.get("scale_grad_by_freq") or input.is_nested)
@@ -74,7 +72,7 @@ def _is_plain_sum(box: Sandbox, input: Tensor, options: dict[str, Any]) -> bool:
 
 
 def _bags(
-    box: Sandbox,
+    context: Context,
     input: Tensor,
     weight: Tensor,
     offsets: Tensor | None = None,
@@ -85,7 +83,7 @@ def _bags(
     **_: Any,
 ) -> Tensor:
     """A lookup, which has factors, and then a sum over each bag."""
-    found = box.run(F.embedding, input, weight)
+    found = context.run(F.embedding, input, weight)
     counted = torch.ones_like(input, dtype=torch.bool)
     if padding_idx is not None:
         counted = input != padding_idx % len(weight)
@@ -102,9 +100,9 @@ def _bags(
     return sums / counts.clamp(min=1).unsqueeze(-1) if mode == "mean" else sums
 
 
-def _renormalise(box: Sandbox, weight: Tensor, input: Tensor, limit: float, p: float) -> None:
+def _renormalise(context: Context, weight: Tensor, input: Tensor, limit: float, p: float) -> None:
     """`max_norm` rewrites the rows that it reads, in a copy of the table."""
-    box.before_write(weight)
+    context.before_write(weight)
     with torch.no_grad():
         flat = input.reshape(-1).long()
         read = (
@@ -112,4 +110,4 @@ def _renormalise(box: Sandbox, weight: Tensor, input: Tensor, limit: float, p: f
         )
         norms = torch.linalg.vector_norm(weight, p, dim=1)
         scale = torch.where(read & (norms > limit), limit / (norms + 1e-7), 1.0)
-        box.run(Tensor.mul_, weight.detach(), scale.unsqueeze(1))
+        context.run(Tensor.mul_, weight.detach(), scale.unsqueeze(1))

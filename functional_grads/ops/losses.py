@@ -4,61 +4,58 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import private
+from .. import torch_private
+from .context import Context
 from .registry import opened, rule
-
-if TYPE_CHECKING:
-    from ..sandbox import Sandbox
 
 
 @rule(F.cross_entropy, F.nll_loss)
 def classification(
-    box: Sandbox, func: Callable[..., Any], input: Tensor, target: Tensor, **options: Any
+    context: Context, func: Callable[..., Any], input: Tensor, target: Tensor, **options: Any
 ) -> Any:
     reduction, weight = options.get("reduction", "mean"), options.get("weight")
     by_index = not target.is_floating_point()
-    split = box.statistics is not None and (box.lanes is not None or box.sample is not None)
-    if split and by_index and weight is not None and reduction == "mean":
+    if context.one_sample and by_index and weight is not None and reduction == "mean":
         warnings.warn(
             f'{func.__name__} with `weight` and reduction="mean" divides by the weights of the '
             'batch, which on a one-sample batch cancels them. Pass reduction="sum".',
             stacklevel=1,
         )
-    lanes = box.own_lanes()
+    batch = context.own_batch()
     legacy = options.get("size_average") is not None or options.get("reduce") is not None
-    if lanes is None or not by_index or weight is not None or legacy or input.dim() < 2:
+    if batch is None or not by_index or weight is not None or legacy or input.dim() < 2:
         return NotImplemented
     if reduction not in ("none", "sum", "mean") or len(target.shape[:1]) != 1:
         return NotImplemented
     # One fused call for all the samples; `vmap` would take the loss apart in Python.
-    scores, labels = lanes.unwrap(input), lanes.unwrap(target)
-    with private.OneLevelDown():
+    scores, labels = batch.unwrap(input), batch.unwrap(target)
+    with torch_private.OneLevelDown():
         unreduced = {**options, "reduction": "none"}
         losses = func(scores.flatten(0, 1), labels.flatten(0, 1), **unreduced)
         if reduction == "none":
-            return lanes.wrap(losses.view(labels.shape))
+            return batch.wrap(losses.view(labels.shape))
         counted = labels != options.get("ignore_index", -100)
-        if labels.numel() == lanes.count == losses.shape[0] and losses.dim() == 1:
+        if labels.numel() == batch.count == losses.shape[0] and losses.dim() == 1:
             counted = counted.squeeze(1)
         else:
             losses, counted = losses.view(labels.shape).flatten(1).sum(1), counted.flatten(1).sum(1)
         if reduction == "mean":
             losses = losses / counted
-    return lanes.wrap(losses)
+    return batch.wrap(losses)
 
 
 if (_fused := getattr(F, "linear_cross_entropy", None)) is not None:
     _opened = opened(_fused)
 
     @rule(_fused)
-    def with_its_head(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def with_its_head(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Its chunked kernel asks `vmap`'s wrappers whether they need gradients, and hears no."""
-        if not (box.rewrite or box.twice):
+        if not (context.vmap_safe or context.create_graph):
             return NotImplemented
-        with box.watching():
+        with context.watching():
             return _opened(*args, **{**kwargs, "options": None})

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .context import Context
 from .registry import rule, spellings
-
-if TYPE_CHECKING:
-    from ..sandbox import Sandbox
 
 _OLD_GROUP_NORM = torch.__version__ < "2.14"
 
 
 @rule(F.layer_norm)
 def layer_norm(
-    box: Sandbox,
+    context: Context,
     func: Callable[..., Any],
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -30,7 +28,7 @@ def layer_norm(
     """Plain arithmetic: the derivative of the kernel's forward rule is wrong, and its batching
     rule refuses the mixed dtypes of autocast."""
     mixed = weight is not None and weight.dtype != input.dtype
-    if not (box.twice or (box.rewrite and mixed)):
+    if not (context.create_graph or (context.vmap_safe and mixed)):
         return NotImplemented
     out, _, _ = standardised(input, range(-len(normalized_shape), 0), weight, bias, eps)
     return out if autocast_widens(input) else out.to(input.dtype)
@@ -42,8 +40,8 @@ def autocast_widens(input: Tensor) -> bool:
 
 
 @rule(*spellings("native_layer_norm"))
-def native_layer_norm(box: Sandbox, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not box.twice or kwargs:
+def native_layer_norm(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not context.create_graph or kwargs:
         return NotImplemented
     input, shape, *rest = args
     out, mean, scale = standardised(input, range(-len(shape), 0), *rest)
@@ -62,11 +60,17 @@ def standardised(
 
 
 @rule(F.group_norm)
-def group_norm(box: Sandbox, func: Callable[..., Any], input: Tensor, *args: Any, **kw: Any) -> Any:
-    own = for_group_norm(box, input)
-    return NotImplemented if own is input else box.run(func, own, *args, **kw)
+def group_norm(
+    context: Context, func: Callable[..., Any], input: Tensor, *args: Any, **kw: Any
+) -> Any:
+    own = for_group_norm(context, input)
+    return NotImplemented if own is input else context.run(func, own, *args, **kw)
 
 
-def for_group_norm(box: Sandbox, input: Tensor) -> Tensor:
+def for_group_norm(context: Context, input: Tensor) -> Tensor:
     """Before torch 2.14, `vmap` refuses the backward pass of a channels-last GroupNorm."""
-    return input.contiguous() if _OLD_GROUP_NORM and box.rewrite and box.lanes is None else input
+    return (
+        input.contiguous()
+        if _OLD_GROUP_NORM and context.vmap_safe and context.batch is None
+        else input
+    )

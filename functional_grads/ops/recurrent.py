@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import private
-from ..signals import Unsupported
+from .. import torch_private
+from ..errors import Unsupported
+from .context import Context
 from .registry import rule
 from .taps.scan import scan
 from .taps.tape import Site
-
-if TYPE_CHECKING:
-    from ..sandbox import Sandbox
 
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]
@@ -59,7 +57,7 @@ _CELLS: dict[Any, Cell] = {
 
 @rule(*_CELLS)
 def cell(
-    box: Sandbox,
+    context: Context,
     func: Callable[..., Any],
     input: Tensor,
     hx: Tensor | Sequence[Tensor],
@@ -68,31 +66,31 @@ def cell(
     b_ih: Tensor | None = None,
     b_hh: Tensor | None = None,
 ) -> Any:
-    if not (box.rewrite or box.twice):
+    if not (context.vmap_safe or context.create_graph):
         return NotImplemented
     state = (hx,) if isinstance(hx, Tensor) else tuple(hx)
-    from_input = box.run(F.linear, input, w_ih, b_ih)
-    state = _CELLS[func](from_input, box.run(F.linear, state[0], w_hh, b_hh), state)
+    from_input = context.run(F.linear, input, w_ih, b_ih)
+    state = _CELLS[func](from_input, context.run(F.linear, state[0], w_hh, b_hh), state)
     return state[0] if isinstance(hx, Tensor) else state
 
 
-@rule(private.pack_sequences)
-def pack(box: Sandbox, func: Callable[..., Any], *_: Any) -> Any:
-    if box.lanes is not None:
+@rule(torch_private.pack_sequences)
+def pack(context: Context, func: Callable[..., Any], *_: Any) -> Any:
+    if context.batch is not None:
         raise Unsupported("`fn` calls `pack_padded_sequence`")
     return NotImplemented
 
 
 @rule(*_LAYERS)
-def layers(box: Sandbox, func: Callable[..., Any], input: Tensor, *rest: Any) -> Any:
+def layers(context: Context, func: Callable[..., Any], input: Tensor, *rest: Any) -> Any:
     if isinstance(rest[0], Tensor) and not rest[0].is_floating_point():
-        if box.lanes is not None:
+        if context.batch is not None:
             raise Unsupported("`fn` runs a recurrent layer on a packed sequence")
         return NotImplemented
     hx, weights, has_biases, depth, dropout, training, bidirectional, batch_first = rest
     # cuDNN's kernel has no backward pass in eval mode, and draws its masks from a state of its own.
     native = not (training and dropout) and (training or not input.is_cuda)
-    if native and not (box.rewrite or box.twice):
+    if native and not (context.vmap_safe or context.create_graph):
         return NotImplemented
 
     initial = (hx,) if isinstance(hx, Tensor) else tuple(hx)
@@ -101,7 +99,7 @@ def layers(box: Sandbox, func: Callable[..., Any], input: Tensor, *rest: Any) ->
     sequence, finals = input.transpose(0, 1) if batch_first else input, []
     for layer in range(depth):
         if layer:
-            sequence = box.run(F.dropout, sequence, dropout, training)
+            sequence = context.run(F.dropout, sequence, dropout, training)
         outputs = []
         for backwards in range(directions):
             unit = layer * directions + backwards
@@ -109,7 +107,7 @@ def layers(box: Sandbox, func: Callable[..., Any], input: Tensor, *rest: Any) ->
             if not has_biases:
                 own[2:2] = None, None
             state = tuple(part[unit] for part in initial)
-            output, state = _scan(box, _LAYERS[func], sequence, state, own, bool(backwards))
+            output, state = _scan(context, _LAYERS[func], sequence, state, own, bool(backwards))
             outputs.append(output)
             finals.append(state)
         sequence = torch.cat(outputs, -1) if bidirectional else outputs[0]
@@ -118,20 +116,25 @@ def layers(box: Sandbox, func: Callable[..., Any], input: Tensor, *rest: Any) ->
 
 
 def _scan(
-    box: Sandbox, step: Cell, sequence: Tensor, state: State, weights: list[Any], backwards: bool
+    context: Context,
+    step: Cell,
+    sequence: Tensor,
+    state: State,
+    weights: list[Any],
+    backwards: bool,
 ) -> tuple[Tensor, State]:
     w_ih, w_hh, b_ih, b_hh, *projection = weights
-    inputs = box.run(F.linear, sequence, w_ih, b_ih)
-    site = None if projection else Site.of(box, w_hh, b_hh)
+    inputs = context.run(F.linear, sequence, w_ih, b_ih)
+    site = None if projection else Site.of(context, w_hh, b_hh)
     if site is not None:
         alike = {tensor.dtype for tensor in (inputs, w_hh, *state)}
         precise = alike in ({torch.float32}, {torch.float64}) and inputs.numel() > 0
-        plain = box.lanes is not None and box.lanes.level == 1 and not box.twice
+        plain = context.batch is not None and context.batch.level == 1 and not context.create_graph
         return scan(site, step, inputs, state, backwards, step is _lstm and precise and plain)
     steps, outputs = inputs.unbind(), []
     for from_input in reversed(steps) if backwards else steps:
-        state = step(from_input, box.run(F.linear, state[0], w_hh, b_hh), state)
+        state = step(from_input, context.run(F.linear, state[0], w_hh, b_hh), state)
         if projection:
-            state = (box.run(F.linear, state[0], projection[0]), *state[1:])
+            state = (context.run(F.linear, state[0], projection[0]), *state[1:])
         outputs.append(state[0])
     return torch.stack(outputs[::-1] if backwards else outputs), state

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .. import private
+from .. import torch_private
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -73,7 +73,7 @@ def writes(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[
     return [tensor for tensor in targets if isinstance(tensor, Tensor)]
 
 
-_declared = lru_cache(maxsize=4096)(private.written_arguments)
+_declared = lru_cache(maxsize=4096)(torch_private.written_arguments)
 
 
 @lru_cache(maxsize=4096)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .. import trees
 from ..rows import Layout, Rows
-from ..signals import final
 from .base import Chunk, Reduction
 
 
@@ -44,7 +43,7 @@ class Map(Reduction):
                 # A copy: a slice of the row would keep all of it alive.
                 results.append([_as_tensor(part, layout.device).clone() for part in parts])
             except Exception as error:
-                raise final(error) from error.__cause__
+                raise error from error.__cause__
         return [torch.stack(column) for column in zip(*results, strict=True)]
 
     def finish(self, layout: Layout, values: list[Tensor]) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import private, trees
+from .. import torch_private, trees
+from ..interpreter import Neutral
 from ..rows import Leaf
-from ..sandbox import Neutral
 
 Axis = int | str | None
 """Where a leaf has its samples: on an axis, as the `"items"` of a list, or nowhere."""
@@ -105,4 +105,4 @@ class Arguments:
 
 
 def _is_inference(tensor: Tensor) -> bool:
-    return private.level_of(tensor) == -1 and tensor.is_inference()
+    return torch_private.level_of(tensor) == -1 and tensor.is_inference()

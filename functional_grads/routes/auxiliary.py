@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from ..signals import final
 
 
 class Aux:
@@ -28,11 +27,9 @@ class Aux:
 
     def record(self, samples: Sequence[int], leaves: list[Any], spec: trees.Spec) -> None:
         if self.spec is not None and spec != self.spec:
-            raise final(
-                ValueError(
-                    f"`fn` returned aux values of different structures: {self.spec} and {spec}. "
-                    "Return the same structure for every sample."
-                )
+            raise ValueError(
+                f"`fn` returned aux values of different structures: {self.spec} and {spec}. "
+                "Return the same structure for every sample."
             )
         self.spec = spec
         if self.missing(samples):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import Unsupported, is_out_of_memory
 from ..locality.geometry import AxisField, ForwardTrace, ShapeTrace, Unknown, fields_of
 from ..locality.graph import Node, compute, missing
 from ..locality.patches import PatchCone
@@ -18,7 +19,6 @@ from ..locality.positions import Position, Positions
 from ..locality.trace import Trace
 from ..ops.footprints import windows as w
 from ..ops.footprints.windows import Block, Span, Window
-from ..signals import Unsupported, is_final, is_out_of_memory
 from .cone_function import LocalFunction, WholePass, kind_of
 
 
@@ -42,19 +42,19 @@ def look(function: LocalFunction) -> Sight:
         except Unsupported as doubt:
             return _look(function, ForwardTrace, str(doubt))
     except (Exception, Unsupported) as error:
-        if is_final(error) or is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise
         failure = error
-    with function.sandbox() as box:  # an error of the function's own surfaces as itself
-        function.evaluate(box, function.images)
+    with function.context() as context:  # an error of the function's own surfaces as itself
+        function.evaluate(context, function.images)
     problem = f"the receptive field of `fn` cannot be traced: {failure}."
     raise function.refusal(ValueError, f"{problem} Use input_patch_grad or pixel_jacobian.")
 
 
 def _look(function: LocalFunction, kind: type[Trace], doubt: str | None) -> Sight:
     (x,) = function.images
-    with function.sandbox() as box, kind(x.detach()) as trace:
-        output, _ = function.evaluate(box, [trace.input()])
+    with function.context() as context, kind(x.detach()) as trace:
+        output, _ = function.evaluate(context, [trace.input()])
         trace.verify()
         if not isinstance(output, Tensor):
             problem = f"`fn` returned a {kind_of(output)}, but it must return one tensor."
@@ -62,7 +62,7 @@ def _look(function: LocalFunction, kind: type[Trace], doubt: str | None) -> Sigh
         fields = fields_of(trace, output, range(x.ndim))
         if fields is None:
             raise function.unreached()
-        function.note_closed(box, trace.constants.tensors(), [])
+        function.note_closed(context, trace.constants.tensors(), [])
         return Sight(trace, trace.node_of(output), output.shape, fields, doubt)
 
 
@@ -163,15 +163,20 @@ class FieldLoop:
     """
 
     def __init__(
-        self, function: LocalFunction, grid: Grid, traced: bool = False, shared: bool = False
+        self, function: LocalFunction, grid: Grid, create_graph: bool = False, shared: bool = False
     ) -> None:
-        self.function, self.grid, self.traced, self.shared = function, grid, traced, shared
+        self.function, self.grid, self.create_graph, self.shared = (
+            function,
+            grid,
+            create_graph,
+            shared,
+        )
         self.name = "coloured" if shared else "loop"
         self.note = "one backward pass for " + ("many positions" if shared else "each position")
 
     def open(self) -> None:
         with self.function.limited():
-            self.whole = WholePass(self.function, lambda output: [output], self.traced)
+            self.whole = WholePass(self.function, lambda output: [output], self.create_graph)
 
     def groups(self, positions: Sequence[Position]) -> list[list[int]]:
         if not self.shared:
@@ -192,7 +197,7 @@ class FieldLoop:
             tuple(slice(None) if own[0] is None else w.indices(own, seed.device) for own in along)
         ] = 1
         (grad,) = self.whole.gradients([seed], keep=True)
-        if self.traced:  # one at a time: gathering uses strides, which `vmap` hides
+        if self.create_graph:  # one at a time: gathering uses strides, which `vmap` hides
             return torch.cat([self.grid.cut(w.dense(grad), [one]) for one in positions])
         return self.grid.cut(w.dense(grad), positions)
 

@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import private, trees
-from ..execution import Meter, Settings, spelled
-from ..execution.budget import SURELY_FREE
+from .. import torch_private, trees
+from ..engine import Meter, Settings, spelled
+from ..engine.budget import SURELY_FREE
+from ..interpreter import AutogradState, Context, RetryFlags, RNGState
 from ..locality.trace import Trace
-from ..sandbox import Ambient, Draws, Habits, Sandbox
-from ..signals import final
 from .arguments import Arguments
-from .problem import detached
+from .call import detached
 
 
 class LocalFunction:
@@ -33,9 +32,9 @@ class LocalFunction:
         has_aux: bool = False,
     ) -> None:
         self.fn, self.settings, self.memo, self.has_aux = fn, settings, memo, has_aux
-        self.ambient, self.habits = Ambient(), Habits()
+        self.autograd_state, self.flags = AutogradState(), RetryFlags()
         self.arguments = arguments.saveable()
-        self.draws = Draws({tensor.device for tensor in arguments.tensors()})
+        self.rng = RNGState({tensor.device for tensor in arguments.tensors()})
         self.closed: dict[int, Tensor] = {}
         """Tensors that require grad and that `fn` closes over, found as it runs."""
 
@@ -50,17 +49,17 @@ class LocalFunction:
         twin.arguments, twin.closed = self.arguments.with_tensors(inputs), {}
         return twin
 
-    def sandbox(self, traced: bool = False) -> Sandbox:
-        return Sandbox(self.ambient, self.draws, habits=self.habits, twice=traced)
+    def context(self, create_graph: bool = False) -> Context:
+        return Context(self.autograd_state, self.rng, flags=self.flags, create_graph=create_graph)
 
     def evaluate(
-        self, box: Sandbox, images: Sequence[Tensor], traced: bool = False
+        self, context: Context, images: Sequence[Tensor], create_graph: bool = False
     ) -> tuple[Any, Any]:
         """`fn`'s result and its aux, with `images` as the differentiated tensors."""
-        values = [value if traced else detached(value) for value in self.arguments.values]
+        values = [value if create_graph else detached(value) for value in self.arguments.values]
         for place, image in zip(self.arguments.wrt, images, strict=True):
             values[place] = image
-        result = box.call(self.fn, *self.arguments.unflatten(values))
+        result = context.call(self.fn, *self.arguments.unflatten(values))
         if not self.has_aux:
             return result, None
         if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -68,12 +67,12 @@ class LocalFunction:
             raise self.refusal(TypeError, problem)
         return result[0], result[1]
 
-    def note_closed(self, box: Sandbox, used: Sequence[Tensor], own: Sequence[Tensor]) -> None:
-        if self.ambient.grad:
-            self.closed.update({id(tensor): tensor for tensor in box.survey(used, own).closed})
+    def note_closed(self, context: Context, used: Sequence[Tensor], own: Sequence[Tensor]) -> None:
+        if self.autograd_state.grad:
+            self.closed.update({id(tensor): tensor for tensor in context.survey(used, own).closed})
 
     def refusal(self, kind: type[Exception], problem: str) -> Exception:
-        return final(kind(f"{self.settings.owner}: {problem}"))
+        return kind(f"{self.settings.owner}: {problem}")
 
     def unreached(self) -> Exception:
         return self.refusal(
@@ -133,52 +132,57 @@ class WholePass:
     """
 
     def __init__(
-        self, function: LocalFunction, pick: Callable[[Any], list[Tensor]], traced: bool = False
+        self,
+        function: LocalFunction,
+        pick: Callable[[Any], list[Tensor]],
+        create_graph: bool = False,
     ) -> None:
-        self.function, self.pick, self.traced = function, pick, traced
-        self.box = function.sandbox(traced)
+        self.function, self.pick, self.create_graph = function, pick, create_graph
+        self.context = function.context(create_graph)
         self.aux: Any = None
         # Under another transform only `torch.func` may differentiate.
-        self.functional = private.transform_level() is not None or private.forward_ad_active()
+        self.functional = (
+            torch_private.transform_level() is not None or torch_private.forward_ad_active()
+        )
         if self.functional:
             self.outputs, self._pull, aux = torch.func.vjp(  # type: ignore[misc]
                 self._run, *function.images, has_aux=True
             )
         else:
             self.leaves = [
-                x.view_as(x) if traced and x.requires_grad else x.detach().requires_grad_()
+                x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_()
                 for x in function.images
             ]
             self.outputs, aux = self._run(*self.leaves)
-            self.survey = self.box.survey(self.outputs, self.leaves)
+            self.survey = self.context.survey(self.outputs, self.leaves)
             if not self.survey.reached:
                 raise function.unreached()
-            function.note_closed(self.box, [*self.outputs, *aux], self.leaves)
+            function.note_closed(self.context, [*self.outputs, *aux], self.leaves)
         own = iter(aux)
         self.aux = trees.map_tensors(lambda _: next(own), self.aux)
 
     def _run(self, *leaves: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        with self.box:
-            result, self.aux = self.function.evaluate(self.box, leaves, self.traced)
+        with self.context:
+            result, self.aux = self.function.evaluate(self.context, leaves, self.create_graph)
         return self.pick(result), trees.tensors(self.aux)
 
     def gradients(self, seeds: Sequence[Tensor], keep: bool = False) -> list[Tensor]:
         """Each image's gradient of `Σ (output * seed).sum()`."""
         if self.functional:
-            with self.box:
+            with self.context:
                 return list(self._pull(list(seeds)))
-        if self.traced:
+        if self.create_graph:
             self.survey.require_twice_differentiable()
         pairs = [
             (out, seed) for out, seed in zip(self.outputs, seeds, strict=True) if out.requires_grad
         ]
-        with self.box:
+        with self.context:
             grads = torch.autograd.grad(
                 [out for out, _ in pairs],
                 self.leaves,
                 [seed for _, seed in pairs],
-                retain_graph=keep or self.traced,
-                create_graph=self.traced,
+                retain_graph=keep or self.create_graph,
+                create_graph=self.create_graph,
                 materialize_grads=True,
             )
         return [grad.to_dense() if grad.is_sparse else grad for grad in grads]

@@ -58,7 +58,7 @@ class Crop(PatchRoute):
     """The reference."""
 
     name = "crop"
-    traced = False
+    create_graph = False
 
     def open(self) -> None:
         seeds: list[Tensor] = []
@@ -69,7 +69,7 @@ class Crop(PatchRoute):
             return [output for output, _, _ in found]
 
         with self.function.limited():
-            whole = WholePass(self.function, pick, self.traced)
+            whole = WholePass(self.function, pick, self.create_graph)
             self.aux, self.grads = whole.aux, whole.gradients(seeds)
 
     def gradients(self, numbers: Sequence[int]) -> list[list[Tensor]]:
@@ -83,7 +83,7 @@ class Crop(PatchRoute):
 
 
 class TracedCrop(Crop):
-    traced = True
+    create_graph = True
 
 
 class Cones(PatchRoute):
@@ -100,8 +100,8 @@ class Cones(PatchRoute):
         self.trace = trace = PatchTrace(x.detach(), boxes, size, function, settings.memory is None)
         self.schedule: Schedule | None = None
         self._shared: Block | None = None
-        with function.sandbox() as box, trace, function.limited():
-            result, aux = function.evaluate(box, [trace.input()])
+        with function.context() as context, trace, function.limited():
+            result, aux = function.evaluate(context, [trace.input()])
             trace.verify()
             ends = [(trace.resolved(out), seed, sparse) for out, seed, sparse in self.seeds(result)]
             extras = [trace.resolved(tensor) for tensor in trees.tensors(aux)]
@@ -119,7 +119,7 @@ class Cones(PatchRoute):
             real = [(self._value(end), seed) for end, seed, _ in ends if self._is_real(end)]
             values = [self._value(extra) for extra in extras]
             outputs, leaves = [out for out, _ in real], [c.leaf for c in trace.frontier]
-            function.note_closed(box, outputs + values + trace.constants.tensors(), leaves)
+            function.note_closed(context, outputs + values + trace.constants.tensors(), leaves)
             own = iter(values)
             self.aux = trees.map_tensors(lambda _: next(own), aux)
             seeds = seeds if trace.recording else {}

@@ -10,25 +10,25 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from ..execution import Cost, Meter, chunks
-from ..execution.collect import Fan, Values, index_of
-from ..execution.job import Fold, Route, Sink
-from ..execution.runner import Runner
+from ..engine import Cost, Meter, chunks
+from ..engine.collect import Fan, Values, index_of
+from ..engine.job import Fold, Route, Sink
+from ..engine.runner import Runner
+from ..errors import NeedsStatistics, Unsupported
 from ..locality.cones import Blocks, Cone, crops_of, full_work
 from ..locality.geometry import AxisField, field_along
 from ..locality.graph import Node
 from ..locality.positions import Position
 from ..locality.tiles import Tiles
 from ..locality.weights import WeightTrace
-from ..ops.footprints import Cut
+from ..ops import Cut
 from ..ops.footprints import windows as w
 from ..ops.footprints.step import each
 from ..reduce.base import Reduction
 from ..rows import Rows, assemble
-from ..signals import NeedsStatistics, Unsupported
+from .call import Segment
 from .passes import Pass, own_values
 from .pixels import PixelProblem
-from .problem import Segment
 
 LEAST_GAIN = 4
 LEAST_WORK = 500_000
@@ -46,24 +46,24 @@ class PixelCones(Route):
 
     def __init__(
         self,
-        problem: PixelProblem,
+        call: PixelProblem,
         reductions: Sequence[Reduction],
         picks: Callable[[], dict[int, Tensor | None]],
     ) -> None:
-        self.problem, self.picks = problem, picks
+        self.call, self.picks = call, picks
         self.whole_rows = not reductions or any(r.writes_rows or r.holds for r in reductions)
         self.sample: int | None = None
 
     @staticmethod
-    def serves(problem: PixelProblem, reductions: Sequence[Reduction]) -> bool:
-        return _image(problem) is not None and all(r.kind != "pairs" for r in reductions)
+    def serves(call: PixelProblem, reductions: Sequence[Reduction]) -> bool:
+        return _image(call) is not None and all(r.kind != "pairs" for r in reductions)
 
     def notes(self) -> list[str]:
         return [f"each pixel's backward pass covers its own cone, 1/{self.gain:.0f} of the work"]
 
     def room_for(self, nbytes: int) -> int:
         """The rest is for the reductions, and for the windows that the weights' rows read."""
-        return self.problem.settings.budget(self.problem.device) // 2
+        return self.call.settings.budget(self.call.device) // 2
 
     def require(self, nbytes: int, what: str) -> None:
         if nbytes > self.room_for(nbytes):
@@ -75,8 +75,8 @@ class PixelCones(Route):
 
     def sizing(self, runner: Runner) -> tuple[int, int]:
         self.prepare()
-        problem, settings = self.problem, self.problem.settings
-        count = problem.layout.count
+        call, settings = self.call, self.call.settings
+        count = call.layout.count
         size = min(count, _CHUNK) if settings.automatic else settings.fixed_size(count)
         pixels = self.cones[0].order(self.chosen[0])[:size].tolist()
         own = self.cones[0].peak_bytes(self._positions(0, pixels))
@@ -86,13 +86,13 @@ class PixelCones(Route):
         return size, max(checking, own)
 
     def _open(self, sample: int) -> None:
-        problem, self.sample = self.problem, None
+        call, self.sample = self.call, None
         outputs = self._trace(sample)
-        if problem.layout.count < _FEWEST_ROWS * len(problem.samples):
+        if call.layout.count < _FEWEST_ROWS * len(call.samples):
             raise Unsupported("there are few pixels")
         self.cones = [self._cones(outputs[place]) for place in self.picks()]
         self.chosen = [None if p is None else p.cpu() for p in self.picks().values()]
-        if problem.settings.memory is None:
+        if call.settings.memory is None:
             self._require_finite(sample)
         else:
             with Meter() as meter:
@@ -102,8 +102,8 @@ class PixelCones(Route):
 
     def _require_finite(self, sample: int) -> None:
         """Zero times an infinite derivative is NaN, wherever in the image it is."""
-        self.problem.spare = None
-        whole = Pass(self.problem, [sample])
+        self.call.spare = None
+        whole = Pass(self.call, [sample])
         for output, values in enumerate(whole.outputs):
             grads = whole.gradients(output, torch.zeros_like(values))
             if any(grad is not None and grad.isnan().any() for grad in grads):
@@ -111,26 +111,26 @@ class PixelCones(Route):
 
     def _trace(self, sample: int) -> list[Any]:
         """Each leaf of the function's result, as a node if it is one."""
-        problem, place = self.problem, _image(self.problem)
+        call, place = self.call, _image(self.call)
         assert place is not None
-        values, wrt = own_values(problem, [sample], False, False), problem.arguments.wrt
+        values, wrt = own_values(call, [sample], False, False), call.arguments.wrt
         weights = {p: values[p].requires_grad_() for p in wrt if p != place}
         self.leaf_of = {id(weight): wrt.index(p) for p, weight in weights.items()}
         self.input_leaf = wrt.index(place) if place in wrt else None
         self.trace = trace = WeightTrace(values[place], list(weights.values()), place in wrt)
         self.device = trace.root.device
-        with problem.sandbox(sample=sample if problem.split else None) as box, trace:
+        with call.context(sample=sample if call.split else None) as context, trace:
             values[place] = trace.input()
             try:
-                result, _ = problem.evaluate(box, values)
+                result, _ = call.evaluate(context, values)
             except NeedsStatistics:
                 trace.give_up("a BatchNorm takes the whole batch's statistics")
             trace.verify()
-            if box.hooks:
+            if context.hooks:
                 trace.give_up("the function attaches a backward hook")
             leaves = trees.flatten(result)[0]
             outputs = [trace.node_of(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
-        problem.outputs(trees.map_tensors(_blank, result))
+        call.outputs(trees.map_tensors(_blank, result))
         self.leaf_of = {key: self.leaf_of[id(leaf)] for key, leaf in trace.weights.items()}
         return outputs
 
@@ -145,7 +145,7 @@ class PixelCones(Route):
         if len(fields) < len(found):
             raise Unsupported(f"`{next(f for f in found if isinstance(f, str))}` is global")
         dense = self.whole_rows or self.input_leaf is not None
-        extra = self.problem.layout.row_bytes if dense else 0
+        extra = self.call.layout.row_bytes if dense else 0
         cones = Tiles(trace, output, fields, self, self._has_weights, extra)
         work = full_work([node for node in trace.nodes if node.live])
         self.gain = work / max(cones.row_work, 1)
@@ -169,13 +169,13 @@ class PixelCones(Route):
 
     def whole(self, runner: Runner) -> list[list[Tensor]] | None:
         """Tile by tile: chunks of consecutive rows would part a tile's channels and lines."""
-        problem, settings = self.problem, self.problem.settings
+        call, settings = self.call, self.call.settings
         if not settings.automatic:
             return None
         self.prepare()
         runner.require_room()
-        count = problem.layout.count
-        collectors = [Values(r, problem.layout, slice(0, count), False) for r in runner.reductions]
+        count = call.layout.count
+        collectors = [Values(r, call.layout, slice(0, count), False) for r in runner.reductions]
         orders = [
             cones.order(chosen) for cones, chosen in zip(self.cones, self.chosen, strict=True)
         ]
@@ -183,7 +183,7 @@ class PixelCones(Route):
         def work(span: slice) -> None:
             for collector in collectors:
                 collector.begin(span)
-            for segment in problem.segments(span):
+            for segment in call.segments(span):
                 pixels = orders[segment.output][segment.pixels.start : segment.pixels.stop]
                 self._fill(segment, sorted(pixels.tolist()), Fan(collectors))
             for collector in collectors:
@@ -194,7 +194,7 @@ class PixelCones(Route):
         return [collector.values() for collector in collectors]
 
     def fill(self, rows: slice, sink: Sink) -> None:
-        for segment in self.problem.segments(rows):
+        for segment in self.call.segments(rows):
             self._fill(segment, segment.pixels, sink)
 
     def _fill(self, segment: Segment, pixels: Sequence[int], sink: Sink) -> None:
@@ -212,7 +212,7 @@ class PixelCones(Route):
 
     def _fold(self, cone: Cone, seeds: Blocks, values: Blocks, count: int, fold: Fold) -> None:
         """Hand each leaf on at its last use, while its windows are still in the cache."""
-        specs, uses = self.problem.leaves, defaultdict[int, list[tuple[Rows, Any]]](list)
+        specs, uses = self.call.leaves, defaultdict[int, list[tuple[Rows, Any]]](list)
         ends = {
             node: self.leaf_of.get(id(node.value), self.input_leaf)
             for node in cone.windows
@@ -244,9 +244,9 @@ class PixelCones(Route):
                 fold.add(leaf, assemble([], spec.zeros(count)))
 
 
-def _image(problem: PixelProblem) -> int | None:
+def _image(call: PixelProblem) -> int | None:
     """The place of the argument to trace: the largest batch of images that is not a weight."""
-    arguments = problem.arguments
+    arguments = call.arguments
     images = [
         place
         for place, value in enumerate(arguments.values)
@@ -257,7 +257,7 @@ def _image(problem: PixelProblem) -> int | None:
     ]
     place = max(images, key=lambda place: arguments.values[place].numel(), default=None)
     shared = all(arguments.axes[p] is None for p in arguments.wrt if p != place)
-    return place if shared and not any(leaf.dtype.is_complex for leaf in problem.leaves) else None
+    return place if shared and not any(leaf.dtype.is_complex for leaf in call.leaves) else None
 
 
 def _blank(tensor: Tensor) -> Tensor:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..execution.job import Route, Sink
+from ..engine.job import Route, Sink
 from ..rows import assemble
-from ..signals import is_final
+from .call import Problem
 from .passes import Pass
-from .problem import Problem
 
 
 class Loop(Route):
@@ -17,35 +16,37 @@ class Loop(Route):
     warning = "runs one row at a time, which is slow"
     rehearses = False
 
-    def __init__(self, problem: Problem, traced: bool = False, reason: str | None = None) -> None:
-        self.problem, self.traced, self.reason = problem, traced, reason
+    def __init__(
+        self, call: Problem, create_graph: bool = False, reason: str | None = None
+    ) -> None:
+        self.call, self.create_graph, self.reason = call, create_graph, reason
         self._last: Pass | None = None
 
     def notes(self) -> list[str]:
         return ["one backward pass for each row" + (f": {self.reason}" if self.reason else "")]
 
     def prepare(self) -> None:
-        if not self.problem.split:
+        if not self.call.split:
             self._forward(0)
 
     def _forward(self, sample: int) -> Pass:
         if self._last is None or self._last.samples[0] != sample:
             self._last = None
             try:
-                self._last = Pass(self.problem, [sample], traced=self.traced)
+                self._last = Pass(self.call, [sample], create_graph=self.create_graph)
             except Exception as error:
-                if self.problem.split and not is_final(error) and hasattr(error, "add_note"):
+                if self.call.split and hasattr(error, "add_note"):
                     error.add_note(
-                        f"{self.problem.settings.owner} gave `fn` sample {sample} as a batch of "
+                        f"{self.call.settings.owner} gave `fn` sample {sample} as a batch of "
                         "one. Whatever has an entry for each sample must be an argument of `fn`."
                     )
                 raise
         return self._last
 
     def fill(self, rows: slice, sink: Sink) -> None:
-        specs, count = self.problem.leaves, rows.stop - rows.start
+        specs, count = self.call.leaves, rows.stop - rows.start
         columns: list[list[Tensor | None]] = [[] for _ in specs]
-        for segment in self.problem.segments(rows):
+        for segment in self.call.segments(rows):
             for sample in segment.samples:
                 for pixel in segment.pixels:
                     seed = torch.zeros_like(self._forward(sample).outputs[segment.output])

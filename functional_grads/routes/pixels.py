@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .. import private
-from ..execution import Cost
-from ..execution.heap import keep_freed_pages
-from ..execution.job import Sink
+from .. import torch_private
+from ..engine import Cost
+from ..engine.heap import keep_freed_pages
+from ..engine.job import Sink
 from ..rows import Layout
+from .call import Problem
 from .passes import Pass
-from .problem import Problem
 from .samples import Vectorised
 
 _CPU_CHUNK_BYTES = 3 * 2**23  # about a last-level cache
@@ -50,24 +50,24 @@ class PixelProblem(Problem):
             yield slice(start, start + each), slice(first, first + each)
             first += each
 
-    def rows_each(self, taps: bool, traced: bool) -> int:
+    def rows_each(self, taps: bool, create_graph: bool) -> int:
         """How many rows one evaluation has."""
         if self._layout is None:
-            self.spare = self.evaluation(0, taps, traced)
+            self.spare = self.evaluation(0, taps, create_graph)
         return self.layout.count // len(self.samples)
 
-    def evaluation(self, sample: int, taps: bool, traced: bool) -> Pass:
+    def evaluation(self, sample: int, taps: bool, create_graph: bool) -> Pass:
         spare, self.spare = self.spare, None
-        measured = self.settings.memory is not None and private.dispatch_mode_active()
+        measured = self.settings.memory is not None and torch_private.dispatch_mode_active()
         if spare is not None and spare.samples[0] == sample and not measured:
             factors = any(len(leaf.shape) > 1 for leaf in self.leaves)
             tapped = spare.tape is not None and bool(spare.tape.uses)
             fits = spare.taps == taps or not (factors if taps else tapped)
-            if fits and spare.traced == traced:
+            if fits and spare.create_graph == create_graph:
                 return spare
         del spare
         self.aux.forget([sample])  # the aux values belong to the evaluation that has the rows
-        return Pass(self, [sample], taps=taps, rewrite=True, traced=traced)
+        return Pass(self, [sample], taps=taps, vmap_safe=True, create_graph=create_graph)
 
     def start_afresh(self) -> None:
         self.spare = None
@@ -80,14 +80,14 @@ class PixelProblem(Problem):
 class AcrossPixels(Vectorised):
     probe_rows = 2
 
-    problem: PixelProblem
+    call: PixelProblem
 
-    def __init__(self, problem: PixelProblem, taps: bool, traced: bool = False) -> None:
-        super().__init__(problem, taps, traced)
+    def __init__(self, call: PixelProblem, taps: bool, create_graph: bool = False) -> None:
+        super().__init__(call, taps, create_graph)
         self._last: Pass | None = None
 
     def fastest_rows(self, cost: Cost) -> int | None:
-        if self.problem.device.type != "cpu" or self.traced:
+        if self.call.device.type != "cpu" or self.create_graph:
             return None
         return max(_FEWEST_ROWS, _CPU_CHUNK_BYTES // max(1, cost.per_row))
 
@@ -100,11 +100,11 @@ class AcrossPixels(Vectorised):
         """The sample's forward pass, which all its chunks share."""
         if self._last is None or self._last.samples[0] != sample:
             self._last = None
-            self._last = self.observe(self.problem.evaluation(sample, self.taps, self.traced))
+            self._last = self.observe(self.call.evaluation(sample, self.taps, self.create_graph))
         return self._last
 
     def fill(self, rows: slice, sink: Sink) -> None:
-        for segment in self.problem.segments(rows):
+        for segment in self.call.segments(rows):
             for sample in segment.samples:
                 first = segment.number(sample, segment.pixels.start)
                 fold = sink.open(slice(first, first + len(segment.pixels)))

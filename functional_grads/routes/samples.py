@@ -7,18 +7,18 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 
-from ..execution.collect import index_of
-from ..execution.job import Route, Sink
-from ..signals import Disagreement
+from ..engine.collect import index_of
+from ..engine.job import Route, Sink
+from ..errors import Disagreement
+from .call import Problem
 from .passes import Pass
-from .problem import Problem
 
 
 class Vectorised(Route):
     """What the routes under `vmap` have in common: they learn from each pass what to report."""
 
-    def __init__(self, problem: Problem, taps: bool, traced: bool = False) -> None:
-        self.problem, self.taps, self.traced = problem, taps, traced
+    def __init__(self, call: Problem, taps: bool, create_graph: bool = False) -> None:
+        self.call, self.taps, self.create_graph = call, taps, create_graph
         self.name = "factored" if taps else "vectorised"
         self._tapped: set[int] = set()
         self._dense: set[int] = set()
@@ -26,7 +26,7 @@ class Vectorised(Route):
         self._splits: set[str] = set()
 
     def observe(self, forward: Pass) -> Pass:
-        self._looped |= forward.box.looped
+        self._looped |= forward.context.looped
         if forward.tape is not None:
             self._tapped |= forward.tape.uses.keys()
             self._dense |= forward.dense
@@ -39,7 +39,7 @@ class Vectorised(Route):
     def notes(self) -> list[str]:
         notes = []
         if self._tapped:
-            factored, leaves = len(self._tapped - self._dense), len(self.problem.leaves)
+            factored, leaves = len(self._tapped - self._dense), len(self.call.leaves)
             notes.append(f"{factored} of {leaves} leaves come from factors alone")
         else:
             notes.append("dense rows under vmap: no leaf is the weight of a known operation")
@@ -54,11 +54,11 @@ class AcrossSamples(Vectorised):
     """One `vmap` of `fn` for a chunk of samples, and one plain backward pass for each pixel."""
 
     def prepare(self) -> None:
-        shapes = self.problem.layout.shapes
+        shapes = self.call.layout.shapes
         self.rows_per_pass = max(1, min((shape[1:].numel() for shape in shapes), default=1))
 
     def fill(self, rows: slice, sink: Sink) -> None:
-        for segment in self.problem.segments(rows):
+        for segment in self.call.segments(rows):
             for forward in self.passes(segment.samples):
                 output = forward.outputs[segment.output]
                 for pixel in segment.pixels:
@@ -79,7 +79,11 @@ class AcrossSamples(Vectorised):
         while waiting:
             group = waiting.pop()
             try:
-                found = [Pass(self.problem, group, lanes=True, taps=self.taps, traced=self.traced)]
+                found = [
+                    Pass(
+                        self.call, group, batch=True, taps=self.taps, create_graph=self.create_graph
+                    )
+                ]
             except Disagreement as disagreement:
                 self._splits.add(disagreement.operation)
                 agreeing: dict[Hashable, list[int]] = defaultdict(list)

@@ -2,50 +2,56 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import torch
 
-from ..sandbox import Draws, Lanes, Sandbox
-from ..signals import Signal, final
-from .problem import Problem
+from ..errors import Signal
+from ..interpreter import Batch, Context, RNGState
+from .call import Problem
 
 
-def record_statistics(problem: Problem) -> None:
-    if problem.independent:
-        raise final(
-            ValueError(
-                f'{problem.settings.owner}: with batch_norm="batch" one sample moves every row, so '
-                'clipped_sum would not bound its influence. Pass batch_norm="running" to '
-                "make_pure, call model.eval(), or use GroupNorm."
-            )
+def record_statistics(call: Problem) -> None:
+    if call.independent:
+        raise ValueError(
+            f'{call.settings.owner}: with batch_norm="batch" one sample moves every row, so '
+            'clipped_sum would not bound its influence. Pass batch_norm="running" to '
+            "make_pure, call model.eval(), or use GroupNorm."
         )
-    whole = Draws(problem.draws.generators)
-    _record(problem, whole, lanes=False)
-    if whole.used and problem.arguments.obstacle() is None:
+    whole = RNGState(call.rng.generators)
+    _record(call, whole, batch=False)
+    if whole.used and call.arguments.obstacle() is None:
         # Side by side, the samples draw the masks that their rows will be made with.
         with suppress(Exception, Signal):
-            _record(problem, problem.draws, lanes=True)
+            _record(call, call.rng, batch=True)
 
 
-def _record(problem: Problem, draws: Draws, lanes: bool) -> None:
+def _record(call: Problem, rng: RNGState, batch: bool) -> None:
     from .passes import own_values
 
-    statistics, arguments = problem.statistics, problem.arguments
+    statistics, arguments = call.statistics, call.arguments
     assert statistics is not None
     before, statistics.recorded, statistics.recording = statistics.recorded, {}, True
     samples = range(arguments.count or 1)
-    values = own_values(problem, samples, lanes, traced=False)
-    box = Sandbox(
-        problem.ambient, draws, habits=problem.habits, statistics=statistics, rewrite=lanes
+    values = own_values(call, samples, batch, create_graph=False)
+    context = Context(
+        call.autograd_state, rng, flags=call.flags, statistics=statistics, vmap_safe=batch
     )
-    side_by_side = box.lanes = Lanes(samples, draws) if lanes else None
+    places = [place for place, axis in enumerate(arguments.axes) if axis is not None]
+
+    def side_by_side(*mapped: torch.Tensor) -> tuple[()]:
+        context.batch, own = Batch(samples, rng), dict(zip(places, mapped, strict=True))
+        call.evaluate(context, [own.get(place, value) for place, value in enumerate(values)])
+        return ()
+
     try:
-        with box, side_by_side or nullcontext(), torch.no_grad():
-            if side_by_side is not None:
-                pairs = zip(values, arguments.axes, strict=True)
-                values = [v if axis is None else side_by_side.wrap(v) for v, axis in pairs]
-            problem.evaluate(box, values)
+        with context, torch.no_grad():
+            if batch:
+                torch.func.vmap(side_by_side, randomness=rng.under_vmap)(
+                    *(values[p] for p in places)
+                )
+            else:
+                call.evaluate(context, values)
     except BaseException:
         statistics.recorded = before
         raise

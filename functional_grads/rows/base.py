@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from .. import private
+from .. import torch_private
 
 if TYPE_CHECKING:
     from .sketch import Sketch
@@ -138,7 +138,7 @@ def total(terms: Iterator[Tensor]) -> Tensor:
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether autograd or a `torch.func` transform is following a tensor."""
-    return tensor.requires_grad or private.transform_level() is not None
+    return tensor.requires_grad or torch_private.transform_level() is not None
 
 
 def _sum_of_squares(rows: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import private
+from .. import torch_private
 
 
 class Hash(NamedTuple):
@@ -46,7 +46,7 @@ class Sketch:
     def draw(height: int, width: int, dim: int, key: str, device: torch.device) -> Sketch:
         """Users compare stored projections with later ones, so this map must never change. It comes
         from a hash, since torch's generators may differ between devices and releases."""
-        with private.outside_transforms():
+        with torch_private.outside_transforms():
             hashes = Hash.draw(height, dim, f"{key} down"), Hash.draw(width, dim, f"{key} across")
             moved = (Hash(h.buckets.to(device), h.signs.to(device, torch.float32)) for h in hashes)
             return Sketch(dim, *moved)

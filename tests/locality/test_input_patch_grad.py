@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from functional_grads import private
-from functional_grads.ops.footprints.convolution import Convolution
+from functional_grads import torch_private
+from functional_grads.ops import Convolution
 from tests.support import assert_matches
 
 from .networks import cropped, small_stem, trained
@@ -26,7 +26,7 @@ def x(device):
     return torch.randn(2, 3, 61, 67, dtype=torch.float64, device=device)
 
 
-class Convolutions(private.DispatchMode):
+class Convolutions(torch_private.DispatchMode):
     """Records the input shape of every convolution that really runs."""
 
     def __init__(self):

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import private
+from ... import torch_private
 from .layout import Shift
 from .links import Link, Strided, Table, aligned
 from .step import Cut, Step, axes_of, each, footprint
@@ -29,7 +29,7 @@ def _remembered(build: Callable[..., T]) -> Callable[..., T]:
 
     @lru_cache(maxsize=128, typed=True)
     def cached(*args: Any) -> T:
-        with private.outside_transforms(), torch.inference_mode(False):
+        with torch_private.outside_transforms(), torch.inference_mode(False):
             return build(*args)
 
     return cached
@@ -156,11 +156,11 @@ def _resized(
 ) -> Table | None:
     """Measure the taps on torch's own kernel, whose rounding no formula of ours would follow."""
 
-    def resize(signals: Tensor) -> Tensor:
+    def resize(errors: Tensor) -> Tensor:
         shape = [extent if other == axis else 1 for other in range(2, axes + 2)]
         amounts = [amount if other == axis else type(amount)(1) for other in range(2, axes + 2)]
         target = (amounts, None) if isinstance(amount, int) else (None, amounts)
-        resized = F.interpolate(signals.reshape(-1, 1, *shape), *target, *options)  # type: ignore[arg-type]
+        resized = F.interpolate(errors.reshape(-1, 1, *shape), *target, *options)  # type: ignore[arg-type]
         return resized.flatten(1)
 
     positions = torch.arange(extent, device="cpu")

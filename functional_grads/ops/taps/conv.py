@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...rows import Convolved, Dense, Geometry, Rows, widened
+from ..context import Context
 from ..registry import rule
 from .tape import Site
-
-if TYPE_CHECKING:
-    from ...sandbox import Sandbox
 
 Sizes = int | Sequence[int]
 
 
 @rule(F.conv1d, F.conv2d, F.conv3d, first=True)
 def conv(
-    box: Sandbox,
+    context: Context,
     func: Callable[..., Any],
     input: Tensor,
     weight: Tensor,
@@ -41,12 +39,12 @@ def conv(
             input = F.pad(input, [side for total in reversed(totals) for side in (0, total % 2)])
         padding = [total // 2 for total in totals]
     geometry = Geometry(kernel, stride, _each(padding, kernel), dilation, groups)
-    return _run(box, func, input, weight, bias, geometry, None)
+    return _run(context, func, input, weight, bias, geometry, None)
 
 
 @rule(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, first=True)
 def conv_transpose(
-    box: Sandbox,
+    context: Context,
     func: Callable[..., Any],
     input: Tensor,
     weight: Tensor,
@@ -62,11 +60,11 @@ def conv_transpose(
     if any(more >= step for more, step in zip(extra, stride, strict=True)):
         return NotImplemented  # no convolution maps such an output back to the input's size
     geometry = Geometry(kernel, stride, _each(padding, kernel), _each(dilation, kernel), groups)
-    return _run(box, func, input, weight, bias, geometry, extra)
+    return _run(context, func, input, weight, bias, geometry, extra)
 
 
 def _run(
-    box: Sandbox,
+    context: Context,
     func: Callable[..., Any],
     input: Tensor,
     weight: Tensor,
@@ -74,7 +72,7 @@ def _run(
     geometry: Geometry,
     output_padding: tuple[int, ...] | None,
 ) -> Any:
-    site, axes = Site.of(box, weight, bias), len(geometry.kernel) + 1
+    site, axes = Site.of(context, weight, bias), len(geometry.kernel) + 1
     if site is None or not site.takes(input) or input.dim() - axes not in (0, 1):
         return NotImplemented
     if not input.numel():

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...rows import Lookup, Rows
+from ..context import Context
 from ..registry import rule
 from .tape import Site
-
-if TYPE_CHECKING:
-    from ...sandbox import Sandbox
 
 
 @rule(F.embedding, first=True)
 def embedding(
-    box: Sandbox,
+    context: Context,
     func: Callable[..., Any],
     input: Tensor,
     weight: Tensor,
@@ -29,7 +27,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Any:
-    site = Site.of(box, weight)
+    site = Site.of(context, weight)
     if site is None or not site.tapped or max_norm is not None or not input.numel():
         return NotImplemented
     entries, width = weight.shape

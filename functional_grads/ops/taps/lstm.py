@@ -16,7 +16,7 @@ class Steps(torch.autograd.Function):
     the backward pass can be neither batched nor differentiated.
     """
 
-    bypasses_sandbox = True
+    is_ours = True
 
     @staticmethod
     def forward(

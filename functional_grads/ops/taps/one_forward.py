@@ -7,26 +7,28 @@ each. These forms do what depends on the forward pass once.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import private
+from ... import torch_private
 from ...rows import Outer, Rows
+from ..context import Context
 from ..registry import rule
-
-if TYPE_CHECKING:
-    from ...sandbox import Sandbox
 
 _LARGEST_TABLE = 2**21  # elements of an attention's softmax and values, multiplied out
 
 
-def shares_forward(box: Sandbox, *tensors: Tensor) -> bool:
+def shares_forward(context: Context, *tensors: Tensor) -> bool:
     """Whether this is the one pass of a factored route over pixels, in full precision."""
-    plain = box.lanes is None and private.transform_level() is None and not box.twice
-    if box.tape is None or not plain or not torch.is_grad_enabled():
+    plain = (
+        context.batch is None
+        and torch_private.transform_level() is None
+        and not context.create_graph
+    )
+    if context.tape is None or not plain or not torch.is_grad_enabled():
         return False
     precise = all(t.dtype in (torch.float32, torch.float64) and t.numel() for t in tensors)
     cast = torch.is_autocast_enabled(tensors[0].device.type)
@@ -36,7 +38,7 @@ def shares_forward(box: Sandbox, *tensors: Tensor) -> bool:
 class WithBackward(torch.autograd.Function):
     """`apply(out, pull, *inputs)` is `out`. `pull` takes and gives `(cotangents, ...)` tensors."""
 
-    bypasses_sandbox = True
+    is_ours = True
 
     @staticmethod
     def forward(ctx: Any, out: list[Tensor], pull: Callable[..., Any], *inputs: Tensor) -> Tensor:
@@ -45,20 +47,22 @@ class WithBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        level = private.transform_level()
-        physical, axis = (grad, None) if level is None else private.split_batch_axis(grad, level)
+        level = torch_private.transform_level()
+        physical, axis = (
+            (grad, None) if level is None else torch_private.split_batch_axis(grad, level)
+        )
         if level is None or axis is None:
             return None, None, *(found[0] for found in ctx.pull(grad.unsqueeze(0)))
-        with private.OneLevelDown():
+        with torch_private.OneLevelDown():
             pulled = ctx.pull(physical.movedim(axis, 0))
-        return None, None, *(private.add_batch_axis(found, 0, level) for found in pulled)
+        return None, None, *(torch_private.add_batch_axis(found, 0, level) for found in pulled)
 
 
 @rule(F.gelu, F.silu, F.mish, F.softplus, first=True)
-def activation(box: Sandbox, func: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    if len(args) != 1 or options.get("inplace") or not shares_forward(box, *args):
+def activation(context: Context, func: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if len(args) != 1 or options.get("inplace") or not shares_forward(context, *args):
         return NotImplemented
-    box.freeze(args, "an activation's input")  # through `.data`, that would change the slope
+    context.freeze(args, "an activation's input")  # through `.data`, that would change the slope
     x = args[0].detach().requires_grad_()
     out = func(x, **options)
     (slope,) = torch.autograd.grad(out, x, torch.ones_like(out))
@@ -66,14 +70,14 @@ def activation(box: Sandbox, func: Callable[..., Any], *args: Any, **options: An
 
 
 @rule(F.scaled_dot_product_attention, first=True)
-def attention(box: Sandbox, func: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def attention(context: Context, func: Callable[..., Any], *args: Any, **options: Any) -> Any:
     given = {
         **dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False)),
         **options,
     }
     scale = given.pop("scale", None)
     masked = given.pop("attn_mask", None) is not None
-    if len(args) < 3 or masked or any(given.values()) or not shares_forward(box, *args[:3]):
+    if len(args) < 3 or masked or any(given.values()) or not shares_forward(context, *args[:3]):
         return NotImplemented
     batch = args[0].shape[:-2]
     if not batch or any(t.shape[:-2] != batch for t in args[1:3]):
@@ -82,7 +86,7 @@ def attention(box: Sandbox, func: Callable[..., Any], *args: Any, **options: Any
     (heads, queries, _), (_, keys, width) = q.shape, v.shape
     if heads * queries * keys * width > _LARGEST_TABLE:
         return NotImplemented
-    box.freeze(args[:3], "an attention's input")
+    context.freeze(args[:3], "an attention's input")
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     p = torch.softmax(q @ k.mT * scale, -1)
     out = p @ v
@@ -105,7 +109,7 @@ def attention(box: Sandbox, func: Callable[..., Any], *args: Any, **options: Any
 @rule(
     torch.sparse.mm, torch.spmm, torch.mm, Tensor.mm, torch.matmul, Tensor.matmul, Tensor.__matmul__
 )
-def sparse_product(box: Sandbox, func: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def sparse_product(context: Context, func: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """A graph's adjacency times its features. `vmap` cannot batch a sparse operand."""
     if options or len(args) != 2 or not all(isinstance(tensor, Tensor) for tensor in args):
         return NotImplemented
@@ -113,7 +117,7 @@ def sparse_product(box: Sandbox, func: Callable[..., Any], *args: Any, **options
     if matrix.layout not in (torch.sparse_coo, torch.sparse_csr) or matrix.requires_grad:
         return NotImplemented
     plain = dense.layout == torch.strided and matrix.dim() == dense.dim() == 2
-    if not plain or not shares_forward(box, dense):
+    if not plain or not shares_forward(context, dense):
         return NotImplemented
     transposed = matrix.to_sparse_coo().t().coalesce()
 

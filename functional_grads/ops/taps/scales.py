@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +11,10 @@ from torch import Tensor
 
 from ...rows import Dense, Rows, widened
 from ..batch_norm import unambiguous
+from ..context import Context
 from ..norms import autocast_widens, for_group_norm
 from ..registry import rule
 from .tape import Site
-
-if TYPE_CHECKING:
-    from ...sandbox import Sandbox
 
 Normalise = Callable[[Tensor, Any, Any], Tensor]
 """`(x, weight, bias) -> out`, where the samples have joined the first axis of `x`."""
@@ -24,7 +22,7 @@ Normalise = Callable[[Tensor, Any, Any], Tensor]
 
 @rule(F.layer_norm, first=True)
 def layer_norm(
-    box: Sandbox,
+    context: Context,
     func: Callable[..., Any],
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -32,19 +30,19 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Any:
-    if box.twice:
+    if context.create_graph:
         return NotImplemented
     shape = tuple(normalized_shape)
 
     def normalise(x: Tensor, weight: Any, bias: Any) -> Tensor:
         return func(x, shape, weight, bias, eps)
 
-    return _run(box, normalise, input, weight, bias, shape, channels_first=False)
+    return _run(context, normalise, input, weight, bias, shape, channels_first=False)
 
 
 @rule(F.rms_norm, first=True)
 def rms_norm(
-    box: Sandbox,
+    context: Context,
     func: Callable[..., Any],
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -57,12 +55,12 @@ def rms_norm(
         return func(x.to(input_dtype), shape, weight, eps)  # the default eps follows the dtype
 
     input_dtype = input.dtype
-    return _run(box, normalise, input, weight, None, shape, channels_first=False)
+    return _run(context, normalise, input, weight, None, shape, channels_first=False)
 
 
 @rule(F.group_norm, first=True)
 def group_norm(
-    box: Sandbox,
+    context: Context,
     func: Callable[..., Any],
     input: Tensor,
     num_groups: int,
@@ -71,14 +69,14 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Any:
     def normalise(x: Tensor, weight: Any, bias: Any) -> Tensor:
-        return torch.group_norm(for_group_norm(box, x), num_groups, weight, bias, eps)
+        return torch.group_norm(for_group_norm(context, x), num_groups, weight, bias, eps)
 
-    return _run(box, normalise, input, weight, bias, input.shape[1:2], channels_first=True)
+    return _run(context, normalise, input, weight, bias, input.shape[1:2], channels_first=True)
 
 
 @rule(F.batch_norm, first=True)
 def batch_norm(
-    box: Sandbox,
+    context: Context,
     func: Callable[..., Any],
     input: Tensor,
     running_mean: Tensor | None,
@@ -91,7 +89,9 @@ def batch_norm(
 ) -> Any:
     if training or running_mean is None or running_var is None:
         return NotImplemented
-    if box.lanes is not None and (box.lanes.holds(running_mean) or box.lanes.holds(running_var)):
+    if context.batch is not None and (
+        context.batch.holds(running_mean) or context.batch.holds(running_var)
+    ):
         return NotImplemented
 
     def normalise(x: Tensor, weight: Any, bias: Any) -> Tensor:
@@ -100,26 +100,28 @@ def batch_norm(
             mean, variance = mean.to(x.dtype), variance.to(x.dtype)
         return unambiguous(lambda x: func(x, mean, variance, weight, bias, False, 0.0, eps), x)
 
-    return _run(box, normalise, input, weight, bias, input.shape[1:2], channels_first=True)
+    return _run(context, normalise, input, weight, bias, input.shape[1:2], channels_first=True)
 
 
 @rule(F.batch_norm, F.group_norm, F.instance_norm, first=True)
 def in_one_dtype(
-    box: Sandbox, func: Callable[..., Any], input: Tensor, *rest: Any, **kw: Any
+    context: Context, func: Callable[..., Any], input: Tensor, *rest: Any, **kw: Any
 ) -> Any:
     """The kernels take half-precision inputs beside float32 weights; `vmap` of them does not."""
-    if input.element_size() >= 4 or not box.rewrite:
+    if input.element_size() >= 4 or not context.vmap_safe:
         return NotImplemented
-    if box.lanes is not None and func is not F.instance_norm:  # that backward pass is not batched
+    if (
+        context.batch is not None and func is not F.instance_norm
+    ):  # that backward pass is not batched
         return NotImplemented
     if not any(getattr(other, "dtype", None) == torch.float32 for other in (*rest, *kw.values())):
         return NotImplemented
-    out = box.run(func, input.float(), *rest, **kw)
+    out = context.run(func, input.float(), *rest, **kw)
     return out if func is F.group_norm and autocast_widens(input) else out.to(input.dtype)
 
 
 def _run(
-    box: Sandbox,
+    context: Context,
     normalise: Normalise,
     input: Tensor,
     weight: Tensor | None,
@@ -127,7 +129,7 @@ def _run(
     shape: Sequence[int],
     channels_first: bool,
 ) -> Any:
-    site = Site.of(box, weight, bias)
+    site = Site.of(context, weight, bias)
     if site is None or not site.takes(input) or not input.numel() or not shape:
         return NotImplemented
     size = torch.Size(shape).numel()

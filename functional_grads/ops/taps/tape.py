@@ -8,16 +8,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ... import private
+from ... import torch_private
 from ...rows import Rows, Window
-
-if TYPE_CHECKING:
-    from ...sandbox import Sandbox
+from ..context import Context
 
 Factors = Callable[..., Rows]
 """`(output gradient, *saved) -> rows` of the weight as the operation saw it. Every tensor has a
@@ -81,7 +79,7 @@ class Listener:
             self._gather(grad, saved, uses)
         else:  # a backward pass under `vmap`, from one forward pass
             grad = self.physical(grad)
-            with private.OneLevelDown():
+            with torch_private.OneLevelDown():
                 self._gather(grad, saved, uses)
 
     def _gather(self, grad: Tensor, saved: Any, uses: list[tuple[Weight, Factors]]) -> None:
@@ -96,28 +94,28 @@ class Listener:
 class Site:
     """One operation on weights, run on physical tensors. It is a context: outside `vmap`."""
 
-    def __init__(self, box: Sandbox, weights: list[Weight]) -> None:
-        self.tape, self.lanes, self.weights = box.tape, box.lanes, weights
+    def __init__(self, context: Context, weights: list[Weight]) -> None:
+        self.tape, self.batch, self.weights = context.tape, context.batch, weights
         self.values = [weight.value for weight in weights]
         self.tapped = any(weight.leaf is not None for weight in weights)
-        self._down = None if self.lanes is None else private.OneLevelDown()
+        self._down = None if self.batch is None else torch_private.OneLevelDown()
 
     @staticmethod
-    def of(box: Sandbox, *tensors: Tensor | None) -> Site | None:
+    def of(context: Context, *tensors: Tensor | None) -> Site | None:
         """The site for these weights, or None if one of them differs from sample to sample."""
-        lanes, tape = box.lanes, box.tape
-        if private.transform_level() != (lanes.level if lanes else None):
+        batch, tape = context.batch, context.tape
+        if torch_private.transform_level() != (batch.level if batch else None):
             return None  # the function's own transform would use the weight again, unseen
-        if box.twice or not torch.is_grad_enabled():
+        if context.create_graph or not torch.is_grad_enabled():
             tape = None
         weights = []
         for tensor in tensors:
             weight = tape.weight(tensor) if tape is not None else None
-            if weight is None and lanes is not None and lanes.holds(tensor):
+            if weight is None and batch is not None and batch.holds(tensor):
                 return None
             weights.append(weight or Weight(None, tensor))
-        site = Site(box, weights)
-        return site if site.tapped or lanes is not None else None
+        site = Site(context, weights)
+        return site if site.tapped or batch is not None else None
 
     def __enter__(self) -> Site:
         if self._down is not None:
@@ -130,19 +128,19 @@ class Site:
 
     def takes(self, input: Tensor) -> bool:
         """False where the samples share the input and nothing is tapped: once is enough then."""
-        return self.tapped or (self.lanes is not None and self.lanes.holds(input))
+        return self.tapped or (self.batch is not None and self.batch.holds(input))
 
     def enter(self, input: Tensor) -> Tensor:
         """`(samples, *input.shape)`, with one sample where there are no lanes."""
-        return input.unsqueeze(0) if self.lanes is None else self.lanes.unwrap(input)
+        return input.unsqueeze(0) if self.batch is None else self.batch.unwrap(input)
 
     def back(self, out: Tensor) -> Tensor:
         """The inverse of `enter`."""
-        return out.squeeze(0) if self.lanes is None else self.lanes.wrap(out)
+        return out.squeeze(0) if self.batch is None else self.batch.wrap(out)
 
     def leave(self, out: Tensor, factors: Sequence[Factors], *saved: Tensor) -> Tensor:
         """The operation's result, from `(samples, ...)`; `factors` has an entry for each weight."""
-        if self.lanes is None:
+        if self.batch is None:
             out = out.squeeze(0)
         if self.tapped:
             assert self.tape is not None
@@ -150,11 +148,11 @@ class Site:
             uses = [(weight, make) for weight, make in pairs if weight.leaf is not None]
             self.tape.uses.update(weight.leaf for weight, _ in uses)  # type: ignore[misc]
             out = _Tap.apply(out, self.tape.link, (self.tape, uses, saved))
-        return out if self.lanes is None else self.lanes.wrap(out)
+        return out if self.batch is None else self.batch.wrap(out)
 
 
 class _Tap(torch.autograd.Function):
-    bypasses_sandbox = True
+    is_ours = True
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, anchor: Tensor, note: Any) -> Tensor:
@@ -166,6 +164,10 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
         tape = ctx.tape
-        if grad is not None and tape.listener is not None and private.will_run(tape.link.grad_fn):
+        if (
+            grad is not None
+            and tape.listener is not None
+            and torch_private.will_run(tape.link.grad_fn)
+        ):
             tape.listener.hear(grad, ctx.saved_tensors, ctx.uses)
         return grad if ctx.needs_input_grad[0] else None, None, None

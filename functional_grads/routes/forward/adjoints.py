@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import private
+from ... import torch_private
 
 Tangent = Tensor | None
 Push = Callable[..., Any]
@@ -25,7 +25,7 @@ Arguments = dict[str, Any]
 class WithTranspose(torch.autograd.Function):
     """``apply(pull, push, *cotangents)`` is ``pull(*cotangents)``, with transpose ``push``."""
 
-    bypasses_sandbox = True
+    is_ours = True
 
     @staticmethod
     def forward(ctx: Any, pull: Push, push: Push, *cotangents: Tensor) -> Any:
@@ -186,7 +186,7 @@ def _distance_slopes(differences: Tensor, p: float, distances: Tensor) -> Tensor
     flat = differences.reshape(-1, differences.shape[-1])
     column = distances.reshape(-1, 1).contiguous()
     origin = flat.new_zeros(1, flat.shape[1])
-    slopes = private.cdist_backward(torch.ones_like(column), flat, origin, p, column)
+    slopes = torch_private.cdist_backward(torch.ones_like(column), flat, origin, p, column)
     return slopes.view_as(differences)
 
 

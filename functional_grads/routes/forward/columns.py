@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...execution import Cost, Meter, recomputed
-from ...execution.heap import keep_freed_pages
-from ...execution.job import Route, Sink
-from ...execution.recompute import pairing
-from ...execution.runner import Runner
+from ...engine import Cost, Meter, recomputed
+from ...engine.heap import keep_freed_pages
+from ...engine.job import Route, Sink
+from ...engine.recompute import pairing
+from ...engine.runner import Runner
+from ...errors import Unsupported
+from ...interpreter import Neutral
 from ...reduce.base import Reduction
 from ...reduce.estimate import NormEstimate
-from ...sandbox import Neutral
-from ...signals import Unsupported, final
 from ..passes import Pass
 from ..pixels import PixelProblem
 from .jacobian import DualPass, Traced
@@ -29,10 +29,10 @@ class ByColumns(Route):
 
     name = "forward"
 
-    def __init__(self, problem: PixelProblem, reductions: Sequence[Reduction]) -> None:
-        self.problem = problem
+    def __init__(self, call: PixelProblem, reductions: Sequence[Reduction]) -> None:
+        self.call = call
         keep_freed_pages()
-        self.columns, self.direct = columns_needed(reductions, problem.leaves)
+        self.columns, self.direct = columns_needed(reductions, call.leaves)
         self._read: list[list[tuple[Reading, Tensor]]] = []
         self._spreads: dict[int, Tensor] = {}
         """For each estimate, by its place, the standard error of its squares."""
@@ -51,25 +51,27 @@ class ByColumns(Route):
 
     def attach(self, runner: Runner) -> list[list[Tensor]] | None:
         """A backward pass goes column by column too, where rows would be far too many."""
-        if not self._read or self.problem.habits.only_plainly:
+        if not self._read or self.call.flags.only_plainly:
             return None
-        problem = self.problem
+        call = self.call
 
         def differentiable(reduction: Reduction, reading: Reading, read: Tensor) -> Tensor:
             def parts() -> Iterator[Any]:
-                for sample in problem.samples:
+                for sample in call.samples:
                     for column in range(reading.columns):
-                        yield partial(_share, problem, reading, sample, column)
+                        yield partial(_share, call, reading, sample, column)
 
             # An estimate's gradient is that of the plain estimate, which has the same mean.
-            closed, ambients = list(problem.closed.values()), [problem.ambient]
-            return recomputed([read], problem.inputs, closed, parts, ambients, reduction.exact)[0]
+            closed, autograd_states = list(call.closed.values()), [call.autograd_state]
+            return recomputed([read], call.inputs, closed, parts, autograd_states, reduction.exact)[
+                0
+            ]
 
         return self.values(runner, differentiable)
 
 
 def _share(
-    problem: PixelProblem,
+    call: PixelProblem,
     reading: Reading,
     sample: int,
     column: int,
@@ -77,9 +79,11 @@ def _share(
     cotangents: list[Tensor],
 ) -> Tensor:
     with Neutral():
-        jacobian = Traced(Pass(problem.with_inputs(inputs), [sample], rewrite=True, traced=True))
+        jacobian = Traced(
+            Pass(call.with_inputs(inputs), [sample], vmap_safe=True, create_graph=True)
+        )
         (pushed,) = jacobian.push(reading.tangents(slice(column, column + 1)))
-    own = torch.cat([cotangents[0][rows] for rows, _ in problem.rows_of(sample)])
+    own = torch.cat([cotangents[0][rows] for rows, _ in call.rows_of(sample)])
     return (
         pairing([pushed.square()], [own])
         if reading.squared
@@ -103,24 +107,24 @@ class Dual(ByColumns):
     def sizing(self, runner: Runner) -> tuple[int, int]:
         with Meter() as meter:
             self._evaluate(runner.asked[0])
-        cost, device = Cost(meter.main.peak, 0), self.problem.device
+        cost, device = Cost(meter.main.peak, 0), self.call.device
         return runner.settings.size(1, cost, device), cost.peak(1, device)
 
     def _evaluate(self, reduction: Reduction) -> None:
-        problem = self.problem
-        layout = problem.layout_of([])  # the rows' shape is not known yet
+        call = self.call
+        layout = call.layout_of([])  # the rows' shape is not known yet
         try:
             readings = readings_of(reduction.bind(layout), layout)
         except (ValueError, TypeError) as error:
-            raise final(error) from None
+            raise error from None
         (tangents,) = [reading.tangents(slice(0, 1)) for reading in readings if reading.columns]
         try:
-            pushed = DualPass(problem, 0, tangents, lenient=False).pushed
+            pushed = DualPass(call, 0, tangents, lenient=False).pushed
             if pushed.sum().isnan():
                 raise Unsupported("a tangent is NaN")
         except (Exception, Unsupported):
-            problem.aux.forget([0])
-            problem.memo[Dual] = "fails"
+            call.aux.forget([0])
+            call.memo[Dual] = "fails"
             raise
         self._read = [[(r, _kept(r, pushed[: r.columns].to(layout.device))) for r in readings]]
 

@@ -17,11 +17,11 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from ... import private
+from ... import torch_private
+from ...errors import Unsupported, is_out_of_memory
+from ...interpreter import Context
+from ...interpreter.tangents import mapped, without_tangents
 from ...ops import writes
-from ...sandbox import Sandbox
-from ...sandbox.tangents import mapped, without_tangents
-from ...signals import Unsupported, is_out_of_memory
 from .guard import tensors_in
 from .native import is_native, is_steep, short_name
 from .pushforward import Pushforward
@@ -50,19 +50,19 @@ class Duals(TorchFunctionMode):
         Unsupported: The function does something that needs the whole graph.
     """
 
-    def __init__(self, box: Sandbox, lenient: bool = False) -> None:
+    def __init__(self, context: Context, lenient: bool = False) -> None:
         super().__init__()
-        self.box, self.lenient = box, lenient
+        self.context, self.lenient = context, lenient
         self._raw: set[int] = set()  # storages reached through `.data`
         self._busy = False
 
     def run(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """``fn(*args, **kwargs)``, for ``box.call``."""
-        self._mark = private.next_node_number()
-        self.box.around_function = self._function
+        self._mark = torch_private.next_node_number()
+        self.context.around_function = self._function
         with self:
             if isinstance(owner := getattr(fn, "__self__", fn), torch.nn.Module):
-                self.box.meet(owner)
+                self.context.meet(owner)
             result = fn(*args, **kwargs)
         self._check_unseen()
         return result
@@ -86,18 +86,22 @@ class Duals(TorchFunctionMode):
         self._check_unseen()
         self._busy = True
         try:
-            values = self.box.resolve(tuple(kwargs.values()))
-            return work(func, self.box.resolve(args), dict(zip(kwargs, values, strict=True)))
+            values = self.context.resolve(tuple(kwargs.values()))
+            return work(func, self.context.resolve(args), dict(zip(kwargs, values, strict=True)))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             # As a signal, no `except` in the function can turn it into another result.
             raise Unsupported(f"`{short_name(func)}` fails on dual numbers: {error}") from error
         finally:
-            self._busy, self._mark = False, private.next_node_number()
+            self._busy, self._mark = False, torch_private.next_node_number()
 
     def _check_unseen(self) -> None:
-        if private.next_node_number() != self._mark or self.box.hooks or self.box.scripted:
+        if (
+            torch_private.next_node_number() != self._mark
+            or self.context.hooks
+            or self.context.scripted
+        ):
             raise Unsupported("`fn` has hooks, or runs TorchScript or compiled extensions")
 
     def _operation(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -108,12 +112,12 @@ class Duals(TorchFunctionMode):
         tracked = any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
         if tracked and name in _NEEDS_GRAPH | _QUERIES:
             raise Unsupported(f"`fn` uses `{name}`, which needs the graph")
-        if any(private.storage_id(target) in self._raw for target in targets):
+        if any(torch_private.storage_id(target) in self._raw for target in targets):
             raise Unsupported("`fn` writes through `.data`, which changes saved tensors")
         if not tracked:
             return func(*args, **kwargs)
         if name == "data":
-            self._raw.add(private.storage_id(args[0]))
+            self._raw.add(torch_private.storage_id(args[0]))
             return func(*args)
         if not torch.is_grad_enabled():
             return without_tangents(func, args, kwargs)
@@ -158,14 +162,14 @@ class Duals(TorchFunctionMode):
             raise Unsupported(f"`{name}` changes its input in place")
         outputs = [t for t in tensors_in(result) if t.requires_grad and id(t) not in duals]
         if primals and outputs:
-            shared = set(map(private.storage_id, primals)) - {0}
-            if any(private.storage_id(t) in shared for t in outputs):
+            shared = set(map(torch_private.storage_id, primals)) - {0}
+            if any(torch_private.storage_id(t) in shared for t in outputs):
                 raise Unsupported(f"`{name}` returns a view of its input")
             pushed = Pushforward(outputs, edges, lenient=self.lenient, keep_graph=False)(tangents)
-            theirs = set(map(private.storage_id, tangents))
+            theirs = set(map(torch_private.storage_id, tangents))
             for output, tangent in zip(outputs, (t[0].detach() for t in pushed), strict=True):
-                own = tangent.clone() if private.storage_id(tangent) in theirs else tangent
-                duals[id(output)] = private.make_dual(output, own)
+                own = tangent.clone() if torch_private.storage_id(tangent) in theirs else tangent
+                duals[id(output)] = torch_private.make_dual(output, own)
         return mapped(lambda tensor: duals.get(id(tensor), tensor), result)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...private import DispatchMode, autograd_below_dispatch, named_arguments
+from ...torch_private import DispatchMode, autograd_below_dispatch, named_arguments
 from .adjoints import RULES, WithTranspose
 from .costs import record_cost
 from .linearity import SHAPE_ONLY, linear_group, name_of

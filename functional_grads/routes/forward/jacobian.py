@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ... import private
+from ... import torch_private
+from ...interpreter import LOCK
 from ...rows import Leaf
-from ...sandbox import LOCK
+from ..call import Problem
 from ..passes import Pass
-from ..problem import Problem
 from .adjoints import Tangent
 from .costs import Work
 from .dual import Duals, tangent_of
@@ -27,7 +27,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 def pulled(forward: Pass, cotangent: Tensor) -> list[Tangent]:
     """`Jᵀ cotangent`, by a backward pass for each output."""
-    totals: list[Tangent] = [None] * len(forward.problem.leaves)
+    totals: list[Tangent] = [None] * len(forward.call.leaves)
     seeds = cotangent.split([len(output) for output in forward.outputs])
     for number, (output, seed) in enumerate(zip(forward.outputs, seeds, strict=True)):
         for leaf, grad in enumerate(forward.gradients(number, seed.to(output))):
@@ -41,9 +41,9 @@ class Transposed:
     """Products from the guarded transpose of a pass. Without `pulls`, its graph is let go."""
 
     def __init__(self, forward: Pass, lenient: bool, pulls: bool) -> None:
-        self.leaves: Sequence[Leaf] = forward.problem.leaves
+        self.leaves: Sequence[Leaf] = forward.call.leaves
         self.count = sum(len(output) for output in forward.outputs)
-        with forward.box:
+        with forward.context:
             self._push = Pushforward(forward.outputs, forward.leaves, lenient=lenient)
         # A backward that runs `backward` itself hands gradients to the leaves behind our back.
         if any(leaf.is_leaf and leaf.grad is not None for leaf in forward.leaves):
@@ -78,7 +78,7 @@ class Traced:
     """Products that can be differentiated: the derivative of a traced pass's VJP, unguarded."""
 
     def __init__(self, forward: Pass) -> None:
-        self.forward, self.leaves = forward, forward.problem.leaves
+        self.forward, self.leaves = forward, forward.call.leaves
         zeros = _joined([torch.zeros_like(output) for output in forward.outputs]).detach()
         self.count, self._live = len(zeros), list[int]()
 
@@ -110,7 +110,7 @@ class Traced:
             options: Any = {"create_graph": True, "materialize_grads": True}
             return torch.autograd.grad(grads, self._zeros, seeds, **options)[0]
 
-        with private.without_function_modes():
+        with torch_private.without_function_modes():
             return torch.stack([one(k) for k in range(count)])
 
 
@@ -118,36 +118,36 @@ class ByEvaluation:
     """Products from dual numbers, which can use a custom Function's own `jvp`."""
 
     def __init__(self, forward: Pass) -> None:
-        self.problem, self.sample = forward.problem, forward.samples[0]
+        self.call, self.sample = forward.call, forward.samples[0]
         self.count = sum(len(output) for output in forward.outputs)
 
     def push(self, tangents: Sequence[Tangent]) -> Tensor:
         count = next(len(tangent) for tangent in tangents if tangent is not None)
         columns = ([None if t is None else t[k : k + 1] for t in tangents] for k in range(count))
-        return torch.cat([DualPass(self.problem, self.sample, c, True).pushed for c in columns])
+        return torch.cat([DualPass(self.call, self.sample, c, True).pushed for c in columns])
 
 
 class DualPass(Pass):
     """An evaluation on dual numbers. `pushed` is `(1, count)`, for `(1, *leaf.shape)` tangents."""
 
     def __init__(
-        self, problem: Problem, sample: int, tangents: Sequence[Tangent], lenient: bool
+        self, call: Problem, sample: int, tangents: Sequence[Tangent], lenient: bool
     ) -> None:
         self.tangents, self.lenient = tangents, lenient
-        super().__init__(problem, [sample], rewrite=True)
+        super().__init__(call, [sample], vmap_safe=True)
 
     def _run(
         self, values: list[Any], leaves: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        fn = self.problem.fn
+        fn = self.call.fn
         with LOCK, forward_ad.dual_level():  # torch has one level for all threads
             pairs = zip(leaves, self.tangents, strict=True)
-            duals = [x if t is None else private.make_dual(x, t[0].clone()) for x, t in pairs]
-            self.problem.fn = partial(Duals(self.box, self.lenient).run, fn)
+            duals = [x if t is None else torch_private.make_dual(x, t[0].clone()) for x, t in pairs]
+            self.call.fn = partial(Duals(self.context, self.lenient).run, fn)
             try:
                 outputs, aux = super()._run(values, duals)
             finally:
-                self.problem.fn, self.box.around_function = fn, None
+                self.call.fn, self.context.around_function = fn, None
             found = [(output, tangent_of(output)) for output in outputs]
             parts = [torch.zeros_like(o) if t is None else t.detach() for o, t in found]
         self.pushed = _joined(parts).detach().unsqueeze(0)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ...execution.ladder import warn
-from ...signals import Unsupported, final, is_final, is_out_of_memory
+from ...errors import Unsupported, is_out_of_memory, warn
 from ..passes import Pass
 from ..pixels import PixelProblem
 from .jacobian import ByEvaluation, Traced, Transposed
@@ -18,36 +17,39 @@ _LIKELY_FEWER = 1024  # columns; beyond this the first evaluation is made for re
 class Opener:
     """Gives each sample's Jacobian in turn."""
 
-    def __init__(self, problem: PixelProblem, traced: bool, pulls: bool) -> None:
-        self.problem, self.traced, self.pulls = problem, traced, pulls
-        self.forced = problem.mode == "forward"
+    def __init__(self, call: PixelProblem, create_graph: bool, pulls: bool) -> None:
+        self.call, self.create_graph, self.pulls = call, create_graph, pulls
+        self.forced = call.mode == "forward"
         self.means = "its backward pass transposed"
         self.wants_rows = False
         self._open: tuple[int, Products] | None = None
 
     def require_fewer(self, columns: int) -> None:
         """Step down to reverse mode unless there are fewer columns than rows."""
-        problem, self.columns = self.problem, columns
-        taps = not (self.forced or self.traced or columns <= _LIKELY_FEWER)
-        self.rows = problem.rows_each(taps, self.traced)
+        call, self.columns = self.call, columns
+        taps = not (self.forced or self.create_graph or columns <= _LIKELY_FEWER)
+        self.rows = call.rows_each(taps, self.create_graph)
         # Reverse mode takes all the samples side by side; here they go one by one.
-        needed = 4 * columns + 32 if len(problem.samples) > 1 else columns
-        if not problem.layout.count or not (self.forced or needed < self.rows):
+        needed = 4 * columns + 32 if len(call.samples) > 1 else columns
+        if not call.layout.count or not (self.forced or needed < self.rows):
             raise Unsupported(f"{columns} columns cost more than {self.rows} rows")
 
     def jacobian(self, sample: int) -> Products:
         if self._open is None or self._open[0] != sample:
             self._open = None
-            forward = self.problem.evaluation(sample, taps=False, traced=self.traced)
-            self._open = sample, self._traced(forward) if self.traced else self._guarded(forward)
+            forward = self.call.evaluation(sample, taps=False, create_graph=self.create_graph)
+            self._open = (
+                sample,
+                self._traced(forward) if self.create_graph else self._guarded(forward),
+            )
         return self._open[1]
 
     def close(self) -> None:
-        self._open = self.problem.spare = None
+        self._open = self.call.spare = None
 
     def _traced(self, forward: Pass) -> Products:
-        custom = [f"`{function.__name__}`" for function in forward.box.functions]
-        if found := custom + forward.box.hooks:
+        custom = [f"`{function.__name__}`" for function in forward.context.functions]
+        if found := custom + forward.context.hooks:
             self._doubt(f"{found[0]} cannot be shown to be linear inside another transform")
         return Traced(forward)
 
@@ -55,9 +57,9 @@ class Opener:
         try:
             jacobian = Transposed(forward, lenient=False, pulls=self.pulls)
         except NotImplementedError as error:
-            self.problem.spare = forward
+            self.call.spare = forward
             self._doubt(str(error))
-            self.problem.spare = None
+            self.call.spare = None
         else:
             jacobian.on_failure = self._failed
             return jacobian
@@ -71,7 +73,7 @@ class Opener:
 
     def _failed(self, error: Exception) -> None:
         """An operation whose backward has no derivative shows only when a tangent reaches it."""
-        if not (is_final(error) or is_out_of_memory(error)):
+        if not (is_out_of_memory(error)):
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             if self.forced:
                 raise self._impossible(reason) from error
@@ -79,12 +81,12 @@ class Opener:
 
     def _impossible(self, reason: str) -> RuntimeError:
         remedy = 'Pass mode="reverse", or wrap that step in a custom Function with a `jvp`.'
-        owner = self.problem.settings.owner
-        return final(RuntimeError(f"{owner}: forward mode cannot run, because {reason}. {remedy}"))
+        owner = self.call.settings.owner
+        return RuntimeError(f"{owner}: forward mode cannot run, because {reason}. {remedy}")
 
     def _doubt(self, reason: str) -> None:
         """Warn; and unless forward mode was asked for, step down."""
-        problem, owner = self.problem, self.problem.settings.owner
+        call, owner = self.call, self.call.settings.owner
         message = (
             f'{owner}: mode="forward" may differ from reverse mode here, because {reason}. '
             "It takes that step to be linear."
@@ -93,12 +95,12 @@ class Opener:
             f'{self.columns:,}, because {reason}. If that step is linear, pass mode="forward"; '
             'mode="reverse" silences this.'
         )
-        if (key := ("warned", self.forced, reason)) not in problem.memo:
+        if (key := ("warned", self.forced, reason)) not in call.memo:
             try:
                 warn(message)
             except Warning as error:  # the user has turned warnings into errors
-                raise final(error) from None
-            problem.memo[key] = True
-        problem.warned = True
+                raise error from None
+            call.memo[key] = True
+        call.warned = True
         if not self.forced:
             raise Unsupported(reason)

@@ -18,7 +18,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ... import private
+from ... import torch_private
 from ...rows import Leaf
 from .adjoints import Tangent
 from .costs import Work
@@ -75,7 +75,7 @@ class Signs:
     def __call__(self, name: str, span: slice, size: int) -> Tensor:
         """`(len(span), size)`: some vectors of the sequence `name`."""
         shape = span.stop - span.start, size // 64 + 1
-        with private.outside_transforms():
+        with torch_private.outside_transforms():
             words = torch.empty(shape, dtype=torch.long, device="cpu")
             for row, number in zip(words, range(span.start, span.stop), strict=True):
                 seed = random.Random(f"{self.seed} {name} {number}").getrandbits(63)

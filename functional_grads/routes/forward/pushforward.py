@@ -7,7 +7,7 @@ methods mean just what they mean in reverse mode.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -17,8 +17,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ... import private
-from ...signals import is_out_of_memory
+from ... import torch_private
+from ...errors import is_out_of_memory
+from ...interpreter.graph import nodes_behind
 from .adjoints import Tangent
 from .costs import Work, work_behind
 from .guard import Escapes, Guard, NotLinear, tensors_in
@@ -27,17 +28,6 @@ _PERIOD = 4099  # a prime, so that a repeated pattern lines up with no axis
 _LARGEST_TABLE = 2**26
 # Torch's formulas for these are linear as a whole, but not step by step.
 _LINEAR_IN_DISGUISE = ("LinalgMatrixExpBackward0", "LogcumsumexpBackward0")
-
-
-def nodes_behind(roots: Iterable[Any], stops: Iterable[Any] = ()) -> Iterator[Any]:
-    """Each autograd node that ``roots`` reach without passing one of ``stops``, once."""
-    seen, stack = {None, *stops}, list(roots)
-    while stack:
-        node = stack.pop()
-        if node not in seen:
-            seen.add(node)
-            stack.extend(following for following, _ in node.next_functions)
-            yield node
 
 
 class Pushforward:
@@ -92,7 +82,7 @@ class Pushforward:
 
     def __call__(self, tangents: Sequence[Tangent]) -> list[Tensor]:
         """Push ``(k, *input.shape)`` tangents, ``None`` for zero, to ``(k, *output.shape)``."""
-        with private.without_function_modes():
+        with torch_private.without_function_modes():
             pushed = self._batch(tangents)
             if not self._careful and _any_nan(pushed):
                 self._keep_zeros()

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...execution import Cost, Meter, chunks
-from ...execution.job import Sink
-from ...execution.runner import Runner
+from ...engine import Cost, Meter, chunks
+from ...engine.job import Sink
+from ...engine.runner import Runner
+from ...errors import Unsupported
 from ...reduce.base import Reduction
 from ...reduce.estimate import NormEstimate
 from ...reduce.whole import Whole
-from ...signals import Unsupported
 from ..pixels import PixelProblem
 from .columns import ByColumns
 from .jacobian import Transposed
@@ -28,14 +28,14 @@ _HELD_SHARE = 0.35  # of the budget, for the dominant directions or a table of r
 
 class Forward(ByColumns):
     def __init__(
-        self, problem: PixelProblem, reductions: Sequence[Reduction], traced: bool
+        self, call: PixelProblem, reductions: Sequence[Reduction], create_graph: bool
     ) -> None:
-        super().__init__(problem, reductions)
-        self.traced, self.asked = traced, reductions
+        super().__init__(call, reductions)
+        self.create_graph, self.asked = create_graph, reductions
         self.estimates = self.direct and any(
-            isinstance(r, NormEstimate) and r.probes < size_of(problem.leaves) for r in reductions
+            isinstance(r, NormEstimate) and r.probes < size_of(call.leaves) for r in reductions
         )
-        self.opener = Opener(problem, traced, pulls=self.estimates)
+        self.opener = Opener(call, create_graph, pulls=self.estimates)
         self._size, self._cost, self._held = 0, Cost(0, 0), 0
         self._table: tuple[int, slice, list[Tensor]] | None = None
 
@@ -57,7 +57,7 @@ class Forward(ByColumns):
             self._read.append([(reading, self._blank(reading)) for reading in readings])
             if self.estimates and isinstance(reduction, NormEstimate):
                 self._spreads[place] = self._blank(readings[0])
-        for sample in self.problem.samples:
+        for sample in self.call.samples:
             for place, (reduction, own) in enumerate(
                 zip(runner.reductions, self._read, strict=True)
             ):
@@ -70,28 +70,28 @@ class Forward(ByColumns):
         try:
             self.opener.require_fewer(self.columns)
         finally:
-            self.problem.spare = None  # the next route's peak is to include its evaluation
+            self.call.spare = None  # the next route's peak is to include its evaluation
         if not self.direct:
             return None
         self._plan(self.columns, afresh=True)
-        return self._size, self._cost.peak(self._size, self.problem.device)
+        return self._size, self._cost.peak(self._size, self.call.device)
 
     def piles_up(self) -> int:
         probes = [r.probes for r in self.asked if self.estimates and isinstance(r, NormEstimate)]
-        each = self.problem.layout.wide.itemsize * self.opener.rows
+        each = self.call.layout.wide.itemsize * self.opener.rows
         return Estimator.vectors_held(max(probes), self._held // each) * each if probes else 0
 
     def _blank(self, reading: Reading, rows: int | None = None) -> Tensor:
-        rows = self.problem.layout.count if rows is None else rows
+        rows = self.call.layout.count if rows is None else rows
         shape = (rows,) if reading.squared else (rows, reading.columns)
         make = torch.zeros if reading.squared else torch.empty
-        return make(shape, dtype=reading.dtype, device=self.problem.device)
+        return make(shape, dtype=reading.dtype, device=self.call.device)
 
     def _add(
         self, place: int, reduction: Any, reading: Reading, sample: int, out: Tensor
     ) -> Tensor:
         """`out` with one sample's rows filled in."""
-        spans = list(self.problem.rows_of(sample))
+        spans = list(self.call.rows_of(sample))
         jacobian = self.opener.jacobian(sample)
         if place in self._spreads and isinstance(jacobian, Transposed):
             room = self._held // max(1, jacobian.count * out.element_size())
@@ -116,7 +116,9 @@ class Forward(ByColumns):
         """Put the evaluation's rows `own` at `out[rows]`, for each pair in `spans`."""
         jacobian, first = self.opener.jacobian(sample), 0
         parts = self._pushes(reading.columns, lambda span: jacobian.push(reading.tangents(span)))
-        if self.traced and reading.columns:  # another transform's tensors cannot be written in
+        if (
+            self.create_graph and reading.columns
+        ):  # another transform's tensors cannot be written in
             found = torch.cat(list(parts)).to(out.device, out.dtype)
             found = found.square().sum(0) if reading.squared else found.T
             for rows, own in spans:
@@ -133,23 +135,23 @@ class Forward(ByColumns):
         return out
 
     def _pushes(self, count: int, push: Callable[[slice], Tensor]) -> Iterator[Tensor]:
-        found = chunks(range(count), self._size, push, self.problem.settings, "column")
+        found = chunks(range(count), self._size, push, self.call.settings, "column")
         return (part for _, part in found)
 
     def _plan(self, columns: int, afresh: bool = False) -> None:
         """Choose how many columns go at once, and how many bytes may be held beside them."""
-        problem, settings, device = self.problem, self.problem.settings, self.problem.device
-        key = Forward, problem.signature(), self.estimates
+        call, settings, device = self.call, self.call.settings, self.call.device
+        key = Forward, call.signature(), self.estimates
         afresh = afresh or settings.memory is not None
-        if self.traced or not (afresh or (settings.automatic and columns > 1)):
-            self._cost = Cost(0, 2**20 + 64 * problem.layout.count)
-        elif afresh or key not in problem.memo:
-            self._cost = problem.memo[key] = self._measure(afresh)
+        if self.create_graph or not (afresh or (settings.automatic and columns > 1)):
+            self._cost = Cost(0, 2**20 + 64 * call.layout.count)
+        elif afresh or key not in call.memo:
+            self._cost = call.memo[key] = self._measure(afresh)
         else:
-            self._cost = problem.memo[key]
+            self._cost = call.memo[key]
         if self.estimates or not self.direct or self.opener.wants_rows:
             budget, one = settings.budget(device), self._cost.peak(1, device)
-            wanted = problem.layout.wide.itemsize * problem.layout.count // len(problem.samples)
+            wanted = call.layout.wide.itemsize * call.layout.count // len(call.samples)
             wanted *= columns if self.opener.wants_rows else Estimator.most_held
             self._held = max(0, min(wanted, int(budget * _HELD_SHARE), int((budget - one) / 1.5)))
             self._cost = self._cost._replace(fixed=self._cost.fixed + self._held)
@@ -158,7 +160,7 @@ class Forward(ByColumns):
         self._size = settings.size(columns, self._cost, device)
 
     def _measure(self, with_evaluation: bool) -> Cost:
-        leaves, layout = self.problem.leaves, self.problem.layout
+        leaves, layout = self.call.leaves, self.call.layout
         if with_evaluation:
             self.opener.close()
         with Meter() as meter:
@@ -178,7 +180,7 @@ class Forward(ByColumns):
 
     def prepare(self) -> None:
         if not self.opener.wants_rows:
-            everything = size_of(self.problem.leaves)
+            everything = size_of(self.call.leaves)
             if self.columns < everything:
                 raise Unsupported("rows need every column")
             self.opener.require_fewer(everything)
@@ -188,21 +190,21 @@ class Forward(ByColumns):
 
     def fill(self, rows: slice, sink: Sink) -> None:
         self.prepare()
-        for segment in self.problem.segments(rows):
+        for segment in self.call.segments(rows):
             for sample in segment.samples:
-                start = list(self.problem.rows_of(sample))[segment.output][1].start
+                start = list(self.call.rows_of(sample))[segment.output][1].start
                 own = slice(start + segment.pixels.start, start + segment.pixels.stop)
                 first = segment.number(sample, segment.pixels.start)
                 fold = sink.open(slice(first, first + len(segment.pixels)))
                 for leaf, part in enumerate(self._rows(sample, own)):
-                    fold.add(leaf, self.problem.leaves[leaf].rows(part))
+                    fold.add(leaf, self.call.leaves[leaf].rows(part))
                 fold.close()
 
     def _rows(self, sample: int, own: slice) -> list[Tensor]:
         """Each leaf's part of some rows. Columns give all rows, so as many as fit are kept."""
         held, window, parts = self._table or (None, own, [])
         if held != sample or own.start < window.start or own.stop > window.stop:
-            self._table, parts, layout = None, [], self.problem.layout
+            self._table, parts, layout = None, [], self.call.layout
             count, most = self.opener.jacobian(sample).count, self._held // max(1, layout.row_bytes)
             start = 0 if count <= most else own.start
             window = slice(start, max(own.stop, min(count, start + most)))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ... import private
+from ... import torch_private
 
 _PLAIN = {"radd": "add", "rmul": "mul", "truediv": "div"}
 _SERVED = frozenset({"add", "sub", "rsub", "mul", "div", "pow", "sqrt"})
@@ -35,7 +35,7 @@ def shortcut(name: str, func: Callable[..., Any], args: Any) -> Tensor | None:
         tangent = _tangent(name, a, da, b, db, y)
         if tangent.shape != y.shape or tangent.dtype != y.dtype or tangent is da or tangent is db:
             tangent = torch.empty_like(y).copy_(tangent)
-    return private.make_dual(y, tangent)
+    return torch_private.make_dual(y, tangent)
 
 
 def _is_plain(value: Any) -> bool:

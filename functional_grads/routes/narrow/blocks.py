@@ -11,11 +11,11 @@ from torch import Tensor
 from ...rows import Dense, Outer, Rows
 from ..passes import Pass
 
-Context = Callable[[], AbstractContextManager[None]]
+Scope = Callable[[], AbstractContextManager[None]]
 
 
 class _GramFold:
-    def __init__(self, total: Tensor, skipped: Container[int], aside: Context) -> None:
+    def __init__(self, total: Tensor, skipped: Container[int], aside: Scope) -> None:
         self.total, self.skipped, self.aside = total, skipped, aside
 
     def add(self, leaf: int, rows: Rows) -> None:
@@ -33,7 +33,7 @@ def gram(
     elements: Tensor,
     skipped: Container[int],
     apart: bool,
-    aside: Context = nullcontext,
+    aside: Scope = nullcontext,
     mixes: Tensor | None = None,
 ) -> Tensor:
     """`(leaves or 1, s, s)`: the inner products of the rows of `s` elements of the output.
@@ -41,14 +41,12 @@ def gram(
     The products are taken inside `aside()`, so that a meter can count them apart. With
     `mixes`, `(n, s)`, they are of those `n` combinations of the rows.
     """
-    problem, (output,) = forward.problem, forward.outputs
+    call, (output,) = forward.call, forward.outputs
     seeds = torch.zeros(len(elements), len(output), dtype=output.dtype, device=output.device)
     seeds.scatter_(1, elements.to(output.device).unsqueeze(1), 1)
     seeds = seeds if mixes is None else mixes.to(seeds) @ seeds
-    shape = len(problem.leaves) if apart else 1, len(seeds), len(seeds)
-    fold = _GramFold(
-        torch.zeros(shape, dtype=problem.layout.wide, device=problem.device), skipped, aside
-    )
+    shape = len(call.leaves) if apart else 1, len(seeds), len(seeds)
+    fold = _GramFold(torch.zeros(shape, dtype=call.layout.wide, device=call.device), skipped, aside)
     forward.rows(0, seeds, fold)
     return fold.total
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from ... import private
-from ...sandbox import current
-from ..forward.pushforward import nodes_behind
+from ... import torch_private
+from ...interpreter import current
+from ...interpreter.graph import nodes_behind
 from ..passes import Pass
 from .stencil import box_of
 
@@ -41,20 +41,20 @@ class Recorder(TorchFunctionMode):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         self.count, self.last = 0, deque[Made](maxlen=_LOOK_BACK)
         with self:
-            owner, box = getattr(self.fn, "__self__", self.fn), current()
-            if isinstance(owner, torch.nn.Module) and box is not None:
-                box.meet(owner)
+            owner, context = getattr(self.fn, "__self__", self.fn), current()
+            if isinstance(owner, torch.nn.Module) and context is not None:
+                context.meet(owner)
             return self.fn(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and result.is_floating_point():
             self.count += 1
-            with private.without_function_modes(), torch.enable_grad():
+            with torch_private.without_function_modes(), torch.enable_grad():
                 if self.count == self.wanted:
                     self.last.append(Made(self.count, result.clone(), 0))
                 elif self.wanted is None and result.grad_fn is not None:
-                    self.last.append(Made(self.count, result, private.version_of(result)))
+                    self.last.append(Made(self.count, result, torch_private.version_of(result)))
         return result
 
 
@@ -78,7 +78,10 @@ def find_cut(forward: Pass, recorded: Sequence[Made]) -> Cut | None:
     widest = max([*sizes[-1:], sum(map(len, outputs))])
     leaves = {get_gradient_edge(leaf).node: n for n, leaf in enumerate(forward.leaves)}
     for number, tensor, version in sorted(recorded, key=lambda m: (m.tensor.numel(), -m.number)):
-        if not 1 < tensor.numel() < min(widest, least) or private.version_of(tensor) != version:
+        if (
+            not 1 < tensor.numel() < min(widest, least)
+            or torch_private.version_of(tensor) != version
+        ):
             continue
         node = tensor.grad_fn
         after = list(nodes_behind((output.grad_fn for output in outputs), [node]))
@@ -109,7 +112,7 @@ def widen(cut: Cut, forward: Pass, pixels: Tensor) -> bool:
     chosen = torch.randint(len(pixels), (_SAMPLES,), generator=source, device="cpu")
     everything = torch.cat([output.to(cut.tensor.device) for output in forward.outputs])
     for pixel in pixels.cpu()[chosen].tolist():
-        with forward.box:
+        with forward.context:
             rows = torch.autograd.grad(
                 everything[pixel], inputs, retain_graph=True, materialize_grads=True
             )

@@ -18,13 +18,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...execution import Cost, Meter, chunks
-from ...execution.heap import keep_freed_pages
-from ...execution.job import Route, Sink
-from ...execution.runner import Runner
+from ...engine import Cost, Meter, chunks
+from ...engine.heap import keep_freed_pages
+from ...engine.job import Route, Sink
+from ...engine.runner import Runner
+from ...errors import Unsupported
 from ...reduce.base import Reduction
 from ...reduce.measures import Norm
-from ...signals import Unsupported
 from ..passes import Pass
 from ..pixels import PixelProblem
 from .blocks import gram
@@ -57,20 +57,20 @@ class Narrow(Route):
     def serves(reductions: Sequence[Reduction]) -> bool:
         return bool(reductions) and all(isinstance(reduction, Norm) for reduction in reductions)
 
-    def __init__(self, problem: PixelProblem, reductions: Sequence[Any]) -> None:
-        self.problem, self._note = problem, ""
+    def __init__(self, call: PixelProblem, reductions: Sequence[Any]) -> None:
+        self.call, self._note = call, ""
         self.apart = any(reduction.per_leaf for reduction in reductions)
 
     def notes(self) -> list[str]:
         return [self._note]
 
     def whole(self, runner: Runner) -> list[list[Tensor]]:
-        problem, squares = self.problem, None
-        for sample in problem.samples:
+        call, squares = self.call, None
+        for sample in call.samples:
             own = self._squares(self._analysed(sample))
             if squares is None:
-                squares = own.new_empty(len(own), problem.layout.count)
-            for rows, part in problem.rows_of(sample):
+                squares = own.new_empty(len(own), call.layout.count)
+            for rows, part in call.rows_of(sample):
                 squares[:, rows] = own[:, part]
         assert squares is not None
         reductions: Sequence[Any] = runner.reductions
@@ -80,7 +80,7 @@ class Narrow(Route):
         try:
             analysis = self._analysed(0, measured=True)
         finally:
-            self.problem.spare = None
+            self.call.spare = None
         return max(map(len, analysis.tiles.elements)), analysis.peak
 
     def prepare(self) -> None:
@@ -90,15 +90,15 @@ class Narrow(Route):
         self.prepare()
 
     def _analysed(self, sample: int, measured: bool = False) -> _Analysis:
-        problem, settings, device = self.problem, self.problem.settings, self.problem.device
-        count, key = problem.rows_each(True, False), (Narrow, problem.signature(), settings.memory)
-        if count < _FEWEST_ROWS or key in problem.memo:
-            raise Unsupported(problem.memo.get(key, "there are few pixels"))
+        call, settings, device = self.call, self.call.settings, self.call.device
+        count, key = call.rows_each(True, False), (Narrow, call.signature(), settings.memory)
+        if count < _FEWEST_ROWS or key in call.memo:
+            raise Unsupported(call.memo.get(key, "there are few pixels"))
         meter = Meter()
         with meter if measured or settings.memory is not None else nullcontext():
-            tail = read_tail(problem, sample)
+            tail = read_tail(call, sample)
         if tail is None:
-            raise Unsupported(problem.memo.setdefault(key, _NOT_WIDE))
+            raise Unsupported(call.memo.setdefault(key, _NOT_WIDE))
         with meter:
             forward = self._up_to(tail, sample)
             shared, opening = meter.main.live, meter.main.peak
@@ -117,7 +117,7 @@ class Narrow(Route):
         if tiles.rows * _LEAST_GAIN > count:
             raise Unsupported(f"{tiles.rows} narrow rows save too little")
         keep_freed_pages()
-        problem.spare = None
+        call.spare = None
         self._note = f"{count} pixels from {tiles.rows} rows of a tensor of shape {tuple(shape)}"
         return _Analysis(
             forward, tiles, tail.squares, cost.peak(max(map(len, tiles.elements)), device)
@@ -125,10 +125,10 @@ class Narrow(Route):
 
     def _up_to(self, tail: Tail, sample: int) -> Pass:
         """A pass with taps whose output is the narrow tensor."""
-        recorder, twin = Recorder(self.problem.fn, tail.number), copy.copy(self.problem)
+        recorder, twin = Recorder(self.call.fn, tail.number), copy.copy(self.call)
         twin.fn = recorder.run
         twin.outputs = lambda _: [made.tensor.reshape(-1) for made in recorder.last]  # type: ignore[method-assign, assignment]
-        forward = Pass(twin, [sample], taps=True, rewrite=True)
+        forward = Pass(twin, [sample], taps=True, vmap_safe=True)
         expected = tail.narrow
         found, slack = forward.outputs, torch.finfo(expected.dtype).eps ** 0.4
         same = len(found) == 1 and found[0].shape == (expected.numel(),)
@@ -138,8 +138,8 @@ class Narrow(Route):
 
     def _squares(self, analysis: _Analysis) -> Tensor:
         """`(leaves, pixels)`, or `(1, pixels)` where the leaves need not be kept apart."""
-        problem, tiles = self.problem, analysis.tiles
-        out = tiles.weight.new_zeros(len(problem.leaves) if self.apart else 1, len(tiles.weight))
+        call, tiles = self.call, analysis.tiles
+        out = tiles.weight.new_zeros(len(call.leaves) if self.apart else 1, len(tiles.weight))
 
         def work(span: slice) -> None:
             tile = span.start
@@ -150,7 +150,7 @@ class Narrow(Route):
                 lambda mixes: block(mixes=mixes).diagonal(dim1=1, dim2=2).clamp(min=0),
             )
 
-        for _ in chunks(range(len(tiles.elements)), 1, work, problem.settings, "tile"):
+        for _ in chunks(range(len(tiles.elements)), 1, work, call.settings, "tile"):
             pass
         for leaf, squares in analysis.tail.items():
             out[leaf if self.apart else 0] += squares

@@ -33,49 +33,49 @@ class Tail(NamedTuple):
     """The pixels' squared norms for each leaf after the narrow point."""
 
 
-def read_tail(problem: PixelProblem, sample: int) -> Tail | None:
+def read_tail(call: PixelProblem, sample: int) -> Tail | None:
     """From a plain pass of its own.
 
     Raises:
         NotLinear: Rows cannot be recombined, since the backward pass may not be linear.
     """
-    recorder, twin = Recorder(problem.fn), copy.copy(problem)
-    twin.fn, twin.aux = recorder.run, Aux(problem.split)
-    plain = Pass(twin, [sample], rewrite=True)
+    recorder, twin = Recorder(call.fn), copy.copy(call)
+    twin.fn, twin.aux = recorder.run, Aux(call.split)
+    plain = Pass(twin, [sample], vmap_safe=True)
     # A hook on the narrow tensor would run on both sides of the cut.
-    cut = None if plain.box.hooks else find_cut(plain, recorder.last)
+    cut = None if plain.context.hooks else find_cut(plain, recorder.last)
     recorder.last.clear()
     if cut is None:
         return None
     inputs = [cut.tensor, *(plain.leaves[leaf] for leaf in cut.tail)]
-    with plain.box:
+    with plain.context:
         Pushforward(plain.outputs, plain.leaves)
         forward = Pushforward(plain.outputs, inputs)
-    count, size = sum(map(len, plain.outputs)), problem.layout.wide.itemsize + 9
+    count, size = sum(map(len, plain.outputs)), call.layout.wide.itemsize + 9
     for _ in range(_ATTEMPTS):
-        if count * math.prod(cut.box) * size > problem.settings.budget(problem.device) // 2:
+        if count * math.prod(cut.box) * size > call.settings.budget(call.device) // 2:
             break
         try:
-            tail = _read(problem, cut, forward, [tensor.detach() for tensor in inputs], count)
+            tail = _read(call, cut, forward, [tensor.detach() for tensor in inputs], count)
         except NoStencil as failure:
             if not widen(cut, plain, failure.outputs):
                 break
         else:
-            problem.reached = True
+            call.reached = True
             return tail
     return None
 
 
 def _read(
-    problem: PixelProblem, cut: Cut, forward: Pushforward, inputs: list[Tensor], count: int
+    call: PixelProblem, cut: Cut, forward: Pushforward, inputs: list[Tensor], count: int
 ) -> Tail:
     def push(place: int, tangents: Tensor) -> Tensor:
         given = [tangents if n == place else None for n in range(len(inputs))]
         return torch.cat([part.to(tangents.device) for part in forward(given)], 1)
 
-    shape, device = (math.prod(cut.box), count), problem.device
+    shape, device = (math.prod(cut.box), count), call.device
     index = torch.empty(shape, dtype=torch.int32, device=device)
-    weight = torch.empty(shape, dtype=problem.layout.wide, device=device)
+    weight = torch.empty(shape, dtype=call.layout.wide, device=device)
     for colour, term in enumerate(terms(partial(push, 0), inputs[0], cut.box)):
         index[colour], weight[colour] = term
     squares = {leaf: weight.new_zeros(count) for leaf in cut.tail}

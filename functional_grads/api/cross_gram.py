@@ -1,0 +1,60 @@
+"""Inner products between two sets of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..engine.heap import trimming
+from .base import Applied, Transform
+from .merging import products
+from .row_call import RowCall
+from .tools import require_transform
+
+
+def cross_gram(transform: Transform) -> Callable[[Sequence[Any], Sequence[Any]], Tensor]:
+    """Inner products of two sets of rows, such as training against test gradients:
+
+        flat_rows(*args_a) @ flat_rows(*args_b).T
+
+    The result is `(N_a, N_b)`. It is made from both sides' factors, and is exact: the transform's
+    own `reduce` plays no part.
+
+    Examples:
+        >>> import torch, functional_grads as fg
+        >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
+        >>> train, test = torch.randn(5, 3), torch.randn(2, 3)
+        >>> fg.cross_gram(fg.per_sample_grad(f))((params, train), (params, test)).shape
+        torch.Size([5, 2])
+
+    Args:
+        transform: What `per_sample_grad` or `pixel_jacobian` returned.
+    """
+    require_transform(transform, "cross_gram")
+
+    def bound(args: Sequence[Any], name: str) -> RowCall:
+        if not isinstance(args, (tuple, list)):
+            raise TypeError(
+                f"cross_gram: `{name}` is a {type(args).__name__}. Pass two tuples of arguments, "
+                "as in cross_gram(transform)((params, x_a, y_a), (params, x_b, y_b))."
+            )
+        call = transform.bind(tuple(args), {})
+        if not isinstance(call, RowCall):
+            raise TypeError(
+                f"cross_gram: `transform` is {transform.settings.owner}, which makes no rows to "
+                "pair. Pass a per_sample_grad or a pixel_jacobian."
+            )
+        call.problem.independent = False
+        return call
+
+    def inner(args_a: Sequence[Any], args_b: Sequence[Any]) -> Tensor:
+        a, b = bound(args_a, "args_a"), bound(args_b, "args_b")
+        b.problem.rng.offset = a.problem.arguments.count or 0
+        with trimming(transform.settings.memory, args_a):
+            result = products([a], [b], "cross_gram")
+        a.problem.rng.commit()
+        return result
+
+    return Applied("cross_gram", transform, inner)

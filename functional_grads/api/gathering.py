@@ -1,0 +1,162 @@
+"""What `over_batches` keeps from each batch, and how the ranks' shares become one result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private, trees
+from ..engine.attach import wants_graph
+from ..engine.distributed import Ranks, without_derivatives
+from ..reduce.base import Reduction, repack, unpack
+from ..reduce.totals import Sum
+from .base import Call, Transform
+from .merging import Total, in_leaf_order, joined, joined_aux, products
+from .row_call import RowCall
+
+
+class Gathering:
+    def __init__(
+        self, transform: Transform, ranks: Ranks | None, call_on: Callable[[Any], Call]
+    ) -> None:
+        self.transform, self.ranks, self.call_on = transform, ranks, call_on
+        self.reduce = getattr(transform, "reduce", None)
+        self.has_aux = getattr(transform, "has_aux", False)
+        self.reductions = unpack(self.reduce, "over_batches")
+        self.kept: list[Any] = [Total(r) if r.kind == "total" else [] for r in self.reductions]
+        self.aux: list[Any] = []
+        self.paired: list[tuple[Any, RowCall]] = []
+        """For `gram`, the batches are kept: their rows are made again for the blocks between."""
+        self.versions: list[tuple[Tensor, int]] = []
+        self.last: Call | None = None
+        self.reached, self.rows = False, 0
+        self.depends_on: dict[int, Tensor] = {}
+
+    def add(self, batch: Any, call: Call) -> None:
+        self.last = call
+        if not isinstance(call, RowCall):
+            result = call.run()
+            self.kept[0].append(result[0] if self.has_aux else result)
+            self.aux += map(_copied, result[1:]) if self.has_aux else ()
+            return
+        problem = call.problem
+        own = [
+            (r, kept)
+            for r, kept in zip(self.reductions, self.kept, strict=True)
+            if r.kind != "pairs"
+        ]
+        if len(own) < len(self.reductions):
+            self.paired.append((batch, call))
+            tensors = [t for t in trees.tensors(batch) if not t.is_inference()]
+            self.versions += [(tensor, torch_private.version_of(tensor)) for tensor in tensors]
+        runner = call.runner([reduction for reduction, _ in own])
+        if own:
+            runner, values = call.values(runner)
+            for bound, (_, kept), part in zip(runner.reductions, own, values, strict=True):
+                if isinstance(kept, Total):
+                    kept.add(part, runner.layout.count)
+                else:
+                    kept.append(bound.finish(runner.layout, part))
+        if self.has_aux:
+            self.aux.append(_copied(call.aux(runner, range(problem.arguments.count or 0))))
+        if own:
+            problem.require_reached(finished=False)
+        self.reached, self.rows = self.reached or problem.reached, self.rows + problem.layout.count
+        if self.ranks is not None and wants_graph(problem) and not self.depends_on:
+            tensors = [*problem.closed.values(), *problem.inputs]
+            self.depends_on = {id(tensor): tensor for tensor in tensors if tensor.requires_grad}
+
+    def result(self) -> Any:
+        ranks = self.ranks
+        if ranks is None:
+            self._require_complete()
+            return self._finished(self._gram() if self.paired else None)
+
+        ranks.together(self._require_complete if self.last else lambda: None)
+        working = list(ranks.gathered(self.last is not None))
+        if not any(working):
+            self._require_complete()
+        gram = self._gram() if any(r.kind == "pairs" for r in self.reductions) else None
+        for place, kept in enumerate(self.kept):
+            if isinstance(kept, Total):
+                shares = ranks.gathered(([v.detach().clone() for v in kept.values], kept.count))
+                total = self.kept[place] = Total(kept.reduction)
+                failure: Exception | None = None
+                for values, count in shares:  # in one order, so all ranks round alike
+                    try:
+                        total.add(values, count)
+                    except ValueError as error:  # the others are still sending
+                        failure = error
+                if failure is not None:
+                    raise failure
+            else:
+                self.kept[place] = [part for parts in ranks.gathered(kept) for part in parts]
+        self.aux = [part for parts in ranks.gathered(self.aux) for part in parts]
+        (result,), _ = ranks.together(lambda: [self.last and self._finished(gram)])
+        if not all(working):  # a rank with no batch does not know the result's structure
+            result = ranks.sent_by(working.index(True), result)
+        return without_derivatives(result, list(self.depends_on.values()))
+
+    def _require_complete(self) -> None:
+        if self.last is None:
+            raise ValueError(
+                "over_batches: `batches` is empty. If it is a generator, an earlier call has used "
+                "it up; pass a list or a DataLoader."
+            )
+        if isinstance(self.last, RowCall) and not (self.reached or self.paired):
+            self.last.problem.require_reached(finished=True)
+        if any(torch_private.version_of(tensor) != seen for tensor, seen in self.versions):
+            raise ValueError(
+                "over_batches: `batches` has overwritten an earlier batch, which gram() still "
+                "needs. Yield a clone of each tensor."
+            )
+        for reduction in self.reductions:
+            if isinstance(reduction, Sum) and isinstance(self.last, RowCall):
+                reduction.require_length(self.last.problem.layout, self.rows)
+
+    def _finished(self, gram: Tensor | None) -> Any:
+        def finish(reduction: Reduction, kept: Any) -> Any:
+            if not isinstance(self.last, RowCall):
+                return self.transform.join_batches(kept, joined)
+            if isinstance(kept, Total):
+                return kept.result(self.last.problem.layout)
+            return gram if reduction.kind == "pairs" else joined(kept)
+
+        result = repack(self.reduce, list(map(finish, self.reductions, self.kept)))
+        return (result, joined_aux(self.aux)) if self.has_aux else result
+
+    def _gram(self) -> Tensor:
+        mine, ranks = [call for _, call in self.paired], self.ranks
+        if ranks is None:
+            gram, every = products(mine, None, "over_batches"), mine
+        else:
+            # Batches are far smaller than their rows, so each rank gets them all.
+            own = [(b, c.problem.rng.origin(), c.problem.rng.offset) for b, c in self.paired]
+            batches = [entry for entries in ranks.gathered(own) for entry in entries]
+
+            def block() -> list[Tensor]:
+                every.extend(self._call_with_draws(*entry) for entry in batches)
+                return [products(mine, every, "over_batches").detach()] if mine else []
+
+            every = []
+            blocks, _ = ranks.together(block)
+            gram = torch.cat([block for blocks in ranks.gathered(blocks) for block in blocks])
+        if mine and not any(call.problem.reached for call in (*mine, *every)):
+            mine[0].problem.require_reached(finished=True)
+        for call in mine[:1]:
+            call.problem.rng.commit()
+        return in_leaf_order(gram, [call.problem.layout for call in every])
+
+    def _call_with_draws(self, batch: Any, origin: Any, offset: int) -> RowCall:
+        call = self.call_on(batch)
+        assert isinstance(call, RowCall)
+        call.problem.rng.follow(origin, offset)
+        return call
+
+
+def _copied(aux: Any) -> Any:
+    """It may be a view of a batch, whose tensors a loader may fill again."""
+    return trees.map_tensors(Tensor.clone, aux)

@@ -1,0 +1,99 @@
+"""Other ways to call a transform: for its plan, for a check, or for its rows chunk by chunk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
+
+from ..engine.heap import trimming
+from ..interpreter import Deferred
+from .base import Applied, Call, Transform
+from .reports import Check, Plan
+
+T = TypeVar("T")
+
+
+def explain(transform: Transform) -> Callable[..., Plan]:
+    """How a transform would run on some arguments, found by making its first rows.
+
+    The plan has `.route`, of which `"loop"` is the last resort; `.chunk_size`; `.peak_bytes`, the
+    memory above inputs and result; and `.why`, which names whatever forced a step down.
+
+    Examples:
+        >>> import torch, functional_grads as fg
+        >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
+        >>> plan = fg.explain(fg.per_sample_grad(f))(params, torch.randn(5, 3))
+        >>> plan.route, plan.chunk_size
+        ('factored', 5)
+
+    Args:
+        transform: What `per_sample_grad` or another transform returned.
+    """
+    return _applied("explain", transform, lambda call: call.plan())
+
+
+def check(transform: Transform) -> Callable[..., Check]:
+    """Compare a few rows of a transform with its plain-autograd loop.
+
+    The report has `.ok` and `.max_error`, relative to the loop's largest value. For
+    `per_sample_grad`, `.adds_up` says whether the rows' sum or mean is the gradient of the batch
+    as a whole. Where it is not, the loss couples its samples or weighs them unevenly.
+
+    Examples:
+        >>> import torch, functional_grads as fg
+        >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
+        >>> report = fg.check(fg.per_sample_grad(f))(params, torch.randn(5, 3))
+        >>> report.ok, report.adds_up
+        (True, True)
+
+    Args:
+        transform: What `per_sample_grad` or another transform returned.
+    """
+    return _applied("check", transform, lambda call: call.check())
+
+
+def stream(transform: Transform) -> Callable[..., Iterator[tuple[slice, Any]]]:
+    """A transform's result chunk by chunk, for results that are too large to hold.
+
+    It yields `(rows, result)`. `rows` is a slice of the flattened rows, and `result` has those
+    rows on one leading axis. A total, such as `reduce.sum()`, is of the chunk alone.
+
+    Examples:
+        >>> import torch, functional_grads as fg
+        >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
+        >>> flat = fg.per_sample_grad(f, reduce=fg.reduce.flat(), chunk_size=3)
+        >>> [(rows, tuple(part.shape)) for rows, part in fg.stream(flat)(params, torch.randn(5, 3))]
+        [(slice(0, 3, None), (3, 4)), (slice(3, 5, None), (2, 4))]
+
+    Args:
+        transform: What `per_sample_grad` or another transform returned.
+    """
+    require_transform(transform, "stream")
+
+    def streamed(*args: Any, **kwargs: Any) -> Iterator[tuple[slice, Any]]:
+        return _trimmed(transform.bind(args, kwargs).stream(), transform.settings.memory, args)
+
+    return Applied("stream", transform, streamed)
+
+
+def _trimmed(parts: Iterator[T], memory: int | None, args: Any) -> Iterator[T]:
+    while True:
+        with Deferred(), trimming(memory, args):
+            found = list(islice(parts, 1))
+        if not found:
+            return
+        yield found.pop()  # no name holds it while the next chunk is made
+
+
+def _applied(name: str, transform: Transform, use: Callable[[Call], Any]) -> Applied:
+    require_transform(transform, name)
+    return Applied(name, transform, lambda *args, **kwargs: use(transform.bind(args, kwargs)))
+
+
+def require_transform(transform: Any, owner: str) -> None:
+    if not isinstance(transform, Transform):
+        raise TypeError(
+            f"{owner}: `transform` is a {type(transform).__name__}. Pass a transform before it is "
+            f"called, as in fg.{owner}(fg.per_sample_grad(loss))."
+        )

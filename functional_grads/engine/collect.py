@@ -1,0 +1,153 @@
+"""Collectors: where a reduction's values go, chunk by chunk.
+
+A chunk that fails leaves no trace: writing a row's value again does no harm, and a total takes in
+a chunk's share only when the whole chunk is done.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..reduce.base import Chunk, Index, Reduction
+from ..rows import Layout, Rows, assemble
+
+
+def index_of(numbers: Sequence[int]) -> Index:
+    """Rising row numbers, as a slice if they have no gaps."""
+    if numbers[-1] - numbers[0] + 1 == len(numbers):
+        return slice(numbers[0], numbers[-1] + 1)
+    return torch.tensor(numbers, device="cpu")
+
+
+def length(index: Index) -> int:
+    return index.stop - index.start if isinstance(index, slice) else len(index)
+
+
+def shifted(index: Index, by: int) -> Index:
+    return slice(index.start + by, index.stop + by) if isinstance(index, slice) else index + by
+
+
+def numbers_of(index: Index) -> Tensor:
+    return (
+        torch.arange(index.start, index.stop, device="cpu") if isinstance(index, slice) else index
+    )
+
+
+class Collector(Protocol):
+    def begin(self, rows: slice) -> None:
+        """A chunk starts, or starts again."""
+
+    def open(self, index: Index) -> Chunk: ...
+
+    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None: ...
+
+    def close(self, chunk: Chunk) -> None: ...
+
+    def commit(self) -> None:
+        """The chunk is done."""
+
+
+class Fan:
+    """A sink that feeds several collectors from one pass."""
+
+    def __init__(self, collectors: Sequence[Collector]) -> None:
+        self.collectors = collectors
+
+    def open(self, index: Index) -> _Folds:
+        return _Folds([(collector, collector.open(index)) for collector in self.collectors])
+
+
+class _Folds:
+    def __init__(self, pairs: list[tuple[Collector, Chunk]]) -> None:
+        self.pairs = pairs
+
+    def add(self, leaf: int, rows: Rows) -> None:
+        for collector, chunk in self.pairs:
+            collector.step(chunk, leaf, rows)
+
+    def close(self) -> None:
+        while self.pairs:
+            collector, chunk = self.pairs.pop()
+            collector.close(chunk)
+
+
+class Values:
+    """Collects a reduction over a span of a job's rows."""
+
+    def __init__(
+        self, reduction: Reduction, layout: Layout, span: slice, create_graph: bool
+    ) -> None:
+        self.reduction, self.layout, self.span, self.create_graph = (
+            reduction,
+            layout,
+            span,
+            create_graph,
+        )
+        self.step = reduction.step
+        self.is_total = reduction.kind == "total"
+        self.out = (
+            None if create_graph or self.is_total else reduction.allocate(layout, length(span))
+        )
+        self.direct = self.out is not None
+        self._done: list[tuple[Index, list[Tensor]]] = []
+        self._pending: list[tuple[Index, list[Tensor]]] = []
+
+    def begin(self, rows: slice) -> None:
+        self._pending = []
+
+    def open(self, index: Index) -> Chunk:
+        out = self.out if self.direct else None
+        return Chunk(self.layout, index, length(index), out, shifted(index, -self.span.start))
+
+    def close(self, chunk: Chunk) -> None:
+        values = self.reduction.close(chunk)
+        if self.is_total:
+            self._pending = self._merged([*self._pending, (slice(0, chunk.count), values)])
+        elif self.create_graph:
+            self._pending.append((chunk.place, values))
+        elif not self.direct:
+            count = length(self.span)
+            if chunk.count == count:
+                self.out = values
+                return
+            if self.out is None:
+                self.out = [value.new_empty((count, *value.shape[1:])) for value in values]
+            for out, value in zip(self.out, values, strict=True):
+                out[chunk.place] = value
+
+    def commit(self) -> None:
+        self._done, self._pending = self._done + self._pending, []
+        if self.is_total:
+            self._done = self._merged(self._done)
+
+    def _merged(self, shares: list[tuple[Index, list[Tensor]]]) -> list[tuple[Index, list[Tensor]]]:
+        if len(shares) < 2:
+            return shares
+        (rows_a, a), (rows_b, b) = shares
+        count_a, count_b = length(rows_a), length(rows_b)
+        return [(slice(0, count_a + count_b), self.reduction.merge(a, count_a, b, count_b))]
+
+    def values(self) -> list[Tensor]:
+        if self.out is not None:
+            return self.out
+        if not self._done:
+            return self._of_no_rows()
+        if len(self._done) == 1:
+            return self._done[0][1]
+        places, parts = zip(*self._done, strict=True)
+        values = [torch.cat(column) for column in zip(*parts, strict=True)]
+        numbers = torch.cat([numbers_of(place) for place in places])
+        order = sorted(range(len(numbers)), key=numbers.tolist().__getitem__)
+        return values if order == list(range(len(order))) else [value[order] for value in values]
+
+    def _of_no_rows(self) -> list[Tensor]:
+        """One row of zeros shows the values' shapes."""
+        chunk = Chunk(self.layout, slice(0, 1), 1)
+        for number, leaf in enumerate(self.layout.leaves):
+            self.step(chunk, number, assemble([], leaf.zeros(1)))
+        values = self.reduction.close(chunk)
+        return values if self.is_total else [value[:0] for value in values]

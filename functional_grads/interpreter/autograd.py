@@ -1,0 +1,179 @@
+"""A function's own use of autograd. Under `vmap` that happens on the physical tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import torch_private
+from ..errors import Again, Unsupported
+from ..ops.registry import name_of, rule
+
+if TYPE_CHECKING:
+    from ..interpreter import Batch, Context
+
+_T: Any = Tensor  # mypy takes its properties for their values
+
+
+def _physical(batch: Batch, tensor: Tensor) -> tuple[Tensor, int]:
+    """The very tensor that autograd records, and its sample axis."""
+    physical, axis = torch_private.split_batch_axis(tensor, batch.level)
+    if axis is None or torch_private.level_of(physical) != -1:
+        raise Unsupported("`fn` uses autograd on a tensor that the samples share")
+    return physical, axis
+
+
+@rule(_T.requires_grad.__get__)
+def requires_grad(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
+    batch = context.own_batch()
+    if batch is None or not batch.holds(tensor):
+        return NotImplemented
+    return torch_private.split_batch_axis(tensor, batch.level)[0].requires_grad
+
+
+@rule(Tensor.requires_grad_, _T.requires_grad.__set__)
+def set_requires_grad(
+    context: Context, func: Callable[..., Any], tensor: Tensor, requires_grad: bool = True
+) -> Any:
+    if isinstance(tensor, nn.Parameter):
+        return _switched(context, tensor, requires_grad)
+    if (batch := context.own_batch()) is None:
+        return NotImplemented
+    if requires_grad or batch.holds(tensor):
+        with torch_private.OneLevelDown():
+            _physical(batch, tensor)[0].requires_grad_(requires_grad)
+    return tensor
+
+
+def _switched(context: Context, parameter: Tensor, on: bool) -> Tensor:
+    """Freeze or thaw a parameter by using a twin of it from now on. Its own flag is the user's."""
+    original = context.originals.get(id(parameter), parameter)
+    twin = original
+    if not on or (type(original) is nn.Parameter and not original.requires_grad):
+        twin = nn.Parameter(original) if on else original.detach()
+        torch_private.pass_for_parameter(twin)
+        context.originals[id(twin)] = original
+    context.redirect(parameter, twin)
+    return twin
+
+
+@rule(_T.grad_fn.__get__, _T.is_leaf.__get__)
+def is_leaf(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
+    """A stand-in for a parameter answers as the parameter would."""
+    if not isinstance(tensor, nn.Parameter):
+        return NotImplemented
+    return None if func == _T.grad_fn.__get__ else True
+
+
+@rule(_T.grad.__get__)
+def no_grad_yet(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
+    """`module.to(...)` asks. Side by side, nothing can have filled it."""
+    held = context.batch is not None and context.batch.holds(tensor)
+    return None if held and isinstance(tensor, nn.Parameter) else NotImplemented
+
+
+@rule(Tensor.retain_grad)
+def retain_grad(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
+    """Under `vmap` there is nothing to keep: reading `.grad` takes the loop."""
+    return None if context.own_batch() is not None else NotImplemented
+
+
+@rule(_T.data.__get__)
+def data(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
+    return NotImplemented if torch_private.transform_level() is None else tensor.detach()
+
+
+@rule(_T.grad_fn.__get__, _T.grad.__get__, _T.grad.__set__, _T.is_leaf.__get__)
+@rule(Tensor.numpy, Tensor.__array__, Tensor.register_post_accumulate_grad_hook)
+def needs_the_loop(
+    context: Context, func: Callable[..., Any], tensor: Tensor, *_: Any, **__: Any
+) -> Any:
+    """`vmap` would answer these for its wrapper, and not for the sample."""
+    batch = context.batch
+    if batch is None or context.shared is not None:  # a custom Function runs on plain tensors
+        return NotImplemented
+    if batch.holds(tensor) or func in (Tensor.numpy, Tensor.__array__):
+        raise Unsupported(f"`fn` uses `{name_of(func)}`")
+    return NotImplemented
+
+
+@rule(Tensor.numpy, Tensor.__array__)
+def export(context: Context, func: Callable[..., Any], tensor: Tensor, *_: Any, **__: Any) -> Any:
+    if type(tensor) in (Tensor, nn.Parameter):
+        context.before_export(tensor)
+    return NotImplemented
+
+
+@rule(Tensor.register_hook)
+def register_hook(
+    context: Context,
+    func: Callable[..., Any],
+    tensor: Tensor,
+    hook: Callable[[Tensor], Tensor | None],
+) -> Any:
+    context.hooks.append("register_hook")
+    if context.tape is not None and context.tape.weight(tensor) is not None:
+        _without_taps(context)  # a tapped use would pass the hook by
+    if (batch := context.own_batch()) is None:
+        return NotImplemented
+    physical, axis = _physical(batch, tensor)
+
+    def on_each(grads: Tensor) -> Tensor:
+        own = [grad.clone() for grad in grads.unbind(axis)]
+        return torch.stack([grad if (new := hook(grad)) is None else new for grad in own], axis)
+
+    return physical.register_hook(on_each)
+
+
+@rule(Tensor.backward, torch.autograd.backward)
+def backward(context: Context, func: Callable[..., Any], *_: Any, **__: Any) -> Any:
+    if context.batch is not None or context.tape is not None:
+        raise Unsupported("`fn` calls `backward`")
+    context.guard_gradients()
+    return NotImplemented
+
+
+@rule(torch.autograd.grad)
+def grad(
+    context: Context,
+    func: Callable[..., Any],
+    outputs: tuple[Tensor, ...],
+    inputs: tuple[Tensor, ...],
+    grad_outputs: Any = None,
+    **options: Any,
+) -> Any:
+    batch = context.own_batch()
+    own_levels = (-1, batch.level if batch else -1)
+    wrapped = any(
+        isinstance(t, Tensor) and torch_private.level_of(t) not in own_levels for t in inputs
+    )
+    if wrapped or (batch is None and torch_private.transform_level() is not None):
+        return NotImplemented  # a `torch.func` transform at work, on wrappers of its own
+    if context.vmap_safe:
+        _without_taps(context)
+    if batch is None:
+        return NotImplemented
+    if options.get("is_grads_batched"):
+        raise Unsupported("`fn` calls `torch.autograd.grad` with `is_grads_batched`")
+    if grad_outputs is None or isinstance(grad_outputs, Tensor):
+        grad_outputs = [grad_outputs] * len(outputs)
+    seeds = [
+        batch.unwrap(output.new_ones(()).view_as(output) if seed is None else seed)
+        for output, seed in zip(outputs, grad_outputs, strict=True)
+    ]
+    physical, axes = zip(*(_physical(batch, tensor) for tensor in inputs), strict=True)
+    with torch_private.OneLevelDown():
+        found = func(tuple(map(batch.unwrap, outputs)), physical, seeds, **options)
+    return tuple(
+        None if tensor is None else torch_private.add_batch_axis(tensor, axis, batch.level)
+        for tensor, axis in zip(found, axes, strict=True)
+    )
+
+
+def _without_taps(context: Context) -> None:
+    if not context.flags.differentiates:
+        context.flags.differentiates = True
+        raise Again

@@ -1,0 +1,165 @@
+"""The one `TorchFunctionMode` that the user's function runs under."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import torch_private, trees
+from ..errors import Again, Unsupported, is_out_of_memory
+from ..ops import RULES, name_of, writes
+from .interrupts import pending, safe_point
+from .tangents import without_tangents
+
+if TYPE_CHECKING:
+    from .context import Context
+
+
+class Mode(TorchFunctionMode):
+    """For each operation: swap in stand-ins, guard the user's tensors, and try our rules."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context = context
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        context = self.context
+        if func in _METADATA and id(args[0]) not in context.aliases:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if pending:
+            safe_point()
+        if context.vmap_safe and torch_private.packs_saved_tensors():
+            raise Unsupported("`fn` runs under `saved_tensors_hooks`")
+        args = context.resolve(args)
+        if kwargs:
+            kwargs = dict(zip(kwargs, context.resolve(tuple(kwargs.values())), strict=True))
+        else:
+            kwargs = {}
+        try:
+            if (
+                context.under_jvp
+                and not torch.is_grad_enabled()
+                and name_of(func) not in _OF_AUTOGRAD
+            ):
+                return without_tangents(partial(context.run, func), args, kwargs)
+            return run(context, func, args, kwargs)
+        except Exception as error:
+            if "Inference tensors cannot be saved" in str(error) and not context.flags.inference:
+                context.flags.inference = True
+                raise Again from None
+            context.failed_at = error.__dict__.setdefault("operation", name_of(func))
+            raise
+
+
+def run(context: Context, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """One operation, by the first rule that takes it or else as it stands."""
+    targets = writes(func, args, kwargs)
+    if targets and func == _SET_DATA and args[0] is args[1]:  # as `module.to(...)` does
+        return None
+    for target in targets:
+        context.before_write(target)
+    for rule in RULES.get(func, ()):
+        result = rule(context, func, *args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    batch = context.own_batch()
+    if batch is None:
+        return func(*args, **kwargs)
+    if targets and args and "out" not in kwargs and any(t is not args[0] for t in targets):
+        shared = [target for target in targets if not batch.holds(target)]
+        if shared and any(map(batch.holds, trees.tensors((args, kwargs)))):
+            raise Unsupported(f"`{name_of(func)}` writes to a tensor that the samples share")
+    try:
+        result = func(*args, **kwargs)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+    else:
+        if context.flags.spread and not targets:
+            return _spread_if_new(context, result, (args, kwargs))
+        return result
+    return _loop_over_samples(context, func, args, kwargs, targets)
+
+
+def _loop_over_samples(
+    context: Context, func: Callable[..., Any], args: Any, kwargs: Any, targets: list[Tensor]
+) -> Any:
+    """What `vmap` refuses: `.item()`, branches, shapes that depend on values, random draws."""
+    batch, name = context.batch, name_of(func)
+    assert batch is not None
+    if isinstance(out := kwargs.get("out"), Tensor):
+        result = run(context, func, args, {key: v for key, v in kwargs.items() if key != "out"})
+        if result.shape != out.shape:
+            raise Unsupported(f"`{name}` resizes the tensor that it is given as `out=`")
+        return run(context, Tensor.copy_, (out, result), {})
+    context.looped.add(name)
+    if targets and not args:  # `nn.init` passes its target by name
+        args, kwargs = (targets[0],), dict(list(kwargs.items())[1:])
+    # A module's own generator is part of the state that every sample starts from.
+    starts = [(g, g.get_state()) for loan in context.loans for g in loan.snapshot.generators]
+
+    def rewind() -> None:
+        for generator, state in starts:
+            generator.set_state(state)
+
+    def plain(_: int, own: Any) -> Any:
+        rewind()
+        result = func(*own[0], **own[1])
+        inputs = set(map(torch_private.storage_id, trees.tensors(own)))
+        viewed.extend(t for t in trees.tensors(result) if torch_private.storage_id(t) in inputs)
+        return result
+
+    def on_a_copy(_: int, own: Any) -> Tensor:
+        (target, *rest), options = own
+        target = target.clone()
+        rewind()
+        func(target, *rest, **options)
+        return target
+
+    if not targets:
+        viewed: list[Tensor] = []
+        result = batch.each(name, plain, (args, kwargs))
+        if viewed:  # the joined result is a copy, so a write to either would miss the other
+            context.freeze([*viewed, *trees.tensors(result)], f"a view made by `{name}`")
+        return result
+    if len(targets) > 1 or targets[0] is not args[0]:
+        raise Unsupported(f"`{name}` writes its result through `out=`")
+    target = targets[0]
+    if not batch.holds(target):
+        context.spread(target, name)
+    target.copy_(batch.each(name, on_a_copy, (args, kwargs)))
+    return None if name == "__setitem__" else target
+
+
+def _spread_if_new(context: Context, result: Any, arguments: Any) -> Any:
+    """Give each sample its own copy of a new tensor, since the function may write into it."""
+    batch = context.batch
+    assert batch is not None
+    if (
+        type(result) is not Tensor
+        or result.dtype not in context.flags.spread
+        or batch.holds(result)
+    ):
+        return result
+    storage = torch_private.storage_id(result)
+    if not storage or storage in map(torch_private.storage_id, trees.tensors(arguments)):
+        return result
+    return batch.spread(result)
+
+
+_METADATA = frozenset(
+    [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")]
+    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
+)
+_OF_AUTOGRAD = frozenset(
+    [f"Tensor.{name}" for name in ("requires_grad", "grad", "grad_fn", "is_leaf", "data")]
+    + ["requires_grad_", "detach_", "register_hook", "retain_grad", "grad", "backward"]
+)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]

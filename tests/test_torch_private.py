@@ -1,0 +1,240 @@
+"""What we rely on from each private torch API, so that a release which changes one fails here."""
+
+import re
+from collections import OrderedDict
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from functional_grads import torch_private
+
+
+def test_no_other_module_reaches_into_torch():
+    reach = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import _|from torch\S*\._")
+    for path in Path(torch_private.__file__).parent.rglob("*.py"):
+        assert path.name == "torch_private.py" or not reach.search(path.read_text("utf-8")), path
+
+
+def test_a_vmap_level_can_be_reached_and_left():
+    x = torch.arange(6.0).view(3, 2)
+    assert torch_private.transform_level() is None and torch_private.level_of(x) == -1
+
+    def inside(row):
+        level = torch_private.transform_level()
+        hidden = torch_private.add_batch_axis(x, 0, level)
+        assert hidden.shape == (2,)
+        assert torch_private.level_of(hidden) == torch_private.level_of(row) == level
+        sums, axis = torch_private.split_batch_axis(hidden.sum(), level)
+        assert (sums.tolist(), axis) == ([1, 5, 9], 0)
+        assert torch_private.split_batch_axis(x, level)[1] is None
+        assert torch_private.innermost(hidden) is x
+        for way_out in (torch_private.OneLevelDown(), torch_private.outside_transforms()):
+            with way_out:
+                assert torch_private.level_of(torch.rand(1)) == -1
+        return hidden
+
+    assert torch.equal(torch.func.vmap(inside)(x), x)
+
+
+def test_forward_ad_active():
+    with forward_ad.dual_level():
+        assert torch_private.forward_ad_active()
+    assert not torch_private.forward_ad_active()
+
+
+def test_make_dual_carries_a_tangent():
+    with forward_ad.dual_level():
+        square = torch_private.make_dual(torch.tensor(3.0), torch.tensor(1.0)) ** 2
+        assert forward_ad.unpack_dual(square).tangent == 6
+
+
+def test_storages_views_and_versions():
+    x = torch.ones(4)
+    assert (
+        torch_private.storage_id(x)
+        == torch_private.storage_id(x[1:])
+        != torch_private.storage_id(x.clone())
+    )
+    assert torch_private.storage_id(x.to_sparse()) == 0
+    assert torch_private.base_of(x[1:]) is x and torch_private.base_of(x) is None
+    before = torch_private.version_of(x)
+    assert torch_private.version_of(x.add_(1)) > before
+
+
+def test_nodes():
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    old = torch.ones(1, requires_grad=True).sin()
+    now = torch_private.next_node_number()
+    new = Twice.apply(old)
+    assert torch_private.node_number(old.grad_fn) < now <= torch_private.node_number(new.grad_fn)
+    assert (
+        torch_private.function_of(new.grad_fn) is Twice
+        and torch_private.function_of(old.grad_fn) is None
+    )
+
+
+def test_function_modes_can_be_hidden_from():
+    seen = []
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(1)
+    with Spy():
+        with torch_private.without_function_modes():
+            torch.sin(x)
+        torch.cos(x)
+    assert seen == [torch.cos]
+
+
+def test_a_dispatch_mode_sees_named_arguments_and_can_record_a_graph():
+    seen = []
+
+    class Spy(torch_private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            with torch_private.autograd_below_dispatch():
+                graph = torch.ones(1, requires_grad=True).sin().grad_fn
+            seen.append((list(torch_private.named_arguments(func, args, {})), graph is not None))
+            return func(*args)
+
+    x = torch.ones(1)
+    with Spy():
+        assert torch_private.dispatch_mode_active()
+        x * x
+    assert seen == [(["self", "other"], True)] and not torch_private.dispatch_mode_active()
+
+
+def test_the_compiler_can_be_seen_and_held_off():
+    graphs = []
+    double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert torch_private.compiler_loaded() and not torch_private.compiler_is_watching()
+    with torch_private.eager_compiled_code():
+        double(torch.ones(1))
+    assert not graphs
+    double(torch.ones(1))
+    assert graphs
+
+
+def test_registered_containers():
+    split, join = torch_private.registered_container(OrderedDict)
+    assert join(*split(OrderedDict(a=1))) == OrderedDict(a=1)
+    assert torch_private.registered_container(set) is None
+
+
+def test_slots_and_parameters():
+    module, stand_in = nn.BatchNorm1d(2), torch.ones(2)
+    parameters, buffers = torch_private.tensor_slots(module)
+    parameters["weight"] = buffers["running_var"] = stand_in
+    assert module.weight is module.running_var is stand_in
+    assert isinstance(module, torch_private.BatchNorm) and not isinstance(stand_in, nn.Parameter)
+    torch_private.pass_for_parameter(stand_in)
+    assert isinstance(stand_in, nn.Parameter)
+
+
+def hooked(x):
+    module = nn.Tanh()
+    module.register_full_backward_hook(lambda *_: None)
+    return module(x)
+
+
+@pytest.mark.parametrize(
+    ("place", "use"),
+    [
+        (torch_private.MODULE_CALL, nn.Tanh()),
+        (torch_private.BACKWARD_HOOK, hooked),
+        (torch_private.CHECKPOINT_STEPS, lambda x: checkpoint(torch.sin, x, use_reentrant=False)),
+    ],
+)
+def test_the_places_that_we_intercept_are_passed_through(place, use, monkeypatch):
+    monkeypatch.setattr(*place, lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        use(torch.ones(1, requires_grad=True))
+
+
+def test_a_tensor_without_storage():
+    class Blank(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    blank = torch_private.without_storage(
+        Blank, torch.Size([2**20] * 2), torch.float32, torch.device("cpu")
+    )
+    assert blank.shape == (2**20, 2**20) and blank.is_cpu and blank.requires_grad
+
+
+def test_layers_call_the_kernels_that_we_name():
+    seen = set()
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.add(func)
+            return func(*args, **(kwargs or {}))
+
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    with Spy(), nn.utils.parametrize.cached():
+        nn.utils.rnn.pack_padded_sequence(layer(torch.ones(1, 1, 2)), [1])
+        assert len(torch_private.parametrization_cache()) == 1
+    assert {torch_private.weight_norm, torch_private.pack_sequences} <= seen
+    assert torch_private.cond(True, torch.sin, torch.cos, (torch.zeros(1),)) == 0
+
+
+def test_what_cdist_saves():
+    x, y = torch.ones(2, 3, requires_grad=True), torch.zeros(4, 3)
+    distances = torch.cdist(x, y, p=1)
+    assert type(distances.grad_fn).__name__ == "CdistBackward0"
+    torch.testing.assert_close(
+        torch_private.saved_by_cdist(distances.grad_fn), (x, y, 1.0, distances)
+    )
+
+
+def test_whose_hooks_pack_saved_tensors():
+    assert not torch_private.packs_saved_tensors()
+    with torch.autograd.graph.save_on_cpu():
+        assert not torch_private.packs_saved_tensors()
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.Tensor.float):
+        assert torch_private.packs_saved_tensors()
+
+
+def test_which_arguments_an_operator_writes_to():
+    assert torch_private.written_arguments(torch.ops.aten.add_.Tensor) == [(0, "self")]
+    assert (
+        torch_private.written_arguments(torch.ops.aten.sin)
+        == torch_private.written_arguments(torch.sin)
+        == []
+    )
+
+
+def test_which_nodes_a_backward_pass_will_run():
+    x, y, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
+    total = (branch := x.sin()) * y
+    total.register_hook(lambda _: seen.append(torch_private.will_run(branch.grad_fn)))
+    for wanted in (x, y):
+        torch.autograd.grad(total, wanted, retain_graph=True)
+    assert seen == [True, False]
+
+
+def test_memory_that_numpy_can_reach():
+    tensor = torch.ones(2)
+    assert not torch_private.is_lent(tensor)
+    assert torch_private.is_lent(torch.from_numpy(tensor.numpy())) and torch_private.is_lent(tensor)
+
+
+def test_cdist_backward():
+    x, origin = torch.tensor([[3.0, 4.0]]), torch.zeros(1, 2)
+    slopes = torch_private.cdist_backward(torch.ones(1, 1), x, origin, 2.0, torch.cdist(x, origin))
+    torch.testing.assert_close(slopes, x / 5)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_script_calls():
+    script = torch.jit.trace(nn.Embedding(3, 2, padding_idx=1), torch.tensor([0]))
+    ((kind, arguments),) = torch_private.script_calls(script, ("aten::embedding",))
+    assert (kind, arguments[:3]) == ("aten::embedding", [..., ..., 1])

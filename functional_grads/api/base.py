@@ -11,7 +11,7 @@ import torch
 from .. import torch_private
 from ..engine import Settings, memo_for
 from ..engine.heap import trimming
-from ..interpreter import Deferred, Switches
+from ..interpreter import restoring
 from .reports import Check, Plan
 
 
@@ -63,7 +63,7 @@ class Transform(ABC):
         return uncompiled(self._run)(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        with Switches(), trimming(self.settings.memory, args):
+        with restoring(), trimming(self.settings.memory, args):
             return self.bind(args, kwargs).run()
 
     def __repr__(self) -> str:
@@ -87,7 +87,7 @@ class Applied:
         return uncompiled(self._run)(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        with Deferred():
+        with restoring():
             return self.work(*args, **kwargs)
 
     def __repr__(self) -> str:

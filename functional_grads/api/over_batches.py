@@ -14,7 +14,7 @@ from .. import torch_private, trees
 from ..engine.distributed import Ranks
 from ..engine.heap import trimming
 from ..engine.progress import Progress
-from ..interpreter import Deferred
+from ..interpreter import restoring
 from ..reduce.base import unpack
 from .base import Call, Transform
 from .gathering import Gathering
@@ -144,7 +144,7 @@ class BatchesCall(Call):
             def advance() -> bool:
                 batch, call = next(calls, (None, None))
                 if call is not None:
-                    with Deferred():
+                    with restoring():
                         gathering.add(batch, call)
                     samples = call.problem.arguments.count if isinstance(call, RowCall) else None
                     progress.advance((samples or _length(batch)) if unit == "row" else 1)

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from ..engine.heap import trimming
-from ..interpreter import Deferred
+from ..interpreter import restoring
 from .base import Applied, Call, Transform
 from .reports import Check, Plan
 
@@ -79,7 +79,7 @@ def stream(transform: Transform) -> Callable[..., Iterator[tuple[slice, Any]]]:
 
 def _trimmed(parts: Iterator[T], memory: int | None, args: Any) -> Iterator[T]:
     while True:
-        with Deferred(), trimming(memory, args):
+        with restoring(), trimming(memory, args):
             found = list(islice(parts, 1))
         if not found:
             return

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from ..errors import is_out_of_memory
 from ..interpreter import current
-from ..interpreter.interrupts import safe_point
 from .budget import Settings
 from .progress import Progress
 from .rehearsal import under_way
@@ -29,7 +28,6 @@ def chunks(
     rehearsal = under_way.get() if current() is None else None
     with Progress(settings.owner, rows.stop, wanted, start, unit) as progress:
         while start < rows.stop:
-            safe_point()
             span = slice(start, min(start + size, rows.stop))
             if rehearsal is not None:
                 rehearsal.admit((span.stop - start) / size)

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from .. import torch_private
 from ..interpreter import (
-    LOCK,
     AutogradState,
-    Earlier,
+    ModuleState,
     Neutral,
     current,
     substituted,
@@ -57,8 +56,8 @@ def recomputed(
     """
     if not closed and not any(tensor.requires_grad for tensor in inputs):
         return list(values)
-    with LOCK, Neutral():
-        earlier = Earlier(
+    with Neutral():
+        earlier = ModuleState(
             module for autograd_state in autograd_states for module in autograd_state.modules()
         )
 
@@ -69,7 +68,9 @@ def recomputed(
         return list(_Recomputed.apply(note, *inputs, *closed))
 
 
-def _within(earlier: Earlier, part: Part, inputs: list[Tensor], cotangents: list[Tensor]) -> Tensor:
+def _within(
+    earlier: ModuleState, part: Part, inputs: list[Tensor], cotangents: list[Tensor]
+) -> Tensor:
     with earlier.restored():
         return part(inputs, cotangents)
 
@@ -115,7 +116,7 @@ class _Recomputed(torch.autograd.Function):
 
         totals: dict[int, Tensor] = {}
         measured = 0.0
-        with LOCK, Neutral():
+        with Neutral():
             stand_ins = [t.detach().requires_grad_(t.requires_grad) for t in tensors]
             seeds = [cotangent.detach() for cotangent in cotangents]
             # A use that no sandbox sees reaches the closed-over tensor itself.

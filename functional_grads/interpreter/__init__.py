@@ -4,11 +4,11 @@ from . import autograd, storage  # noqa: F401 (they register their rules)
 from .autograd_state import AutogradState, Neutral
 from .batch import Batch
 from .context import Context, substituted, substitutes_of
-from .earlier import Earlier
+from .earlier import ModuleState
 from .graph import Survey
 from .guard import RetryFlags
-from .intercept import LOCK, Switches, current
-from .interrupts import Deferred
+from .intercept import LOCK, current, forward_ad_lock, innermost
+from .interrupts import Deferred as restoring
 from .rng import RNGState
 
 __all__ = [
@@ -16,14 +16,15 @@ __all__ = [
     "AutogradState",
     "Batch",
     "Context",
-    "Deferred",
-    "Earlier",
+    "ModuleState",
     "Neutral",
     "RNGState",
     "RetryFlags",
     "Survey",
-    "Switches",
     "current",
+    "forward_ad_lock",
+    "innermost",
+    "restoring",
     "substituted",
     "substitutes_of",
 ]

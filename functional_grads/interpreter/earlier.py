@@ -12,7 +12,7 @@ from .. import torch_private
 from .snapshot import SMALL, Contents, Snapshot, contents_of
 
 
-class Earlier:
+class ModuleState:
     """An ordinary forward pass in between moves buffers, such as those of `spectral_norm`."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:

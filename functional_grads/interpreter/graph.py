@@ -44,11 +44,13 @@ class Survey:
 
 
 def survey(
-    outputs: Iterable[Tensor], own: Iterable[Tensor], older: Mapping[tuple[Node, int], Tensor]
+    outputs: Iterable[Tensor],
+    own: Iterable[Tensor],
+    older: Mapping[tuple[Node, int], Tensor] | None = None,
 ) -> Survey:
     """Walk back from `outputs`, stopping at `own` and at the `older` graph's edges."""
     found, mine = Survey(), {id(tensor): tensor for tensor in own}
-    stops = dict(older)
+    stops = dict(older or {})
     stops.update({(t.grad_fn, t.output_nr): t for t in mine.values() if t.grad_fn is not None})
     ends: dict[int, Tensor] = {}
     edges: list[tuple[Node | None, int]] = []

@@ -47,6 +47,16 @@ def current() -> Context | None:
     return None
 
 
+def innermost() -> Context | None:
+    """The context that this thread opened last."""
+    return OPEN.contexts[-1] if OPEN.contexts else None
+
+
+def forward_ad_lock() -> Any:
+    """Torch has one level of dual numbers for all threads."""
+    return LOCK
+
+
 class Switches:
     """The lock, and for the outermost holder the patches and torch's switches.
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..errors import Unsupported
-from ..interpreter import Neutral, intercept
+from ..interpreter import Neutral, innermost
 from ..interpreter.graph import survey
 from ..ops import FOOTPRINTS, OUT_OF_PLACE, Step, functions
 from ..ops.footprints.windows import Window
@@ -72,13 +72,13 @@ class Trace:
         self._exposed: list[Tensor] = []
 
     def __enter__(self) -> Any:
-        for context in intercept.OPEN.contexts[-1:]:
+        if (context := innermost()) is not None:
             context.trace = self
         return self
 
     def __exit__(self, *_: object) -> None:
         self.open = False
-        for context in intercept.OPEN.contexts[-1:]:
+        if (context := innermost()) is not None:
             context.trace = None
 
     def before_write(self, target: Tensor) -> None:
@@ -139,7 +139,7 @@ class Trace:
     def crossings(self, tensors: Iterable[Tensor]) -> list[Crossing]:
         """The part of the frontier that some real tensors depend on."""
         leaves = [crossing.leaf for crossing in self.frontier]
-        found = survey(tensors, leaves, {})
+        found = survey(tensors, leaves)
         if any(type(end) is Traced and end.owner is self for end in found.closed):
             name = found.functions[-1].__name__ if found.functions else "a custom function"
             self.give_up(f"`{name}` has a backward of its own")

@@ -17,10 +17,10 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from ... import torch_private
+from ... import torch_private, trees
 from ...errors import Unsupported, is_out_of_memory
 from ...interpreter import Context
-from ...interpreter.tangents import mapped, without_tangents
+from ...interpreter.tangents import without_tangents
 from ...ops import writes
 from .guard import tensors_in
 from .native import is_native, is_steep, short_name
@@ -73,7 +73,10 @@ class Duals(TorchFunctionMode):
     def _function(self, function: Any, apply: Any, args: Any, kwargs: Any) -> Any:
         def custom(apply: Any, args: Any, kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
-                return apply(*mapped(Tensor.detach, args), **mapped(Tensor.detach, kwargs))
+                return apply(
+                    *trees.map_operands(Tensor.detach, args),
+                    **trees.map_operands(Tensor.detach, kwargs),
+                )
             if self.lenient and function.jvp is not torch.autograd.Function.jvp:
                 return apply(*args, **kwargs)
             return self._transposed(function.__name__, apply, args, kwargs)
@@ -155,7 +158,7 @@ class Duals(TorchFunctionMode):
             tangents.append(tangent.detach().unsqueeze(0))
             return primal
 
-        args, kwargs = mapped(unpacked, args), mapped(unpacked, kwargs)
+        args, kwargs = trees.map_operands(unpacked, args), trees.map_operands(unpacked, kwargs)
         edges = [get_gradient_edge(primal) for primal in primals]
         result = func(*args, **kwargs)
         if any(p.grad_fn is not edge.node for p, edge in zip(primals, edges, strict=True)):
@@ -170,7 +173,7 @@ class Duals(TorchFunctionMode):
             for output, tangent in zip(outputs, (t[0].detach() for t in pushed), strict=True):
                 own = tangent.clone() if torch_private.storage_id(tangent) in theirs else tangent
                 duals[id(output)] = torch_private.make_dual(output, own)
-        return mapped(lambda tensor: duals.get(id(tensor), tensor), result)
+        return trees.map_operands(lambda tensor: duals.get(id(tensor), tensor), result)
 
 
 def _keep_zeros(x: Any, y: Tensor) -> None:

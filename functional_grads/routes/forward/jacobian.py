@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ... import torch_private
-from ...interpreter import LOCK
+from ...interpreter import forward_ad_lock
 from ...rows import Leaf
 from ..call import Problem
 from ..passes import Pass
@@ -140,7 +140,7 @@ class DualPass(Pass):
         self, values: list[Any], leaves: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         fn = self.call.fn
-        with LOCK, forward_ad.dual_level():  # torch has one level for all threads
+        with forward_ad_lock(), forward_ad.dual_level():  # torch has one level for all threads
             pairs = zip(leaves, self.tangents, strict=True)
             duals = [x if t is None else torch_private.make_dual(x, t[0].clone()) for x, t in pairs]
             self.call.fn = partial(Duals(self.context, self.lenient).run, fn)

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import functional_grads as fg
+from tests.conformance.routes import expected_route, most_dense_leaves
 from tests.conformance.zoo import ARCHITECTURES, build
 from tests.support import assert_matches
 from tests.support.tasks import flattened, float64, sample_rows
 from tests.support.trials import TRIALS, per_sample
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the libraries' own deprecations
-PER_SAMPLE = ("rows", "norms")
 
 
 @pytest.mark.parametrize("trial", TRIALS)
@@ -23,10 +23,9 @@ def test_architecture(name, trial, device):
     with float64():
         outcome = TRIALS[trial](make, make())
     assert outcome.error < architecture.tolerance
-    if trial in PER_SAMPLE:
-        assert (outcome.route == "loop") == bool(architecture.loops)
-    else:
-        assert outcome.route != "loop"
+    assert outcome.route == expected_route(name, trial), outcome.why
+    if trial in ("norms", "pixel_norms") and outcome.route == "factored":
+        assert outcome.dense_leaves <= most_dense_leaves(name, trial), outcome.why
 
 
 @pytest.mark.parametrize(
@@ -61,7 +60,7 @@ def test_experts_in_one_grouped_product(device):
 
     outcome = TRIALS["norms"](make, make())
     assert outcome.error < 1e-3
-    assert outcome.route != "loop"
+    assert outcome.route == "factored"
 
 
 def test_enough_architectures_are_held_to_a_vectorised_route():

@@ -12,19 +12,12 @@ import torch
 import functional_grads as fg
 from functional_grads.ops.taps.lstm import Steps
 from tests.models.awkward import AWKWARD, build
+from tests.models.routes import expected_routes
 from tests.support import assert_matches
 from tests.support.compare import ON_CUDA
 from tests.support.tasks import batch_gradients, flattened, sample_rows, stacked
 from tests.support.trials import TRIALS, per_sample
 
-PER_SAMPLE = ("rows", "norms")
-# Their backward passes cannot run under `vmap`, so the pixels take the loop.
-PIXELS_LOOP = {
-    "function_in_numpy",
-    "checkpoint_by_hand",
-    "reversible_block",
-    "saved_tensors_rounded",
-}
 # Each has a rare kernel that `vmap` itself runs for one sample at a time, with a warning.
 RARE_KERNELS = {
     "custom_operator",
@@ -92,10 +85,8 @@ def test_transform(name, trial, device):
         return
     outcome = run(trial, name, device)
     assert outcome.error < (ON_CUDA if device.type == "cuda" else 1e-10)
-    if trial in PER_SAMPLE:
-        assert (outcome.route == "loop") == AWKWARD[name].loops
-    elif name not in PIXELS_LOOP and (name, device.type) != ("packed_sequences", "cuda"):
-        assert outcome.route != "loop"
+    if (name, device.type) != ("packed_sequences", "cuda") or trial in ("rows", "norms"):
+        assert outcome.route in expected_routes(name, trial), outcome.why
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,9 +1,10 @@
 """Each transform on a task, beside plain autograd.
 
 A trial takes `make`, which builds the same task at every call, and the task to run on. It returns
-what the transform gave, what it should have given, and the route that it took.
+what the transform gave, what it should have given, and the route that it took and why.
 """
 
+import re
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +19,13 @@ class Outcome(NamedTuple):
     actual: Any
     expected: Any
     route: str
+    why: str = ""
+
+    @property
+    def dense_leaves(self):
+        """How many leaves of a factored route do not come from factors alone."""
+        factored, leaves = re.search(r"(\d+) of (\d+) leaves come from factors", self.why).groups()
+        return int(leaves) - int(factored)
 
     @property
     def error(self):
@@ -35,7 +43,8 @@ class Outcome(NamedTuple):
 
 
 def _outcome(transform, args, expected):
-    return Outcome(transform(*args), expected, fg.explain(transform)(*args).route)
+    actual, plan = transform(*args), fg.explain(transform)(*args)
+    return Outcome(actual, expected, plan.route, plan.why)
 
 
 def _reductions(rows):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,14 +52,6 @@ class Values:
                     _demand(self.windows, operand, need, need is cut.window)
         self.order = list(reversed(self.cuts))
         self.consumers = _consumers(nodes, self.order, wanted)
-
-    def renamed(self, name: Callable[[Any], Any]) -> Values:
-        """The same pass over other nodes."""
-        twin = object.__new__(Values)
-        twin.wanted, twin.windows = _renamed(self.wanted, name), _renamed(self.windows, name)
-        twin.cuts, twin.order = _renamed(self.cuts, name), list(map(name, self.order))
-        twin.consumers = set(map(name, self.consumers))
-        return twin
 
     def work(self) -> float:
         return sum(_step(node).work * _elements(cut.cover) for node, cut in self.cuts.items())
@@ -131,13 +123,6 @@ class Cone:
                     place for place, (operand, need) in pairs if self._admit(operand, need, within)
                 ]
                 self.visits.append(Visit(node, cut, wanted))
-
-    def renamed(self, name: Callable[[Any], Any]) -> Cone:
-        """The same pass over other nodes."""
-        twin = object.__new__(Cone)
-        twin.windows = _renamed(self.windows, name)
-        twin.visits = [Visit(name(node), cut, wanted) for node, cut, wanted in self.visits]
-        return twin
 
     def _admit(self, node: Node, window: Window, within: Windows | None) -> bool:
         if not node.live or (within is not None and node not in within):
@@ -235,10 +220,6 @@ def _consumers(nodes: Sequence[Node], order: Sequence[Node], wanted: Windows) ->
         if step.fresh and not (node in found and first in wanted):
             own.add(node)
     return found
-
-
-def _renamed(entries: dict[Node, Any], name: Callable[[Any], Any]) -> dict[Node, Any]:
-    return dict(zip(map(name, entries), entries.values(), strict=True))
 
 
 def _step(node: Node) -> Step:

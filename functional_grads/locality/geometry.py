@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import torch_private
+from .. import torch_private, trees
 from ..ops import Join, Step, identity
 from ..ops.footprints.links import Link, Table
 from ..ops.footprints.windows import Interval
-from .graph import Node, substitute
+from .graph import Node
 from .trace import DECLINED, Trace
-from .traced import Traced, tensors_in
+from .traced import Traced
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,8 @@ def fields_of(trace: Trace, output: Tensor, axes: Sequence[int]) -> list[AxisFie
     if not crossings:
         return None
     causes = [_follow(trace.nodes, trace.root, axis)[crossings[0].node] for axis in axes]
-    return [cause if isinstance(cause, str) else crossings[0].operation for cause in causes]
+    operation = crossings[0].operation.removeprefix("Tensor.")
+    return [cause if isinstance(cause, str) else operation for cause in causes]
 
 
 class Unknown(Step):
@@ -139,13 +140,13 @@ def _unknown(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Ste
         live = type(tensor) is Traced and tensor.requires_grad
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=live)
 
-    operands = tensors_in(args, kwargs)
-    args, kwargs = substitute((args, kwargs), Tensor, blank)
+    operands = trees.operands((args, kwargs))
+    args, kwargs = trees.map_operands(blank, (args, kwargs))
     try:
         result = func(*args, **kwargs)
     except DECLINED:  # it needs real values
         return None
-    storages = map(torch_private.storage_id, tensors_in(args, kwargs))
+    storages = map(torch_private.storage_id, trees.operands((args, kwargs)))
     if type(result) is not Tensor or not result.requires_grad:
         return None
     if torch_private.storage_id(result) in storages:

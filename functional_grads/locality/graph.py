@@ -10,11 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import torch_private
-from ..ops import Step
+from .. import torch_private, trees
+from ..ops import Step, name_of
 from ..ops.batch_norm import unambiguous
-
-_NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 @dataclass(eq=False, slots=True)
@@ -46,41 +44,23 @@ class Node:
     def nbytes(self) -> int:
         return self.shape.numel() * self.dtype.itemsize
 
-    def run(self, values: Mapping[Node, Tensor], guarded: Iterable[Tensor]) -> Tensor:
-        """Make the original call. If it would write to a `guarded` tensor, it gets a copy."""
+    def run(self, values: Mapping[Node, Tensor], protected: Iterable[Tensor]) -> Tensor:
+        """Make the original call. If it would write to a `protected` tensor, it gets a copy."""
         assert self.call is not None
         func, args, kwargs = self.call
-        args, kwargs = substitute((args, kwargs), Node, values.__getitem__)
+        args, kwargs = trees.map_operands(values.__getitem__, (args, kwargs), Node)
         if self.in_place and torch_private.storage_id(args[0]) in map(
-            torch_private.storage_id, guarded
+            torch_private.storage_id, protected
         ):
             args = (args[0].clone(), *args[1:])
         return call(func, args, kwargs)
 
 
 def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """An operation on real tensors, with the care that the sandbox would have taken."""
+    """An operation on real tensors, with the care that the interpreter would have taken."""
     if func in (F.batch_norm, F.instance_norm) and torch.is_grad_enabled():
         return unambiguous(lambda x: func(x, *args[1:], **kwargs), args[0])
     return func(*args, **kwargs)
-
-
-def name_of(func: Callable[..., Any]) -> str:
-    name = getattr(func, "__name__", repr(func))
-    return func.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
-
-
-def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """An operation's arguments, with each instance of `kind` replaced."""
-    own = type(value)
-    if own is tuple or own is list:
-        return own([p if type(p) in _NUMBERS else substitute(p, kind, replace) for p in value])
-    if own is dict:
-        return {
-            key: part if type(part) in _NUMBERS else substitute(part, kind, replace)
-            for key, part in value.items()
-        }
-    return replace(value) if issubclass(own, kind) else value
 
 
 def last_uses(nodes: Sequence[Node]) -> dict[Node, Node]:
@@ -103,15 +83,15 @@ def compute(nodes: Sequence[Node], wanted: Collection[Node], *, graph: bool = Fa
     todo = missing(nodes, wanted)
     last = last_uses(todo)
     values = {node: node.value for node in last if node.value is not None}
-    guarded = list(values.values())
+    protected = list(values.values())
     for node in todo:
         with torch.set_grad_enabled(graph and node.live):
-            values[node] = node.run(values, guarded)
+            values[node] = node.run(values, protected)
         if values[node].shape != node.shape or values[node].dtype != node.dtype:
             raise RuntimeError(f"the footprint of `{node.name}` gave the wrong shape or dtype")
         if node in wanted:
             node.value = values[node]
-            guarded.append(values[node])
+            protected.append(values[node])
         for operand in node.inputs:
             if last[operand] is node:
                 values.pop(operand, None)

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from ..ops.footprints import windows as w
 from ..ops.footprints.windows import Block, Span, Window
-from .cones import UNSEEN
+from .cones import UNSEEN, Cone, Values, Windows
 from .graph import Node
 from .patch import support
-from .plans import planned
 from .trace import Trace
 
 _SIZE_CLASS = 1.25
@@ -42,10 +41,14 @@ class PatchCone:
         self.trace, self.window, self.seeds, self.sparse = trace, window, seeds, sparse
         within = trace.reach(window)
         starts = {node: within[node] for node in seeds if node in within}
-        self.cone, self.values = planned(trace.nodes, starts, within, known)
+        self._plan(starts, within, known)
         narrow = {n: self._nonzero(n, own) if n in sparse else own for n, own in starts.items()}
         if narrow != starts and self._reads_finite_input():
-            self.cone, self.values = planned(trace.nodes, narrow, within, known)
+            self._plan(narrow, within, known)
+
+    def _plan(self, starts: Windows, within: Windows, known: Collection[Node]) -> None:
+        self.cone = Cone(self.trace.nodes, starts, within)
+        self.values = Values(self.trace.nodes, self.cone.reads(), known)
 
     def _nonzero(self, node: Node, window: Window) -> Window:
         seed, around = self.seeds[node], w.hull(window)

@@ -13,7 +13,8 @@ from ..ops.footprints.windows import Window
 from .cones import Windows, full_work, reach_of
 from .graph import Node, compute, missing, working_bytes
 from .patches import PatchCone, around, size_classes
-from .trace import Crossing, Trace
+from .real_values import Crossing
+from .trace import Trace
 
 WORTH = 0.7
 """Cones are used while they take at most this share of the work that they replace."""

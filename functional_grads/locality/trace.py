@@ -1,29 +1,25 @@
 """Recording a function's operations without running them, for as long as that is exact.
 
-An operation with a footprint becomes a node. Any other gets real tensors: the nodes so far are
-computed, and what the function does with the results is ordinary autograd, from leaves that we
-call the frontier. Where even that would change the function's meaning, the trace gives up.
+An operation with a footprint becomes a node. Any other gets real tensors, from `real_values.py`.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterable
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import torch_private
-from ..errors import Unsupported
-from ..interpreter import Neutral, innermost
-from ..interpreter.graph import survey
-from ..ops import FOOTPRINTS, OUT_OF_PLACE, Step, functions
+from .. import torch_private, trees
+from ..interpreter import innermost
+from ..ops import FOOTPRINTS, Step, functions, name_of, writes
 from ..ops.footprints.windows import Window
 from .cones import Windows, reach_of
-from .constants import Constants
-from .graph import Node, call, compute, name_of, substitute
-from .traced import Memory, Traced, tensors_in
+from .graph import Node
+from .real_values import RealValues
+from .traced import Memory, Traced
 
 _ABOUT_AUTOGRAD = frozenset(
     [
@@ -33,22 +29,13 @@ _ABOUT_AUTOGRAD = frozenset(
         torch.autograd.backward,
     ]
 )
-_EXPORTS = frozenset(
-    [Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage]
-)
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
-DECLINED = (TypeError, ValueError, IndexError, KeyError, RuntimeError, ZeroDivisionError)
+DECLINED = (TypeError, IndexError, ValueError, RuntimeError)
+"""How a rule meets a call that it does not know: a spelling that its signature lacks, an axis that
+is not there, an option that it rejects, or torch's refusal of a stand-in."""
 
 
-class Crossing(NamedTuple):
-    """Where gradients pass from ordinary autograd to the trace."""
-
-    node: Node
-    leaf: Tensor
-    operation: str
-
-
-class Trace:
+class Trace(RealValues):
     """`with Trace(x) as trace: out = fn(trace.input())`.
 
     Args:
@@ -58,18 +45,12 @@ class Trace:
     """
 
     def __init__(self, x: Tensor, weights: Collection[Tensor] = (), live: bool = True) -> None:
+        super().__init__(x)
         self.root = Node.of(x.detach(), live)
         self.weights = {id(weight): weight for weight in weights}
-        self.nodes: list[Node] = []
-        self.frontier: list[Crossing] = []
         self.open, self.recording = True, True
-        self.failure: str | None = None
-        self.constants = Constants(x)
         self._level = torch_private.transform_level()
         self._autocast_kind = "cpu" if x.device.type == "meta" else x.device.type
-        self._made: list[weakref.ref[Traced]] = []
-        self._exported: list[tuple[Tensor, Tensor]] = []
-        self._exposed: list[Tensor] = []
 
     def __enter__(self) -> Any:
         if (context := innermost()) is not None:
@@ -81,52 +62,8 @@ class Trace:
         if (context := innermost()) is not None:
             context.trace = None
 
-    def before_write(self, target: Tensor) -> None:
-        """Autograd does not see a write through `.data`, and its backward pass reads the result."""
-        if type(target) is Traced:
-            if target.memory.raw:
-                self.give_up("the function writes to an activation through `.data`")
-            return
-        self.constants.before_write(target)
-        for copy in self._exposed:
-            if torch_private.storage_id(copy) == torch_private.storage_id(target):
-                torch.autograd.graph.increment_version(copy)
-
     def input(self) -> Tensor:
         return self._new(self.root, Memory())
-
-    def give_up(self, reason: str) -> NoReturn:
-        self.failure = self.failure or reason  # remembered, since the function may catch anything
-        raise Unsupported(self.failure)
-
-    def verify(self) -> None:
-        """Once the function has returned: check that nothing went behind the trace's back."""
-        if self.failure is not None:
-            self.give_up(self.failure)
-        if not self.constants.unchanged():
-            self.give_up("the function writes to a tensor that it has already used")
-        if not all(torch.equal(copy, value) for copy, value in self._exported):
-            self.give_up("the function writes to an activation from outside torch")
-
-    def node_of(self, tensor: Tensor) -> Node | None:
-        """The node that holds a tensor's present value; None if it has real values of its own."""
-        if type(tensor) is not Traced or tensor.owner is not self:
-            return None
-        if (function := tensor.grad_fn) is not None:
-            self.met_function(function.name().removesuffix("Backward"))
-        if not tensor.memory.copies and tensor.writes == tensor.memory.writes:
-            return tensor.node
-        written = [copy for copy in tensor.memory.copies if torch_private.version_of(copy)]
-        if tensor.writes != tensor.memory.writes or any(c is not tensor.copy for c in written):
-            self.give_up("the function reads a tensor after writing to a view of it")
-        return None if written else tensor.node
-
-    def resolved(self, tensor: Tensor) -> Node | Tensor:
-        """One of the function's results: a node, or a real tensor."""
-        node = self.node_of(tensor)
-        if node is not None:
-            return node
-        return tensor.copy if type(tensor) is Traced and tensor.copy is not None else tensor
 
     def reach(self, window: Window) -> Windows:
         """For each node, the window outside which no gradient gets to `window` of the input."""
@@ -136,19 +73,7 @@ class Trace:
                 found[node] = reached
         return found
 
-    def crossings(self, tensors: Iterable[Tensor]) -> list[Crossing]:
-        """The part of the frontier that some real tensors depend on."""
-        leaves = [crossing.leaf for crossing in self.frontier]
-        found = survey(tensors, leaves)
-        if any(type(end) is Traced and end.owner is self for end in found.closed):
-            name = found.functions[-1].__name__ if found.functions else "a custom function"
-            self.give_up(f"`{name}` has a backward of its own")
-        return [crossing for crossing in self.frontier if id(crossing.leaf) in found.reached]
-
     # What a subclass may decide
-
-    def met_function(self, name: str) -> None:
-        self.give_up(f"`{name}` has a backward of its own")
 
     def bypassed(self, func: Any, args: Any) -> Any:
         self.give_up(f"`{func}` is called from outside Python, by a script, a hook or a transform")
@@ -167,6 +92,9 @@ class Trace:
             return None if rule is None else rule(func, *args, **kwargs)
         except DECLINED:  # the real operation will raise the real error, if there is one
             return None
+        except (KeyError, ArithmeticError):
+            self.run_real(func, args, kwargs)  # If torch takes these arguments, the bug is ours.
+            raise
 
     def unknown_step(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Step | None:
         return None
@@ -179,9 +107,6 @@ class Trace:
 
     def accepts(self, node: Node) -> bool:
         return True
-
-    def fill(self, wanted: Collection[Node], operation: str) -> None:
-        compute(self.nodes, wanted)
 
     # Operations
 
@@ -202,16 +127,16 @@ class Trace:
                 return result
         elif step is not None:
             return step
-        writes = _writes(func, kwargs)
-        fixed = [t for t in traced if not t.requires_grad and not (writes and t is args[0])]
+        written = set(map(id, writes(func, args, kwargs)))
+        fixed = [t for t in traced if not t.requires_grad and id(t) not in written]
         if func in FOOTPRINTS and self.recording and 0 < len(fixed) < len(traced):
             # Statistics or weights that the function detached from its input are just constants.
             real = {id(tensor): self.real(tensor, name_of(func)) for tensor in fixed}
-            args, kwargs = substitute((args, kwargs), Traced, lambda t: real.get(id(t), t))
+            args, kwargs = trees.map_operands(lambda t: real.get(id(t), t), (args, kwargs), Traced)
             return func(*args, **kwargs)
         step = self.unknown_step(func, args, kwargs) if current else None
         result = None if step is None else self.record(step, func, args, kwargs, tensors)
-        return self._run(func, args, kwargs, traced) if result is None else result
+        return self.run_real(func, args, kwargs) if result is None else result
 
     def record(
         self, step: Step, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
@@ -229,7 +154,8 @@ class Trace:
             t.node if type(t) is Traced else Node.of(t, id(t) in self.weights) for t in operands
         ]
         fed = any([node.live for node in inputs] + [id(t) in self.weights for t in constants])
-        tracked, in_place, first = self.tracks_gradients(), _writes(func, kwargs), operands[0]
+        tracked, first = self.tracks_gradients(), operands[0]
+        in_place = bool(writes(func, args, kwargs))
         live = fed and tracked and self.carries_gradients(step.dtype) and not step.detaches
         keeps_history = in_place or (step.view and not step.detaches and step.shape == first.shape)
         if keeps_history and inputs[0].live and not tracked:
@@ -241,7 +167,7 @@ class Trace:
             and (first.shape, first.dtype) == (step.shape, step.dtype)
         ):
             return None
-        made = (func, *substitute((args, kwargs), Traced, lambda tensor: tensor.node))
+        made = (func, *trees.map_operands(lambda tensor: tensor.node, (args, kwargs), Traced))
         node = Node(
             step.shape, step.dtype, self.root.device, live, None, step, inputs, made, in_place
         )
@@ -267,65 +193,3 @@ class Trace:
         tensor = Traced(self, node, memory)
         self._made.append(weakref.ref(tensor))
         return tensor
-
-    # Real values
-
-    def held(self) -> list[Traced]:
-        """The traced tensors that the function still holds."""
-        tensors = [tensor for ref in self._made if (tensor := ref()) is not None]
-        self._made = [weakref.ref(tensor) for tensor in tensors]
-        return [tensor for tensor in tensors if tensor.writes == tensor.memory.writes]
-
-    def real(self, tensor: Traced, operation: str) -> Tensor:
-        """A copy of a traced tensor's values, for the function to do with as it likes."""
-        if tensor.copy is None:
-            with Neutral():
-                if tensor.node.value is None:
-                    self.verify()
-                    self.fill({other.node for other in self.held()}, operation)
-                value = tensor.node.value
-                assert value is not None
-                if tensor.node.live and value.is_floating_point() and not value.requires_grad:
-                    value = value.detach().requires_grad_()
-                    self.frontier.append(Crossing(tensor.node, value, operation))
-                tensor.copy = (value if tensor.node.live else value.detach()).clone()
-            tensor.memory.copies.append(tensor.copy)
-        return tensor.copy
-
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any], traced: list[Traced]) -> Any:
-        name = name_of(func)
-        args, kwargs = substitute((args, kwargs), Traced, lambda tensor: self.real(tensor, name))
-        result = call(func, args, kwargs)
-        storages = [torch_private.storage_id(output) for output in tensors_in([result], {})]
-        for tensor in traced:
-            copy = self.real(tensor, name)
-            if copy.shape != tensor.shape:
-                self.give_up(f"`{name}` changes a tensor's shape in place")
-            if func in _EXPORTS and tensor.node.value is not None:
-                self._exported.append((copy, tensor.node.value))
-            if result is copy:  # so that hooks and later writes still come through us
-                return tensor
-            if func in _EXPORTS or torch_private.storage_id(copy) in storages:
-                tensor.memory.exposed = True
-                self._exposed.append(copy)
-        return result
-
-    def afterwards(self, tensor: Traced) -> Tensor:
-        """The values of a traced tensor that outlived the call."""
-        if tensor.copy is None:
-            if tensor.writes != tensor.memory.writes or not self.constants.unchanged():
-                raise RuntimeError(
-                    "This activation was kept from inside a patch or receptive-field transform, "
-                    "which never computed it, and its inputs have changed since. Return it with "
-                    "has_aux=True, or take it from an ordinary call of the model."
-                )
-            with Neutral():
-                compute(self.nodes, [tensor.node])
-            tensor.copy = tensor.node.value
-        assert tensor.copy is not None
-        tensor.copy = tensor.copy.detach()
-        return tensor.copy
-
-
-def _writes(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
-    return func in OUT_OF_PLACE or bool(kwargs.get("inplace"))

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from .. import torch_private
-from .graph import Node, substitute
+from .. import torch_private, trees
+from .graph import Node
 
-if TYPE_CHECKING:
-    from .trace import Trace
+
+class Owner(Protocol):
+    """What a traced tensor asks of its trace."""
+
+    open: bool
+    """Whether the function is still running."""
+
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any: ...
+
+    def bypassed(self, func: Any, args: Any) -> Any: ...
+
+    def afterwards(self, tensor: Traced) -> Tensor: ...
 
 
 @dataclass(eq=False)
@@ -38,16 +48,16 @@ class Traced(Tensor):
     """
 
     is_traced = True
-    owner: Trace
+    owner: Owner
     node: Node
     memory: Memory
     writes: int
     """The writes to `memory` that `node` accounts for."""
     copy: Tensor | None
 
-    def __new__(cls, trace: Trace, node: Node, memory: Memory) -> Traced:
+    def __new__(cls, owner: Owner, node: Node, memory: Memory) -> Traced:
         self = torch_private.without_storage(cls, node.shape, node.dtype, node.device)
-        self.owner, self.node, self.memory = trace, node, memory
+        self.owner, self.node, self.memory = owner, node, memory
         self.writes, self.copy = memory.writes, None
         return self
 
@@ -59,10 +69,10 @@ class Traced(Tensor):
         if func in _METADATA:
             with torch_private.without_function_modes():
                 return func(*args, **kwargs)
-        tensors = tensors_in(args, kwargs)
+        tensors = trees.operands((args, kwargs))
         traced = [tensor for tensor in tensors if type(tensor) is Traced]
         if any(not tensor.owner.open for tensor in traced):  # kept by a hook, say, and used later
-            args, kwargs = substitute((args, kwargs), Traced, _afterwards)
+            args, kwargs = trees.map_operands(_afterwards, (args, kwargs), Traced)
             return func(*args, **kwargs)
         if not traced:
             return NotImplemented
@@ -72,9 +82,9 @@ class Traced(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        traced = [tensor for tensor in tensors_in(args, kwargs or {}) if type(tensor) is Traced]
+        traced = [tensor for tensor in trees.operands((args, kwargs)) if type(tensor) is Traced]
         if all(not tensor.owner.open for tensor in traced):
-            args, kwargs = substitute((args, kwargs or {}), Traced, _afterwards)
+            args, kwargs = trees.map_operands(_afterwards, (args, kwargs or {}), Traced)
             return func(*args, **kwargs)
         return traced[0].owner.bypassed(func, args)
 
@@ -111,16 +121,6 @@ class Traced(Tensor):
 
     def dim(self) -> int:
         return len(self.node.shape)
-
-
-def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    found = []
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (tuple, list)):
-            found += tensors_in(value, {})
-    return found
 
 
 def _afterwards(tensor: Traced) -> Tensor:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .. import torch_private
+from .. import torch_private, trees
 from ..interpreter.graph import survey
 from .graph import Node
 from .trace import Trace
-from .traced import Traced, tensors_in
+from .traced import Traced
 
 
 class WeightTrace(Trace):
@@ -30,7 +30,7 @@ class WeightTrace(Trace):
     def accepts(self, node: Node) -> bool:
         assert node.step is not None and node.call is not None
         covered = [*node.step.weights(), *(operand.value for operand in node.inputs)]
-        used = {id(t) for t in tensors_in(*node.call[1:])} & self.weights.keys()
+        used = {id(t) for t in trees.operands(node.call[1:])} & self.weights.keys()
         if node.live and not used <= set(map(id, covered)):
             self.give_up(f"`{node.name}` has no windowed gradient for its weight")
         return True

@@ -1,4 +1,4 @@
-"""Plans that outlive a call, and windows that are written over, change no result."""
+"""Earlier calls, and windows that are written over, change no result."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.locality import plans
 from tests.support import assert_matches
 
 pytestmark = pytest.mark.usefixtures("always_cone")
@@ -24,18 +23,17 @@ def assert_exact(fn, x, patch=PATCH):
     assert_matches(fg.input_patch_grad(fn, patch)(x), expected[patch])
 
 
-def test_a_plan_is_reused_with_the_present_values(monkeypatch):
+def test_a_later_call_reads_the_present_values():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 3))
     model = model.double().eval()
     assert_exact(model, randn(1, 3, 32, 32))
-    monkeypatch.setattr(plans, "Cone", None)
     model[0].weight.data.neg_()
     model[1].running_mean.data.add_(0.3)
     model[1].eps, model[2] = 0.5, nn.ReLU(inplace=True)
     assert_exact(model, randn(1, 3, 32, 32))
 
 
-def test_graphs_of_the_same_shapes_get_their_own_plans():
+def test_graphs_of_the_same_shapes_get_their_own_gradients():
     x, small, large = randn(1, 3, 32, 32), randn(3, 3, 3, 3), randn(3, 3, 5, 5)
     middles = [
         lambda y: F.conv2d(y, small, padding=1),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,14 +28,29 @@ def reach_of(node: Node, found: Windows) -> Window | None:
     total = None
     for place, operand in enumerate(node.inputs if node.live else ()):
         if operand in found:
-            window = _step(node).reach(place, found[operand])
+            window = step_of(node).reach(place, found[operand])
             total = w.union(total, window, node.shape) if w.volume(window) else total
     return total
 
 
 def full_work(nodes: Sequence[Node]) -> float:
     """The cost of one pass over `nodes` at full size, in pointwise operations."""
-    return sum(_step(node).work * node.shape.numel() for node in nodes)
+    return sum(step_of(node).work * node.shape.numel() for node in nodes)
+
+
+def forward_cuts(nodes: Sequence[Node], wanted: Windows) -> tuple[dict[Node, Cut], Windows]:
+    """In order, the cuts of `nodes` that give the `wanted` windows; and every window they read."""
+    cuts, windows = dict[Node, Cut](), dict(wanted)
+    for node in reversed(nodes):
+        if node in windows:
+            cut = cuts[node] = _cut(node, windows[node])
+            for operand, need in zip(node.inputs, cut.needs, strict=True):
+                _demand(windows, operand, need, need is cut.window)
+    return dict(reversed(cuts.items())), windows
+
+
+def forward_work(cuts: Mapping[Node, Cut]) -> float:
+    return sum(step_of(node).work * _elements(cut.cover) for node, cut in cuts.items())
 
 
 class Values:
@@ -43,39 +58,35 @@ class Values:
 
     def __init__(self, nodes: Sequence[Node], wanted: Windows, known: Container[Node] = ()) -> None:
         """`known` are nodes that have no value yet, but will have before it runs."""
-        self.wanted, self.windows = wanted, dict(wanted)
-        self.cuts: dict[Node, Cut] = {}
-        for node in reversed(nodes):
-            if node in self.windows and node.value is None and node not in known:
-                cut = self.cuts[node] = _cut(node, self.windows[node])
-                for operand, need in zip(node.inputs, cut.needs, strict=True):
-                    _demand(self.windows, operand, need, need is cut.window)
-        self.order = list(reversed(self.cuts))
-        self.consumers = _consumers(nodes, self.order, wanted)
+        unknown = [node for node in nodes if node.value is None and node not in known]
+        self.wanted, (self.cuts, self.windows) = wanted, forward_cuts(unknown, wanted)
+        self.consumers = _consumers(nodes, list(self.cuts), wanted)
 
     def work(self) -> float:
-        return sum(_step(node).work * _elements(cut.cover) for node, cut in self.cuts.items())
+        return forward_work(self.cuts)
 
     def kept_bytes(self) -> int:
         kept = [(node, _elements(self.windows[node])) for node in self.wanted if node in self.cuts]
         return sum(
-            _bytes(node, self.wanted[node])
+            window_bytes(node, self.wanted[node])
             if made >= _WORTH_FREEING
             else made * node.dtype.itemsize
             for node, made in kept
         )
 
     def peak_bytes(self) -> int:
-        passing = working_bytes(self.order, lambda node: _bytes(node, self.cuts[node].cover))
+        passing = working_bytes(
+            list(self.cuts), lambda node: window_bytes(node, self.cuts[node].cover)
+        )
         return max(passing + self.kept_bytes() // 2, self.kept_bytes())
 
     def run(self) -> Blocks:
         blocks = {node: w.dense(node.value) for node in self.windows if node.value is not None}
         kept = {node: blocks[node] for node in self.wanted if node in blocks}
-        sources, last = [block.data for block in blocks.values()], last_uses(self.order)
-        for node in self.order:
-            step, cut = _step(node), self.cuts[node]
-            operands = [blocks.get(operand) or _nothing(operand) for operand in node.inputs]
+        sources, last = [block.data for block in blocks.values()], last_uses(list(self.cuts))
+        for node, cut in self.cuts.items():
+            step = step_of(node)
+            operands = [blocks.get(operand) or nothing(operand) for operand in node.inputs]
             for operand in node.inputs:
                 if last[operand] is node:
                     blocks.pop(operand, None)
@@ -135,23 +146,23 @@ class Cone:
         """The values that the pass needs: the operands of steps that are not linear."""
         found: Windows = {}
         for node, cut, wanted in self.visits:
-            if (wanted and not _step(node).linear) or (also is not None and also(node)):
+            if (wanted and not step_of(node).linear) or (also is not None and also(node)):
                 for operand, need in zip(node.inputs, cut.needs, strict=True):
                     _demand(found, operand, need, need is cut.window)
         return found
 
     def work(self) -> float:
-        return sum(max(_step(n).work, 1) * _elements(cut.cover) for n, cut, _ in self.visits)
+        return sum(max(step_of(n).work, 1) * _elements(cut.cover) for n, cut, _ in self.visits)
 
     def peak_bytes(self) -> int:
         """A step holds its gradient and two of its operands' crops, gradients and moved copies.
         Where autograd runs the step again, it holds its output and another copy too."""
         steps = [
-            _bytes(node, cut.cover) * (1 + again + _step(node).unfolds)
-            + (2 + again) * max(map(_bytes, node.inputs, cut.needs))
+            window_bytes(node, cut.cover) * (1 + again + step_of(node).unfolds)
+            + (2 + again) * max(map(window_bytes, node.inputs, cut.needs))
             for node, cut, _ in self.visits
-            if _step(node).work
-            for again in [not _step(node).fresh]
+            if step_of(node).work
+            for again in [not step_of(node).fresh]
         ]
         return max(steps, default=0)
 
@@ -161,12 +172,18 @@ class Cone:
         values: Blocks,
         visit: Callable[[Node, Cut, Tensor], None] | None = None,
     ) -> Blocks:
-        """The gradients of the nodes that have no step. `visit` sees each step's, on its cover."""
+        """The gradients of the nodes that have no step. `visit` sees each step's, on its cover.
+
+        This is `vjp` written out, for what `PatchFunction` cannot do, or only at a price. Fields
+        and pixels pull many cones through one forward pass, and pixels need each step's gradient
+        for the weights' factors. Tiles must free each value early. A large patch skips the margin
+        that only the forward pass needs, where autograd would go back through all of it.
+        """
         grads = _Gradients(self.windows)
         for node in self.windows.keys() & seeds.keys():
             grads.add(node, seeds[node], own=False)
         for node, cut, wanted in self.visits:
-            step, (block, own) = _step(node), grads.take(node)
+            step, (block, own) = step_of(node), grads.take(node)
             grad = w.move(block, cut.cover)
             del block
             if visit is not None:
@@ -206,7 +223,7 @@ class _Gradients:
 
 def crops_of(node: Node, cut: Cut, values: Blocks) -> list[Tensor]:
     """A step's operands on the windows that it reads."""
-    return _step(node).crops([values.get(n) or _nothing(n) for n in node.inputs], cut)
+    return step_of(node).crops([values.get(n) or nothing(n) for n in node.inputs], cut)
 
 
 def _consumers(nodes: Sequence[Node], order: Sequence[Node], wanted: Windows) -> set[Node]:
@@ -214,7 +231,7 @@ def _consumers(nodes: Sequence[Node], order: Sequence[Node], wanted: Windows) ->
     readers = Counter([operand for node in nodes for operand in node.inputs])
     found, own = set[Node](), set[Node]()
     for node in order:
-        step, first = _step(node), node.inputs[0]
+        step, first = step_of(node), node.inputs[0]
         if first in own and readers[first] == 1 and (first not in wanted or step.idempotent):
             found.add(node)
         if step.fresh and not (node in found and first in wanted):
@@ -222,13 +239,13 @@ def _consumers(nodes: Sequence[Node], order: Sequence[Node], wanted: Windows) ->
     return found
 
 
-def _step(node: Node) -> Step:
+def step_of(node: Node) -> Step:
     assert node.step is not None
     return node.step
 
 
 def _cut(node: Node, window: Window) -> Cut:
-    return _step(node).cut(window, [operand.shape for operand in node.inputs])
+    return step_of(node).cut(window, [operand.shape for operand in node.inputs])
 
 
 def _demand(windows: Windows, node: Node, window: Window, fits: bool = False) -> bool:
@@ -240,7 +257,7 @@ def _demand(windows: Windows, node: Node, window: Window, fits: bool = False) ->
     return True
 
 
-def _nothing(node: Node) -> Block:
+def nothing(node: Node) -> Block:
     """For a step that reads only the padding around an operand."""
     return w.dense(torch.empty([0] * len(node.shape), dtype=node.dtype, device=node.device))
 
@@ -266,5 +283,5 @@ def _elements(window: Window) -> int:
     return w.count(window) * w.volume(window)
 
 
-def _bytes(node: Node, window: Window) -> int:
+def window_bytes(node: Node, window: Window) -> int:
     return _elements(window) * node.dtype.itemsize

@@ -10,13 +10,18 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from .. import torch_private
 from ..ops.footprints import windows as w
 from ..ops.footprints.windows import Block, Span, Window
-from .cones import UNSEEN, Cone, Values, Windows
+from .cones import UNSEEN, Cone, Values, Windows, full_work
 from .graph import Node
 from .patch import support
+from .patch_function import PatchFunction
 from .trace import Trace
 
+VJP_WORK = 2**21
+"""The most work, in pointwise operations, of a cone that goes through `torch.func.vjp`. Autograd
+about doubles a cone's time, which up to here is a few milliseconds."""
 _SIZE_CLASS = 1.25
 """Boxes whose sides differ by less than this factor may be grown to share a batch."""
 
@@ -47,6 +52,7 @@ class PatchCone:
             self._plan(narrow, within, known)
 
     def _plan(self, starts: Windows, within: Windows, known: Collection[Node]) -> None:
+        self.starts = starts
         self.cone = Cone(self.trace.nodes, starts, within)
         self.values = Values(self.trace.nodes, self.cone.reads(), known)
 
@@ -113,19 +119,42 @@ class PatchCone:
         return self.fits(budget) or self.peak_bytes <= 1.25 * self.least_bytes()
 
     def run(self, budget: float = math.inf) -> Tensor:
-        """The gradient on the window, `(P, *sizes)`, in as many tiles as the budget takes."""
+        """The gradient on the window, `(P, *sizes)`.
+
+        It is `vjp` of the function of the patch, wherever that is cheap and fits the budget. Else
+        the cone is pulled back step by step, in as many tiles as the budget takes.
+        """
         root, shape = self.trace.root, (w.count(self.window), *w.sizes(self.window))
         out = torch.empty(shape, dtype=root.dtype, device=root.device)
         with torch.no_grad():
-            self._write(out, budget)
+            if (function := self._function(budget)) is not None:
+                return out.copy_(function.gradient(self._cotangents()))
+            self._pull(out, budget)
         return out
 
-    def _write(self, out: Tensor, budget: float) -> None:
+    def _function(self, budget: float) -> PatchFunction | None:
+        trace, inside = self.trace, self.cone.windows
+        if self.work() > VJP_WORK or trace.root not in inside:
+            return None
+        if any(node.value is not None for node, _, _ in self.cone.visits):
+            return None  # It would repeat a part of the forward pass that has run at full size.
+        if torch_private.packs_saved_tensors():
+            return None  # `vjp` refuses these hooks, and a stream may be read under them.
+        outputs = {node: own for node, own in self.starts.items() if node in inside}
+        function = PatchFunction(trace.nodes, trace.root, self.window, outputs, inside)
+        # Behind a global pooling the function is the whole network, however narrow the cone.
+        cheap = function.work() < min(VJP_WORK, full_work(trace.nodes))
+        return function if cheap and function.peak_bytes() <= budget else None
+
+    def _cotangents(self) -> dict[Node, Tensor]:
+        return {node: seed for node, seed in self.seeds.items() if seed is not None}
+
+    def _pull(self, out: Tensor, budget: float) -> None:
         if not self._is_a_tile(budget):
             for cone, part in self.halves(out):
-                cone._write(part, budget)
+                cone._pull(part, budget)
             return
-        seeds = {node: w.dense(seed) for node, seed in self.seeds.items() if seed is not None}
+        seeds = {node: w.dense(seed) for node, seed in self._cotangents().items()}
         grad = self.cone.pull(seeds, self.values.run()).get(self.trace.root)
         if grad is None:
             out.zero_()

@@ -137,15 +137,17 @@ def test_a_cone_that_fails_steps_down_with_a_warning(model, x, monkeypatch):
     def refuse(*_):
         raise RuntimeError("no kernel for this window")
 
-    monkeypatch.setattr(Convolution, "backward", refuse)
+    monkeypatch.setattr(Convolution, "forward", refuse)
     with pytest.warns(UserWarning, match="no kernel for this window"):
         assert_matches(fg.input_patch_grad(model, PATCH)(x), cropped(model, x, PATCH))
 
 
 def test_check_can_fail(model, x, monkeypatch):
-    right = Convolution.backward
-    monkeypatch.setattr(Convolution, "backward", lambda *args: [1.01 * right(*args)[0]])
-    assert not fg.check(fg.input_patch_grad(model, PATCH))(x).ok
+    forward, backward = Convolution.forward, Convolution.backward
+    with monkeypatch.context() as patched:
+        patched.setattr(Convolution, "forward", lambda *args: 1.01 * forward(*args))
+        assert not fg.check(fg.input_patch_grad(model, PATCH))(x).ok
+    monkeypatch.setattr(Convolution, "backward", lambda *args: [1.01 * backward(*args)[0]])
     assert not fg.check(fg.receptive_field_grad(model))(x).ok
 
 

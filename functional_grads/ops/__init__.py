@@ -1,28 +1,23 @@
-"""What we know of single torch operations. Importing a module here registers its rules."""
+"""What we know of single torch operations, with one file for each family.
 
-from . import (
-    arithmetic,
-    attention,
-    batch_norm,
-    batching,
-    dropout,
-    embedding,
-    in_place,
-    losses,
-    norms,
-    pooling,
-    recurrent,
-    spellings,
-    taps,
-)
-from .batching import mend_distances
-from .footprints import FOOTPRINTS, OUT_OF_PLACE, Cut, Step
-from .footprints.convolution import Convolution
-from .footprints.layout import Join
-from .footprints.pointwise import identity
-from .footprints.step import functions
-from .registry import RULES, name_of, writes
+`registry` is the table that the families fill, and `context` is what their rules see. `taps/` and
+`footprints/` hold the machinery that they share. Every file here is loaded, so a new family needs
+no other change.
+"""
+
+import importlib
+import pkgutil
+
+from .conv import Convolution
+from .distances import mend_distances
+from .footprints.step import Cut, Step
+from .layout import Join
+from .pointwise import OUT_OF_PLACE, identity
+from .registry import FOOTPRINTS, RULES, functions, name_of, writes
 from .taps.tape import Listener, Tape, Weight
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f".{_family.name}", __name__)
 
 __all__ = [
     "FOOTPRINTS",
@@ -35,22 +30,9 @@ __all__ = [
     "Step",
     "Tape",
     "Weight",
-    "arithmetic",
-    "attention",
-    "batch_norm",
-    "batching",
-    "dropout",
-    "embedding",
     "functions",
     "identity",
-    "in_place",
-    "losses",
     "mend_distances",
     "name_of",
-    "norms",
-    "pooling",
-    "recurrent",
-    "spellings",
-    "taps",
     "writes",
 ]

@@ -1,9 +1,10 @@
-"""What BatchNorm means once a batch is split into samples."""
+"""BatchNorm and InstanceNorm, and what they mean once a batch is split into samples."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,56 +12,102 @@ from torch import Tensor, nn
 
 from .. import torch_private
 from .context import Context
-from .norms import standardised
-from .registry import rule
+from .footprints.links import aligned
+from .footprints.step import Cut, Step, each, folded, per_channel
+from .norms import affine_factors, mixes_dtypes, standardised
+from .registry import Operation, other_spellings
+
+_IN_CACHE = 2**19
+_WORTH_WIDENING = 2**18
 
 
-@rule(F.batch_norm)
-def batch_norm(
-    context: Context,
-    func: Callable[..., Any],
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
+class BatchNorm(NamedTuple):
+    func: Callable[..., Any]
+    input: Tensor
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    """Whether the input's own statistics are used."""
+    momentum: float = 0.1
+    eps: float = 1e-5
 
-    def as_it_stands(x: Tensor) -> Tensor:
-        stored = (None, None) if training else (running_mean, running_var)
-        return func(x, *stored, weight, bias, training, momentum, eps)
 
+def _instance_norm(
+    func: Callable[..., Any], *args: Any, use_input_stats: bool, **options: Any
+) -> BatchNorm:
+    """`F.instance_norm` passes all its options to a mode by name."""
+    return BatchNorm(func, *args, training=use_input_stats, **options)  # type: ignore[misc]
+
+
+def _kernel(function: Callable[..., Any], flag: str) -> Callable[..., BatchNorm]:
+    names = "input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"
+
+    def signature(_: Any, *args: Any, cudnn_enabled: bool = True, **named: Any) -> BatchNorm:
+        named = {"training" if name == flag else name: value for name, value in named.items()}
+        return BatchNorm(function, **dict(zip(names, args, strict=False)), **named)
+
+    return signature
+
+
+BATCH_NORM = Operation(
+    {BatchNorm: [F.batch_norm], _kernel(F.batch_norm, "training"): other_spellings(F.batch_norm)}
+)
+INSTANCE_NORM = Operation(
+    {
+        _instance_norm: [F.instance_norm],
+        _kernel(F.instance_norm, "use_input_stats"): other_spellings(F.instance_norm),
+    }
+)
+
+
+@BATCH_NORM.factors
+def _factors(context: Context, call: BatchNorm) -> Any:
+    func, input, running_mean, running_var, weight, bias, training, _, eps = call
+    if training or running_mean is None or running_var is None or mixes_dtypes(context, call):
+        return NotImplemented
+    if (batch := context.batch) is not None and (
+        batch.holds(running_mean) or batch.holds(running_var)
+    ):
+        return NotImplemented
+
+    def normalise(x: Tensor, weight: Any, bias: Any) -> Tensor:
+        mean, variance = running_mean, running_var
+        if weight is None and x.dtype.itemsize > mean.dtype.itemsize:
+            mean, variance = mean.to(x.dtype), variance.to(x.dtype)
+        return unambiguous(lambda x: func(x, mean, variance, weight, bias, False, 0.0, eps), x)
+
+    return affine_factors(
+        context, normalise, input, weight, bias, input.shape[1:2], channels_first=True
+    )
+
+
+@BATCH_NORM.form
+def _batch_norm_form(context: Context, call: BatchNorm) -> Any:
+    func, input, running_mean, running_var, weight, bias, training, momentum, eps = call
+    if mixes_dtypes(context, call):
+        return context.run(*call._replace(input=input.float())).to(input.dtype)
     affine = isinstance(weight, nn.Parameter) and isinstance(bias, nn.Parameter)
     if training and (fixed := context.batch_statistics(input, running_mean, running_var, affine)):
         return context.run(func, input, *fixed, weight, bias, False, momentum, eps)
-    if training and context.create_graph and input.numel() > input.shape[1]:
+    if training and context.create_graph and input.numel() > input.shape[1:2].numel():
         return _by_arithmetic(input, [0, *range(2, input.dim())], weight, bias, eps)
-    return unambiguous(as_it_stands, input)
+    stored = (None, None) if training else (running_mean, running_var)
+    return unambiguous(lambda x: func(x, *stored, weight, bias, training, momentum, eps), input)
 
 
-@rule(F.instance_norm)
-def instance_norm(
-    context: Context,
-    func: Callable[..., Any],
-    input: Tensor,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
-    if use_input_stats and context.create_graph and input.shape[2:].numel() > 1:
+@INSTANCE_NORM.form
+def _instance_norm_form(context: Context, call: BatchNorm) -> Any:
+    func, input, _, _, weight, bias, own_statistics, momentum, eps = call
+    if mixes_dtypes(context, call):
+        return _instance_norm_form(context, call._replace(input=input.float())).to(input.dtype)
+    if not own_statistics:
+        return context.run(*call._replace(func=F.batch_norm, momentum=0.0))
+    if context.create_graph and input.shape[2:].numel() > 1:
         return _by_arithmetic(input, range(2, input.dim()), weight, bias, eps)
-    if use_input_stats:  # the running statistics would only be updated
-        return unambiguous(lambda x: func(x, None, None, weight, bias, True, momentum, eps), input)
-    return context.run(
-        F.batch_norm, input, running_mean, running_var, weight, bias, False, 0.0, eps
-    )
+    # The running statistics would only be updated.
+    return unambiguous(lambda x: func(x, None, None, weight, bias, True, momentum, eps), input)
 
 
 def _by_arithmetic(
@@ -96,3 +143,79 @@ def unambiguous(normalise: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
 
 def _contiguous(grad: Tensor | None) -> Tensor | None:
     return None if grad is None else grad.contiguous()
+
+
+@BATCH_NORM.footprint
+@INSTANCE_NORM.footprint
+def _footprint(call: BatchNorm) -> Step | None:
+    _, input, mean, variance, weight, bias, training, _, eps = call
+    if training or mean is None or variance is None or mean.shape != input.shape[1:2]:
+        return None
+    return _Affine(input, mean, variance, weight, bias, eps)
+
+
+class _Affine(Step):
+    """With stored statistics: a scale and a shift for each channel."""
+
+    mixes, fresh = (1,), True
+
+    def __init__(
+        self,
+        input: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+    ) -> None:
+        super().__init__([input], input.shape, [aligned(input.ndim, but=(1,))], linear=True)
+        self.mean, self.variance, self.eps = mean, variance, eps
+        self.weight, self.bias = weight, bias
+
+    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+        state = self.mean, self.variance, self.weight, self.bias
+        return folded(lambda x: F.batch_norm(x, *state, eps=self.eps), crops[0], len(self.shape))
+
+    def consume(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+        """The CPU kernel's own arithmetic, which half precision would round more often."""
+        crop, scale = crops[0], self.scale
+        if not crop.is_cpu or crop.dtype != scale.dtype or crop.element_size() < 4:
+            return self.forward(crops, cut)
+        bias = torch.zeros_like(self.mean) if self.bias is None else self.bias
+        shift = torch.addcmul(bias, self.mean, scale.view(-1), value=-1)
+        return torch.addcmul(shift.view_as(scale), crop, scale, out=crop)
+
+    def backward(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        scaled = grad * self.scale
+        return [scaled if scaled.dtype == grad.dtype else scaled.to(grad.dtype)]
+
+    def overwrite(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        scale = self.scale
+        large = grad.is_cpu and grad.ndim > 3 and grad.numel() > _WORTH_WIDENING
+        if large and grad.stride(2) == 1:
+            # With channels last, a scale for a whole line makes the kernel's inner loop long.
+            line = scale.expand(*scale.shape[:-1], grad.shape[-1])
+            scale = line.movedim(0, -1).contiguous().movedim(-1, 0)
+        return [grad.mul_(scale)]
+
+    def weights(self) -> Sequence[Tensor | None]:
+        return self.weight, self.bias
+
+    def weight_rows(self, place: int, grad: Tensor, crop: Tensor) -> Tensor:
+        if place:
+            return per_channel(grad, 2)
+        centred = crop - self.mean.view(self.scale.shape)
+        centred, rows = each(centred, len(grad)), max(1, _IN_CACHE // grad[0].numel())
+        pairs = zip(grad.split(rows), centred.split(rows), strict=True)
+        sums = [per_channel(g * x, 2) for g, x in (pairs if grad.is_cpu else [(grad, centred)])]
+        return torch.cat(sums) * (self.variance + self.eps).rsqrt_()
+
+    @cached_property
+    def scale(self) -> Tensor:
+        scale = (self.variance + self.eps).rsqrt_()
+        scale = scale if self.weight is None else scale * self.weight
+        return scale.view(-1, *[1] * (len(self.shape) - 2))

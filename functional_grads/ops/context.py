@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from .. import torch_private
+
 
 class Batch(Protocol):
     """The samples under one `vmap`. A *physical* tensor has them on its axis 0."""
@@ -83,3 +85,10 @@ class Context(Protocol):
 
     def require_plain_double_backward(self, operation: str) -> None:
         """Only plain autograd differentiates this operation's gradient rightly."""
+
+
+def at_own_level(context: Context) -> bool:
+    """Whether the innermost transform is ours. One that the function has opened above it would
+    use a weight again, unseen."""
+    ours = context.tape if context.batch is None else context.batch
+    return torch_private.transform_level() == (None if ours is None else ours.level)

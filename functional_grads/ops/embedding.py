@@ -1,31 +1,76 @@
-"""Embeddings in dense forms that work under `vmap` and in forward mode."""
+"""Embeddings: a row is `Σ_t onehot(index_t) g_tᵀ`.
+
+Their forms have dense gradients, and work under `vmap` and in forward mode.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
+from ..rows import Lookup, Rows
 from .context import Context
-from .registry import rule
+from .registry import Operation, other_spellings, rule
+from .taps.tape import Site
 
 
-@rule(F.embedding)
-def embedding(
-    context: Context,
+class Embedding(NamedTuple):
+    func: Callable[..., Any]
+    input: Tensor
+    weight: Tensor
+    padding_idx: int | None = None
+    max_norm: float | None = None
+    norm_type: float = 2.0
+    scale_grad_by_freq: bool = False
+    sparse: bool = False
+
+
+def _kernel(
     func: Callable[..., Any],
-    input: Tensor,
     weight: Tensor,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
+    indices: Tensor,
+    padding_idx: int = -1,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Any:
+) -> Embedding:
+    padding = None if padding_idx < 0 else padding_idx
+    return Embedding(F.embedding, indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq)
+
+
+EMBEDDING = Operation[Embedding]({Embedding: [F.embedding], _kernel: other_spellings(F.embedding)})
+
+
+@EMBEDDING.factors
+def _factors(context: Context, call: Embedding) -> Any:
+    func, input, weight, padding_idx, max_norm, _, scale_grad_by_freq, _ = call
+    site = Site.of(context, weight) if weight.dim() == 2 else None
+    if site is None or not site.tapped or max_norm is not None or not input.numel():
+        return NotImplemented
+    entries, width = weight.shape
+
+    def of_weight(g: Tensor, index: Tensor) -> Rows:
+        g = g.reshape(len(g), -1, width)
+        index = index.reshape(len(index), -1).long().expand(len(g), -1)
+        if padding_idx is not None:
+            g = g.masked_fill((index == padding_idx % entries).unsqueeze(-1), 0)
+        if scale_grad_by_freq:
+            counts = index.new_zeros(len(g), entries).scatter_add_(1, index, torch.ones_like(index))
+            g = g / counts.gather(1, index).unsqueeze(-1)
+        return Lookup(index, g, entries)
+
+    with site:
+        index = site.enter(input)
+        return site.leave(func(index, site.values[0], padding_idx), [of_weight], index)
+
+
+@EMBEDDING.form
+def _form(context: Context, call: Embedding) -> Any:
+    func, input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, _ = call
     if max_norm is not None:
         _renormalise(context, weight, input, max_norm, norm_type)
     if not context.vmap_safe and torch_private.transform_level() is None:

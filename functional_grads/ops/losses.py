@@ -1,4 +1,4 @@
-"""Classification losses on one-sample batches."""
+"""Losses on one-sample batches."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -27,10 +28,18 @@ def classification(
             stacklevel=1,
         )
     batch = context.own_batch()
-    legacy = options.get("size_average") is not None or options.get("reduce") is not None
-    if batch is None or not by_index or weight is not None or legacy or input.dim() < 2:
+    if (
+        batch is None
+        or not by_index
+        or weight is not None
+        or _is_legacy(options)
+        or input.dim() < 2
+    ):
         return NotImplemented
-    if reduction not in ("none", "sum", "mean") or len(target.shape[:1]) != 1:
+    if (
+        reduction not in ("none", "sum", "mean")
+        or target.shape != input.shape[:1] + input.shape[2:]
+    ):
         return NotImplemented
     # One fused call for all the samples; `vmap` would take the loss apart in Python.
     scores, labels = batch.unwrap(input), batch.unwrap(target)
@@ -59,3 +68,26 @@ if (_fused := getattr(F, "linear_cross_entropy", None)) is not None:
             return NotImplemented
         with context.watching():
             return _opened(*args, **{**kwargs, "options": None})
+
+
+@rule(F.kl_div)
+def kl_div(
+    context: Context, func: Callable[..., Any], input: Tensor, target: Tensor, **options: Any
+) -> Any:
+    reduction = options.get("reduction", "mean")
+    plain = (
+        not _is_legacy(options) and not torch.is_autocast_enabled(input.device.type) and input.dim()
+    )
+    if context.own_batch() is None or not plain or reduction not in ("none", "sum", "batchmean"):
+        return NotImplemented
+    if options.get("log_target"):
+        terms = target.exp() * (target - input)
+    else:
+        terms = torch.xlogy(target, target) - target * input
+    if reduction == "none":
+        return terms
+    return terms.sum() / (len(input) if reduction == "batchmean" else 1)
+
+
+def _is_legacy(options: dict[str, Any]) -> bool:
+    return options.get("size_average") is not None or options.get("reduce") is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor
 
 from .. import torch_private
 from ..errors import Unsupported
+from ..rows import Outer, Rows
 from .context import Context
+from .linear import bias_rows
 from .registry import rule
-from .taps.scan import scan
+from .taps.lstm import Steps
 from .taps.tape import Site
 
 State = tuple[Tensor, ...]
@@ -75,7 +78,7 @@ def cell(
 
 
 @rule(torch_private.pack_sequences)
-def pack(context: Context, func: Callable[..., Any], *_: Any) -> Any:
+def pack(context: Context, func: Callable[..., Any], *_: Any, **__: Any) -> Any:
     if context.batch is not None:
         raise Unsupported("`fn` calls `pack_padded_sequence`")
     return NotImplemented
@@ -83,16 +86,20 @@ def pack(context: Context, func: Callable[..., Any], *_: Any) -> Any:
 
 @rule(*_LAYERS)
 def layers(context: Context, func: Callable[..., Any], input: Tensor, *rest: Any) -> Any:
+    if len(rest) != 8:
+        return NotImplemented
+    sizes = None
     if isinstance(rest[0], Tensor) and not rest[0].is_floating_point():
         if context.batch is not None:
             raise Unsupported("`fn` runs a recurrent layer on a packed sequence")
-        return NotImplemented
+        sizes, rest = rest[0], (*rest[1:], False)
     hx, weights, has_biases, depth, dropout, training, bidirectional, batch_first = rest
     # cuDNN's kernel has no backward pass in eval mode, and draws its masks from a state of its own.
-    native = not (training and dropout) and (training or not input.is_cuda)
-    if native and not (context.vmap_safe or context.create_graph):
+    needed = context.create_graph or (input.is_cuda and not training)
+    if not (needed or (sizes is None and (context.vmap_safe or (training and dropout)))):
         return NotImplemented
 
+    scan = _scan if sizes is None else partial(_scan_packed, [int(size) for size in sizes])
     initial = (hx,) if isinstance(hx, Tensor) else tuple(hx)
     directions = 2 if bidirectional else 1
     each = len(weights) // (depth * directions)
@@ -107,7 +114,7 @@ def layers(context: Context, func: Callable[..., Any], input: Tensor, *rest: Any
             if not has_biases:
                 own[2:2] = None, None
             state = tuple(part[unit] for part in initial)
-            output, state = _scan(context, _LAYERS[func], sequence, state, own, bool(backwards))
+            output, state = scan(context, _LAYERS[func], sequence, state, own, bool(backwards))
             outputs.append(output)
             finals.append(state)
         sequence = torch.cat(outputs, -1) if bidirectional else outputs[0]
@@ -130,11 +137,92 @@ def _scan(
         alike = {tensor.dtype for tensor in (inputs, w_hh, *state)}
         precise = alike in ({torch.float32}, {torch.float64}) and inputs.numel() > 0
         plain = context.batch is not None and context.batch.level == 1 and not context.create_graph
-        return scan(site, step, inputs, state, backwards, step is _lstm and precise and plain)
+        return _tapped_scan(
+            site, step, inputs, state, backwards, step is _lstm and precise and plain
+        )
     steps, outputs = inputs.unbind(), []
     for from_input in reversed(steps) if backwards else steps:
-        state = step(from_input, context.run(F.linear, state[0], w_hh, b_hh), state)
-        if projection:
-            state = (context.run(F.linear, state[0], projection[0]), *state[1:])
+        state = _advance(context, step, from_input, state, weights)
         outputs.append(state[0])
     return torch.stack(outputs[::-1] if backwards else outputs), state
+
+
+def _scan_packed(
+    sizes: list[int],
+    context: Context,
+    step: Cell,
+    sequence: Tensor,
+    state: State,
+    weights: list[Any],
+    backwards: bool,
+) -> tuple[Tensor, State]:
+    """At step `t` the first `sizes[t]` sequences move on, and the others keep their state."""
+    w_ih, _, b_ih, *_ = weights
+    steps, outputs = context.run(F.linear, sequence, w_ih, b_ih).split(sizes), []
+    for from_input in reversed(steps) if backwards else steps:
+        moving = len(from_input)
+        new = _advance(context, step, from_input, tuple(part[:moving] for part in state), weights)
+        state = tuple(torch.cat([own, old[moving:]]) for own, old in zip(new, state, strict=True))
+        outputs.append(new[0])
+    return torch.cat(outputs[::-1] if backwards else outputs), state
+
+
+def _advance(
+    context: Context, step: Cell, from_input: Tensor, state: State, weights: list[Any]
+) -> State:
+    _, w_hh, _, b_hh, *projection = weights
+    state = step(from_input, context.run(F.linear, state[0], w_hh, b_hh), state)
+    return (context.run(F.linear, state[0], projection[0]), *state[1:]) if projection else state
+
+
+def _tapped_scan(
+    site: Site,
+    step: Cell,
+    inputs: Tensor,
+    state: State,
+    backwards: bool,
+    as_one_lstm: bool,
+) -> tuple[Tensor, State]:
+    """The outputs and last state of `state = step(inputs[t], W·state[0] + b, state)`.
+
+    One tap serves all the steps: `b` is laid out for every step and tapped there, so its gradient
+    is that of each `W·h + b`.
+    """
+    weight, bias = site.values
+    seen: list[Tensor] = []  # every step's `h`, which is known only after the tap is made
+    shared: dict[str, Tensor] = {}
+
+    def of_weight(g: Tensor) -> Rows:
+        return Outer(g.flatten(1, 2), seen[0].flatten(1, 2), shared)
+
+    with site:
+        inputs = site.enter(inputs)
+        shifts = inputs.new_zeros(()) if bias is None else bias.to(inputs.dtype)
+        shifts = site.leave(shifts.expand(inputs.shape), (of_weight, bias_rows))
+        state = tuple(site.enter(part).flatten(0, 1) for part in state)
+        if as_one_lstm:
+
+            def in_order(tensor: Tensor) -> Tensor:
+                return tensor.flip(1) if backwards else tensor
+
+            hs, c = Steps.apply(in_order(inputs), in_order(site.enter(shifts)), *state, weight)
+            seen.append(in_order(hs.detach()[:, :-1]))
+            last = [hs[:, -1], c.unflatten(0, (len(inputs), -1))]
+            # A copy, since the function may write to it.
+            return site.back(in_order(hs[:, 1:]).clone()), tuple(map(site.back, last))
+
+        steps = list(zip(inputs.unbind(1), site.enter(shifts).unbind(1), strict=True))
+        history = [state[0]]
+        for from_input, shift in reversed(steps) if backwards else steps:
+            from_state = torch.addmm(shift.flatten(0, 1), state[0], weight.T)
+            state = step(from_input.flatten(0, 1), from_state, state)
+            history.append(state[0])
+
+        def by_sample(parts: list[Tensor]) -> Tensor:  # (samples, steps, batch, width)
+            ordered = parts[::-1] if backwards else parts
+            return torch.stack([part.unflatten(0, (len(inputs), -1)) for part in ordered], 1)
+
+        with torch.no_grad():
+            seen.append(by_sample(history[:-1]))
+        last = [part.unflatten(0, (len(inputs), -1)) for part in state]
+        return site.back(by_sample(history[1:])), tuple(map(site.back, last))

@@ -1,49 +1,160 @@
-"""The table of rules.
+"""The table of operations. It holds up to three things for each:
 
-A rule is `rule(box, func, *args, **kwargs)`: it gives the operation's result, or `NotImplemented`
-to leave it to the next rule. The sandbox's mode is off while a rule runs.
+- its *factors*: how to run it so that the backward pass leaves its weights' rows as factors;
+- its *forms*: how to run it where torch's kernel is wrong, slow or missing, as under `vmap`;
+- its *footprint*: which window of its input a window of its output needs.
+
+An operation that has several is an `Operation`, which reads its arguments once for them all. Where
+one function is all that an operation needs, `rule` or `footprint` registers it, and its own
+parameters are the signature.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, wraps
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
+from .context import Context
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Func = Callable[..., Any]
+Rule = TypeVar("Rule", bound=Func)
+Call = TypeVar("Call")
 
-RULES: dict[Callable[..., Any], list[Callable[..., Any]]] = {}
+RULES: dict[Func, list[Func]] = {}
+"""Factors and forms. `rule(context, func, *args, **kwargs)` gives the operation's result, or
+`NotImplemented` to leave it to the next rule and at last to torch. The interpreter does not see the
+operations that a rule runs."""
+
+FOOTPRINTS: dict[Func, Func] = {}
+"""An operation that is not here is global. `footprint(func, *args, **kwargs)` sees shapes, never
+values, and returns
+
+- a `Step`,
+- the result itself, made of simpler operations, or
+- None, where it does not know this use of the operation.
+"""
 
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
 
 
-def rule(*funcs: Callable[..., Any], first: bool = False) -> Callable[[Rule], Rule]:
-    """Register a rule. A tap goes `first`, ahead of any other form of its operation."""
+class Operation(Generic[Call]):
+    """An operation's spellings, and decorators for what we know of it.
+
+    Args:
+        signatures: Each signature, with the spellings that take it. `signature(func, *args,
+            **kwargs)` gives the one record that the rules read; a `NamedTuple` will often do. If
+            it gives None, or the arguments do not fit it, the call is left to torch.
+    """
+
+    def __init__(self, signatures: Mapping[Callable[..., Call | None], Iterable[Func]]) -> None:
+        self._signatures = {func: own for own, funcs in signatures.items() for func in funcs}
+        self._rules: list[Callable[[Context, Call], Any]] = []
+        for func in self._signatures:
+            RULES.setdefault(func, []).append(self._run)
+
+    def factors(self, tap: Rule) -> Rule:
+        """`tap(context, call)` is tried before any form."""
+        self._rules.insert(0, tap)
+        return tap
+
+    def form(self, form: Rule) -> Rule:
+        """`form(context, call)`. Several are tried in the order in which they are written."""
+        self._rules.append(form)
+        return form
+
+    def footprint(self, footprint: Rule) -> Rule:
+        """`footprint(call)`. Its `Step` must not hold on to `call`, whose input is the trace's."""
+
+        def of_arguments(func: Func, /, *args: Any, **kwargs: Any) -> Any:
+            call = self._bind(func, args, kwargs)
+            return None if call is None else footprint(call)
+
+        FOOTPRINTS.update(dict.fromkeys(self._signatures, of_arguments))
+        return footprint
+
+    def _bind(self, func: Func, args: Any, kwargs: dict[str, Any]) -> Call | None:
+        try:
+            return self._signatures[func](func, *args, **kwargs)
+        except (TypeError, ValueError):
+            return None
+
+    def _run(self, context: Context, func: Func, /, *args: Any, **kwargs: Any) -> Any:
+        if (call := self._bind(func, args, kwargs)) is not None:
+            for own in self._rules:
+                if (result := own(context, call)) is not NotImplemented:
+                    return result
+        return NotImplemented
+
+
+def rule(*funcs: Func) -> Callable[[Rule], Rule]:
+    """Register one of `RULES`. A call that does not fit its parameters is left to torch."""
 
     def register(handler: Rule) -> Rule:
-        for func in funcs:
-            rules = RULES.setdefault(func, [])
-            rules.insert(0 if first else len(rules), handler)
+        @wraps(handler)
+        def if_it_fits(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return handler(*args, **kwargs)
+            except TypeError as error:
+                if error.__traceback__ and error.__traceback__.tb_next:  # from inside the rule
+                    raise
+                return NotImplemented
+
+        for func in dict.fromkeys(funcs):
+            RULES.setdefault(func, []).append(if_it_fits)
         return handler
 
     return register
 
 
-def spellings(names: str) -> list[Callable[..., Any]]:
-    """Operations as functions, as methods, and as the kernels of an exported program."""
-    owners = torch, Tensor, torch.ops.aten
-    found = [getattr(o, name) for name in names.split() for o in owners if hasattr(o, name)]
-    return found + [packet.default for packet in found if hasattr(packet, "default")]
+def footprint(names: str, *funcs: Func) -> Callable[[Rule], Rule]:
+    """Register one of `FOOTPRINTS`, for the `functions` of these names and any further ones."""
+
+    def register(handler: Rule) -> Rule:
+        FOOTPRINTS.update(dict.fromkeys([*functions(names), *funcs], handler))
+        return handler
+
+    return register
 
 
-def opened(function: Any) -> Callable[..., Any]:
+def functions(names: str) -> list[Func]:
+    """The named operations as Python spells them: function, method, property and functional."""
+    return _look_up(names, torch, Tensor, F, torch.special)
+
+
+def spellings(names: str) -> list[Func]:
+    """`functions`, and the kernels that an exported program calls."""
+    packets = _look_up(names, torch.ops.aten)
+    return functions(names) + packets + [p.default for p in packets if hasattr(p, "default")]
+
+
+def other_spellings(function: Func) -> list[Func]:
+    """For a function of `torch.nn.functional` whose kernel takes its arguments in another order."""
+    return [func for func in spellings(function.__name__) if func is not function]
+
+
+def in_place_forms(names: str) -> dict[Func, Func]:
+    """Each in-place spelling of the named operations, with the one that returns a new tensor."""
+    return {
+        in_place: getattr(Tensor, name, None) or getattr(F, name)
+        for name in names.split()
+        for in_place in functions(f"{name}_")
+    }
+
+
+def _look_up(names: str, *owners: Any) -> list[Any]:
+    found: list[Any] = [getattr(owner, name, None) for name in names.split() for owner in owners]
+    return list(filter(callable, (f.__get__ if hasattr(f, "__set__") else f for f in found)))
+
+
+def opened(function: Any) -> Func:
     """A mode sees a function of `torch.nn.functional` as one operation. This copy does not ask for
     modes, so we can run it under ours and see the operations inside."""
     blind = dict.fromkeys(("has_torch_function", "has_torch_function_variadic"), lambda *_: False)
@@ -54,14 +165,14 @@ def opened(function: Any) -> Callable[..., Any]:
     return copy
 
 
-def name_of(func: Callable[..., Any]) -> str:
+def name_of(func: Func) -> str:
     name = getattr(func, "__name__", repr(func))
     if name in ("__get__", "__set__"):
         return f"Tensor.{getattr(getattr(func, '__self__', None), '__name__', name)}"
     return name
 
 
-def writes(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def writes(func: Func, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that an operation writes to."""
     if _in_place(func) or kwargs.get("inplace"):
         target = args[0] if args else next(iter(kwargs.values()), None)
@@ -77,7 +188,7 @@ _declared = lru_cache(maxsize=4096)(torch_private.written_arguments)
 
 
 @lru_cache(maxsize=4096)
-def _in_place(func: Callable[..., Any]) -> bool:
+def _in_place(func: Func) -> bool:
     if func == Tensor.data.__set__:  # type: ignore[attr-defined]
         return True
     name = getattr(func, "__name__", "").partition(".")[0]

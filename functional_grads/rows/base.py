@@ -4,35 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
-from .. import torch_private
-
-if TYPE_CHECKING:
-    from .sketch import Sketch
-
-workspace: ContextVar[int] = ContextVar("workspace", default=2**23)
-"""The bytes that one temporary tensor may take. On a CPU, a size that stays in cache is fastest."""
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """In float32 or better."""
-    return tensor if tensor.element_size() >= 4 else tensor.float()
-
-
-def spans(count: int, elements_each: int) -> Iterator[slice]:
-    """Slices of `range(count)` whose temporaries fit in the workspace."""
-    most = max(1, workspace.get() // max(1, 4 * elements_each))
-    step = -(-count // -(-count // most)) if count else 1
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
-
-
-def joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+from .pieces import is_traced, joined, spans, total, widened
+from .sketch import Sketch
 
 
 class Rows(ABC):
@@ -119,26 +97,31 @@ class Rows(ABC):
 
     def inner(self, other: Rows) -> Tensor:
         """`(count, other.count)`: every pair's inner product."""
-        from .pairs import inner
+        own = self.explicit()
+        return own.explicit_inner(own if other is self else other.explicit())
 
-        return inner(self, other)
+    def explicit_inner(self, other: Rows) -> Tensor:
+        """`inner` of two `explicit` forms, from dense bands unless a form knows a cheaper way."""
+
+        def of_band(span: slice) -> Tensor:
+            band = self.band(span)
+            return _products(band, band if other is self else other.band(span))
+
+        count = self.count + (0 if other is self else other.count)
+        return total(map(of_band, spans(self.height, count * self.width)))
 
     def explicit(self) -> Rows:
         """A form whose `band` is cheap."""
         return self
 
 
-def total(terms: Iterator[Tensor]) -> Tensor:
-    """The sum of new tensors, in place where no graph needs them."""
-    result = next(terms)
-    for term in terms:
-        result = result + term if is_traced(term) else result.add_(term)
-    return result
-
-
-def is_traced(tensor: Tensor) -> bool:
-    """Whether autograd or a `torch.func` transform is following a tensor."""
-    return tensor.requires_grad or torch_private.transform_level() is not None
+def _products(x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y.T` of flattened rows. A few long rows go in pieces, which threads share better."""
+    x, y = x.flatten(1), y.flatten(1)
+    if len(x) * len(y) > 2**14 or x.shape[1] < 2**12 or x.shape[1] % 8:
+        return x @ y.T
+    x, y = (rearrange(rows, "n (piece k) -> piece n k", piece=8) for rows in (x, y))
+    return torch.bmm(x, y.mT).sum(0)
 
 
 def _sum_of_squares(rows: Tensor) -> Tensor:
@@ -168,6 +151,11 @@ class Dense(Rows):
 
     def band(self, span: slice) -> Tensor:
         return widened(self.values[:, span])
+
+    def explicit_inner(self, other: Rows) -> Tensor:
+        if isinstance(other, Dense):
+            return _products(self.dense(), other.dense())
+        return super().explicit_inner(other)
 
     def squares(self) -> Tensor:
         values = self.dense()

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .base import Dense, Rows, total, widened
+from .base import Dense, Rows
 from .lookup import Lookup
 from .outer import Outer, redone_where_cancelled
+from .pieces import total, widened
 from .sketch import Sketch
 
 
@@ -129,6 +130,13 @@ class Bands(Rows):
                 inside = slice(low - own.start, high - own.start)
                 out[:, low - start : high - start] = band.band(inside)
         return out
+
+    def explicit_inner(self, other: Rows) -> Tensor:
+        own = [span for span, _ in self.bands]
+        if not isinstance(other, Bands) or own != [span for span, _ in other.bands]:
+            return super().explicit_inner(other)
+        pairs = zip(self.bands, other.bands, strict=True)
+        return self._per_row_sum([a.inner(b) for (_, a), (_, b) in pairs], other.count)
 
     def _per_row_sum(self, parts: list[Tensor], *shape: int) -> Tensor:
         return sum(parts, self.like.new_zeros(self.count, *shape))

@@ -1,4 +1,4 @@
-"""The shape of a job: a row's leaves, the number of rows, and the trees around them."""
+"""The shape of a result: a row's leaves, the number of rows, and the trees around them."""
 
 from __future__ import annotations
 

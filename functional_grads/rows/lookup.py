@@ -5,12 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .base import Rows, widened
+from .pairs import OverTokens
+from .pieces import widened
 from .sketch import Sketch
 
 
-class Lookup(Rows):
+class Lookup(OverTokens):
     """`row = Σ_t onehot(index_t) right_tᵀ`, from `(count, T)` and `(count, T, width)`."""
+
+    one_hot = True
 
     def __init__(self, index: Tensor, right: Tensor, height: int) -> None:
         self.index, self.right, self.height = index, right, height
@@ -21,6 +24,9 @@ class Lookup(Rows):
 
     def tensors(self) -> list[Tensor]:
         return [self.index, self.right]
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self.index, widened(self.right)
 
     def dense(self) -> Tensor:
         return self.band(slice(0, self.height))

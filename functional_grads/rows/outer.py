@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .base import Rows, spans, widened, workspace
+from .base import Rows
+from .pairs import OverTokens
+from .pieces import spans, widened, workspace
 from .sketch import Sketch
 
 CANCELLATION = 8.0
 """A squared norm this many times smaller than its terms' is computed again, from the dense row."""
 
 
-class Outer(Rows):
+class Outer(OverTokens):
     """`row = Σ_t left_t right_tᵀ`, from `(count, T, height)` and `(count, T, width)`.
 
     `right` may have a first axis of 1: all pixels of one forward pass share their layer's input.

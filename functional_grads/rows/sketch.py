@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from .pieces import spans, total
 
 
 class Hash(NamedTuple):
@@ -68,7 +69,6 @@ class Sketch:
 
     def of_dense(self, rows: Tensor) -> Tensor:
         """From `(n, height, width)`."""
-        from .base import spans, total
 
         def of_band(span: slice) -> Tensor:
             buckets = self.down.buckets[span, None] + self.across.buckets

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import functional_grads as fg
 from functional_grads.locality.trace import Trace
-from functional_grads.ops.footprints import pointwise
+from functional_grads.ops import FOOTPRINTS, pointwise
 from tests.support import assert_matches
 
 from .networks import cropped, random_box, random_network
@@ -79,7 +79,7 @@ def test_operation(name, device, always_cone):
 def test_every_listed_pointwise_operation_is_pointwise():
     x = torch.rand(2, 3, 4, dtype=torch.float64) * 0.8 + 0.1
     tried = 0
-    for func, rule in pointwise.FOOTPRINTS.items():
+    for func, rule in FOOTPRINTS.items():
         if rule is not pointwise.pointwise:
             continue
         for others in ([], [x.flip(2)], [x.flip(2), x.flip(1)], [0.5], [0.5, 0.2], [x > 0.5, 0.2]):

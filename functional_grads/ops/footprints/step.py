@@ -3,48 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...rows import Rows
 from .links import Link, Links, Spread, Strided
 from .windows import Block, Span, Window, count, fit, move, sizes, spanning
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
-
 _BY_VALUE = frozenset({type(None), Link, Strided, Spread})
 
-FOOTPRINTS: dict[Callable[..., Any], Callable[..., Any]] = {}
-"""For each operation, `rule(func, *args, **kwargs)`. It sees shapes, never values, and returns
-
-- a `Step`,
-- the result itself, made of simpler operations, or
-- None, where it does not know this use of the operation.
-"""
-
-
-def functions(names: str) -> list[Callable[..., Any]]:
-    """Every spelling of the named operations: function, method and functional."""
-    owners = (torch, Tensor, F, torch.special)
-    found = [getattr(owner, name, None) for name in names.split() for owner in owners]
-    return [f.__get__ if hasattr(f, "__set__") else f for f in found if _is_operation(f)]  # type: ignore[misc, union-attr]
-
-
-def _is_operation(candidate: object) -> bool:
-    return callable(candidate) or hasattr(candidate, "__set__")
-
-
-def footprint(names: str) -> Callable[[Rule], Rule]:
-    """Register a rule for the operations of these names."""
-
-    def register(rule: Rule) -> Rule:
-        FOOTPRINTS.update(dict.fromkeys(functions(names), rule))
-        return rule
-
-    return register
+PRODUCTS_PER_ELEMENT = 50
+"""Multiply-adds of a dense kernel that take as long as one element of a pointwise operation."""
 
 
 class Cut(NamedTuple):
@@ -236,7 +207,7 @@ def axes_of(dims: int | Sequence[int], ndim: int) -> tuple[int, ...]:
 
 def per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:
     """An option that torch takes once or for each axis."""
-    values = (value,) if isinstance(value, int) else tuple(map(int, value))
+    values = tuple(map(int, value)) if isinstance(value, (tuple, list)) else (int(value),)  # type: ignore[arg-type]
     if len(values) not in (1, axes):
         raise ValueError(f"expected 1 or {axes} values")
     return values * (axes // len(values))

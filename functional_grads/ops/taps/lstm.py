@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .function import Function
 
-class Steps(torch.autograd.Function):
+
+class Steps(Function):
     """`apply(inputs, shifts, h, c, weight)` gives every `h`, the first included, and the last `c`.
 
     `inputs` and `shifts` are `(samples, steps, batch, 4·width)`, and add up to the gates' terms
     other than `weight @ h`. The state is `(samples·batch, width)`. `weight` gets no gradient, and
     the backward pass can be neither batched nor differentiated.
     """
-
-    is_ours = True
 
     @staticmethod
     def forward(
@@ -50,10 +50,10 @@ class Steps(torch.autograd.Function):
         grads[:, :, 2] = torch.ops.aten.tanh_backward(i, new)
         h_by_c = torch.ops.aten.tanh_backward(o, squashed)
 
-        *earlier, d_h = d_hs.transpose(0, 1).flatten(1, 2)
+        *directs, d_h = d_hs.transpose(0, 1).flatten(1, 2)
         d_c = d_c.clone()
         for_gates = d_c.unsqueeze(1)
-        columns = grads.flatten(2), grads[:, :, :3], grads[:, :, 3], h_by_c, f, earlier
+        columns = grads.flatten(2), grads[:, :, :3], grads[:, :, 3], h_by_c, f, directs
         for every, of_c, of_h, slope, kept, direct in reversed([*zip(*columns, strict=True)]):
             d_c.addcmul_(d_h, slope)
             of_c *= for_gates

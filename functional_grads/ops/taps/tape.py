@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import torch_private
+from ... import torch_private, trees
 from ...rows import Rows, Window
-from ..context import Context
+from ..context import Context, at_own_level
+from .function import Function
 
 Factors = Callable[..., Rows]
 """`(output gradient, *saved) -> rows` of the weight as the operation saw it. Every tensor has a
@@ -31,9 +32,13 @@ class Weight(NamedTuple):
 
 
 class Tape:
-    def __init__(self, leaves: Sequence[tuple[int, Tensor]]) -> None:
-        """`leaves` are the shared leaves' numbers and detached values."""
-        self.anchor = torch.empty((), device="cpu", requires_grad=True)
+    def __init__(self, leaves: Sequence[tuple[int, Tensor]], anchor: Tensor | None = None) -> None:
+        """`leaves` are the shared leaves' numbers and detached values. Under `torch.func.vjp`,
+        `anchor` is one of its primals, with no axes."""
+        self.level = torch_private.transform_level()
+        self.anchor = (
+            torch.empty((), device="cpu", requires_grad=True) if anchor is None else anchor
+        )
         """Every tap depends on this, so a backward pass to it runs them all."""
         self.link = self.anchor.view(())
         """Between the two. A backward pass that a hook runs for other tensors stops short of it."""
@@ -55,6 +60,15 @@ class Tape:
     def close(self) -> None:
         """Let go of the function's tensors, which refer back to us through the graph."""
         self._known.clear()
+
+
+def known_weight(context: Context, args: Any, kwargs: Any) -> Weight | None:
+    """The weight that a method is called on, if none of its other arguments is a tensor."""
+    weight = context.tape.weight(args[0]) if context.tape is not None and args else None
+    if weight is None or not torch.is_grad_enabled() or not at_own_level(context):
+        return None
+    options = trees.map_operands(lambda s: (s.start, s.stop, s.step), (args[1:], kwargs), slice)
+    return None if trees.operands(options) else weight
 
 
 class Listener:
@@ -92,7 +106,7 @@ class Listener:
 
 
 class Site:
-    """One operation on weights, run on physical tensors. It is a context: outside `vmap`."""
+    """One operation on weights, run on physical tensors. `with site:` steps outside `vmap`."""
 
     def __init__(self, context: Context, weights: list[Weight]) -> None:
         self.tape, self.batch, self.weights = context.tape, context.batch, weights
@@ -104,8 +118,8 @@ class Site:
     def of(context: Context, *tensors: Tensor | None) -> Site | None:
         """The site for these weights, or None if one of them differs from sample to sample."""
         batch, tape = context.batch, context.tape
-        if torch_private.transform_level() != (batch.level if batch else None):
-            return None  # the function's own transform would use the weight again, unseen
+        if not at_own_level(context):
+            return None
         if context.create_graph or not torch.is_grad_enabled():
             tape = None
         weights = []
@@ -131,7 +145,7 @@ class Site:
         return self.tapped or (self.batch is not None and self.batch.holds(input))
 
     def enter(self, input: Tensor) -> Tensor:
-        """`(samples, *input.shape)`, with one sample where there are no lanes."""
+        """`(samples, *input.shape)`, with one sample where there is no batch."""
         return input.unsqueeze(0) if self.batch is None else self.batch.unwrap(input)
 
     def back(self, out: Tensor) -> Tensor:
@@ -151,9 +165,7 @@ class Site:
         return out if self.batch is None else self.batch.wrap(out)
 
 
-class _Tap(torch.autograd.Function):
-    is_ours = True
-
+class _Tap(Function):
     @staticmethod
     def forward(ctx: Any, out: Tensor, anchor: Tensor, note: Any) -> Tensor:
         ctx.tape, ctx.uses, saved = note

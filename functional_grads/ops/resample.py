@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import torch_private
+from .. import torch_private
+from .footprints.links import Link, Strided, Table, aligned
+from .footprints.step import Cut, Step, axes_of, each
+from .footprints.windows import count, indices
 from .layout import Shift
-from .links import Link, Strided, Table, aligned
-from .step import Cut, Step, axes_of, each, footprint
-from .windows import count, indices
+from .registry import footprint
 
 T = TypeVar("T")
 

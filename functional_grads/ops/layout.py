@@ -1,19 +1,49 @@
-"""Operations that only move elements: permutes, reshapes, slices, padding, concatenation."""
+"""Operations that only move elements: permutes, reshapes, slices and concatenation."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .links import Link, Links, Spread, Strided, aligned
-from .step import Cut, Step, axes_of, each, footprint, stand_in
-from .windows import Window, sizes, whole
+from .. import rows, torch_private, trees
+from .context import Context
+from .footprints.links import Link, Links, Spread, Strided, aligned
+from .footprints.step import Cut, Step, axes_of, each, stand_in
+from .footprints.windows import Window, sizes, whole
+from .registry import footprint, functions, rule
+from .taps.tape import Weight, known_weight
+
+_VIEWS = functions(
+    "t T mT transpose swapaxes permute movedim view reshape flatten unflatten squeeze unsqueeze "
+    "__getitem__ chunk split tensor_split narrow select unbind"
+)
+
+
+@rule(*_VIEWS)
+def view_of_weight(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A slice or a transpose of a weight is still that weight, and its uses have factors."""
+    weight = known_weight(context, args, kwargs)
+    if weight is None or weight.leaf is None:
+        return NotImplemented
+    if any(isinstance(option, torch.dtype) for option in (*args, *kwargs.values())):
+        return NotImplemented  # `view(dtype)` has no gradient
+    leaf = context.tape.values[weight.leaf]
+    storage = torch_private.storage_id(leaf)
+    if not leaf.is_contiguous() or torch_private.storage_id(weight.value) != storage:
+        return NotImplemented
+    result, values = func(*args, **kwargs), func(weight.value, *args[1:], **kwargs)
+    for tensor, value in zip(trees.operands(result), trees.operands(values), strict=True):
+        if torch_private.storage_id(value) == storage and value.dtype == leaf.dtype:
+            offset = value.storage_offset() - leaf.storage_offset()
+            window = rows.Window(tuple(value.shape), value.stride(), int(offset))
+            context.tape.track(tensor, Weight(weight.leaf, value, window))
+    return result
 
 
 class _Permute(Step):

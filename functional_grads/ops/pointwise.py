@@ -9,8 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .links import Link, aligned
-from .step import FOOTPRINTS, Cut, Step, footprint, functions
+from .context import Context
+from .footprints.links import Link, aligned
+from .footprints.step import Cut, Step
+from .registry import footprint, functions, in_place_forms, rule, writes
+from .taps.one_forward import WithBackward, shares_forward
 
 _LINEAR = "add sub subtract rsub __rsub__ __radd__ neg negative"
 _SCALING = "mul multiply __rmul__ div divide true_divide __truediv__"
@@ -29,15 +32,12 @@ _ADDITIONS = frozenset(functions("add __radd__"))
 _ALWAYS_LINEAR = frozenset(functions(_LINEAR))
 _LINEAR_IN_ONE = frozenset(functions(_SCALING))
 
-OUT_OF_PLACE: dict[Callable[..., Any], Callable[..., Any]] = {
-    in_place: getattr(Tensor, name, None) or getattr(F, name)
-    for name in f"{_LINEAR} {_SCALING} {_OTHERS} relu".split()
-    for in_place in functions(name + "_")
-} | {Tensor.__ipow__: Tensor.pow, Tensor.__itruediv__: Tensor.div}
+OUT_OF_PLACE = in_place_forms(f"{_LINEAR} {_SCALING} {_OTHERS} relu")
+OUT_OF_PLACE |= {Tensor.__ipow__: Tensor.pow, Tensor.__itruediv__: Tensor.div}
 """The in-place operations that we know, each with the one that returns a new tensor."""
 
 
-@footprint(f"{_LINEAR} {_SCALING} {_OTHERS}")
+@footprint(f"{_LINEAR} {_SCALING} {_OTHERS}", *OUT_OF_PLACE)
 def pointwise(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Step | None:
     if "out" in kwargs or (func is torch.where and len(args) + len(kwargs) == 1):
         return None
@@ -64,12 +64,12 @@ def pointwise(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Step | Non
             given[place] = crop
         return func(*given[:positional], **dict(zip(names, given[positional:], strict=True)))
 
-    if any(isinstance(value, Tensor) and not _is_plain(value) for value in values):
+    if any(isinstance(value, Tensor) and not is_plain(value) for value in values):
         return None
     shapes = [operand.shape for operand in operands]
     shape = _broadcast(shapes)
     with torch.no_grad():
-        dtype = run(*[_probe(operand, ndim) for operand in operands]).dtype
+        dtype = run(*[probe(operand, ndim) for operand in operands]).dtype
     uniform = all(o.dtype == dtype and s == shape for o, s in zip(operands, shapes, strict=True))
     links = [
         tuple(
@@ -84,19 +84,16 @@ def pointwise(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Step | Non
     return Step(operands, shape, links, run, dtype=dtype, linear=linear)
 
 
-FOOTPRINTS.update(dict.fromkeys(OUT_OF_PLACE, pointwise))
-
-
 def _alike(a: Any, b: Any) -> bool:
     both = isinstance(a, Tensor) and isinstance(b, Tensor)
     return both and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter)
 
 
-def _probe(tensor: Tensor, ndim: int) -> Tensor:
+def probe(tensor: Tensor, ndim: int) -> Tensor:
     return torch.empty((0,) + (1,) * ndim, dtype=tensor.dtype, device=tensor.device)
 
 
@@ -153,71 +150,27 @@ def itself(func: Any, input: Tensor) -> Tensor:
     return input
 
 
-@footprint("clone contiguous")
-def copy(func: Any, input: Tensor, memory_format: Any = None) -> Step:
-    return identity(input, view=func is Tensor.contiguous)
-
-
-@footprint("detach data")
-def detach(func: Any, input: Tensor) -> Step:
-    step = identity(input, view=True)
-    step.detaches = True
-    return step
-
-
-class _Cast(Step):
-    source: torch.dtype
-
-    def backward(
-        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
-    ) -> Sequence[Tensor]:
-        return [grad.to(self.source)]
-
-
-@footprint("to type type_as float double half bfloat16 bool int long cpu cuda")
-def cast(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    others = [_probe(arg, 0) if isinstance(arg, Tensor) else arg for arg in args]
-    if _is_plain(input):  # only its dtype and device come from the traced tensor
-        return func(input, *others, **kwargs)
-    probe = _probe(input, input.ndim - 1)
-    result = func(probe, *others, **kwargs)
-    if not isinstance(result, Tensor):  # `x.type()` names the type
-        return result
-    if result.device != probe.device or any(isinstance(arg, Tensor) for arg in kwargs.values()):
-        return None
-    if any(isinstance(arg, Tensor) for arg in args):
-        return input.to(result.dtype, copy=result is not probe)
-    if result is probe and "memory_format" not in kwargs:
-        return input
-    dtype, links = result.dtype, [aligned(input.ndim)]
-    step = _Cast([input], input.shape, links, lambda crop: crop.to(dtype), dtype=dtype, linear=True)
-    step.source, step.view = input.dtype, dtype == input.dtype
-    return step
-
-
-@footprint("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
-def dropout(func: Any, input: Tensor, p: float = 0.5, *args: Any, **kwargs: Any) -> Any:
-    training = args[0] if args else kwargs.get("training", kwargs.get("train"))
-    if training is False or p == 0:
-        return input
-    if func not in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d) or args:
-        return None
-    # The same kernel on the same layout draws the same mask.
-    ones = torch.ones_like(input.detach(), memory_format=torch.preserve_format)
-    in_place = bool(kwargs.get("inplace"))
-    mask = func(ones, p, True, inplace=in_place)
-    return input.mul_(mask) if in_place else input * mask
-
-
 @footprint("prelu")
 def prelu(func: Any, input: Tensor, weight: Tensor) -> Tensor:
     slope = weight.view(-1, *[1] * (input.ndim - 2))
     return torch.where(input > 0, input, slope * input)
 
 
-@footprint("new_zeros new_ones new_full new_empty new_tensor zeros_like ones_like full_like")
-def constant(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if "memory_format" in kwargs:  # the caller cares for the layout, which only a real run has
+@footprint("glu")
+def glu(func: Any, input: Tensor, dim: int = -1) -> Tensor | None:
+    if input.shape[dim] % 2:
         return None
-    blank = torch.empty((), dtype=input.dtype, device=input.device).expand(input.shape)
-    return None if _is_plain(input) else func(blank, *args, **kwargs)
+    value, gate = input.chunk(2, dim)
+    return value * gate.sigmoid()
+
+
+@rule(F.gelu, F.silu, F.mish, F.softplus)
+def activation(context: Context, func: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """For many cotangents: the slope is worked out once."""
+    if len(args) != 1 or not shares_forward(context, *args) or writes(func, args, options):
+        return NotImplemented
+    context.freeze(args, "an activation's input")  # through `.data`, that would change the slope
+    x = args[0].detach().requires_grad_()
+    out = func(x, **options)
+    (slope,) = torch.autograd.grad(out, x, torch.ones_like(out))
+    return WithBackward.apply([out], lambda grads: [grads * slope], *args)

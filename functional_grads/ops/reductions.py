@@ -1,9 +1,9 @@
-"""Sums, means, norms and extremes: global along the axes that they reduce, local on the rest."""
+"""Reductions and scans: global along the axes that they run over, and local on the rest."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from .links import Link
+from .context import Context
+from .footprints.links import Link, aligned
+from .footprints.step import Cut, Step, axes_of
+from .footprints.windows import sizes
 from .pointwise import pointwise
-from .step import FOOTPRINTS, Cut, Step, axes_of, footprint
-from .windows import sizes
+from .registry import footprint, name_of, rule, spellings
 
 
 class _Total(Step):
@@ -68,11 +70,9 @@ def norm(func: Any, input: Tensor, p: Any = "fro", dim: Any = None, **kwargs: An
     return None if p == "nuc" else reduction(func, input, dim, p=2 if p == "fro" else p, **given)
 
 
+@footprint("", torch.linalg.vector_norm)
 def _vector_norm(func: Any, input: Tensor, ord: Any = 2, *args: Any, **kwargs: Any) -> Step | None:
     return reduction(func, input, *args, ord=ord, **kwargs)
-
-
-FOOTPRINTS[torch.linalg.vector_norm] = _vector_norm
 
 
 @footprint("max min")
@@ -93,6 +93,7 @@ def max_or_min(input: Tensor, dim: Any, keepdim: bool, *, func: Any, part: int) 
     return func(input, dim if isinstance(dim, int) else dim[0], keepdim)[part]
 
 
+@footprint("", max_or_min)
 def _part_of_extreme(_: Any, input: Tensor, dim: int, keepdim: bool, **which: Any) -> Step | None:
     step = reduction(partial(max_or_min, **which), input, dim, keepdim)
     if step is not None and which["part"]:
@@ -100,4 +101,17 @@ def _part_of_extreme(_: Any, input: Tensor, dim: int, keepdim: bool, **which: An
     return step
 
 
-FOOTPRINTS[max_or_min] = _part_of_extreme
+@footprint("softmax log_softmax softmin cumsum cumprod logcumsumexp")
+def along(func: Any, input: Tensor, dim: int, *, dtype: Any = None, **kwargs: Any) -> Step | None:
+    if dtype not in (None, input.dtype) or not input.dtype.is_floating_point or "out" in kwargs:
+        return None
+    (axis,) = axes_of(dim, input.ndim)
+    links = [aligned(input.ndim, but=(axis,))]
+    return Step([input], input.shape, links, lambda crop: func(crop, axis + 1), work=3)
+
+
+@rule(*spellings("logcumsumexp pdist"))
+def with_logarithms(context: Context, func: Callable[..., Any], *_: Any, **__: Any) -> Any:
+    """Their backward passes have no finite derivatives at a cotangent of zero."""
+    context.require_plain_double_backward(name_of(func))
+    return NotImplemented

@@ -1,21 +1,28 @@
-"""Convolutions, in one, two and three dimensions."""
+"""A convolution on windows of its input."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from ...rows import Convolved, Dense, Geometry, Outer, Rows
-from .channels import PRODUCTS_PER_ELEMENT
-from .links import Spread, Strided, aligned
-from .step import Cut, Step, channels_last, each, folded, footprint, per_axis, per_channel
-from .windows import Span, Window, count
+from ..footprints.links import Spread, Strided, aligned
+from ..footprints.step import (
+    PRODUCTS_PER_ELEMENT,
+    Cut,
+    Step,
+    channels_last,
+    each,
+    folded,
+    per_channel,
+)
+from ..footprints.windows import Span, Window, count
 
 _THIN = 4
 _WORTH_REARRANGING = 2**17
@@ -153,70 +160,18 @@ def _by_phases(grad: Tensor, weight: Tensor, stride: Sequence[int]) -> Tensor:
 
     An image's three channels fill less than half of a vector register; twelve fill it well.
     """
-    axes, (outputs, channels, *kernel) = len(stride), weight.shape
+    axes, kernel = len(stride), weight.shape[2:]
     taps = [-(-size // step) for size, step in zip(kernel, stride, strict=True)]
     margins = [(0, n * step - size) for n, step, size in zip(taps, stride, kernel, strict=True)]
     weight = F.pad(weight, [margin for pair in reversed(margins) for margin in pair])
-    pairs = [n for pair in zip(taps, stride, strict=True) for n in pair]
-    weight = weight.reshape(outputs, channels, *pairs)
-    weight = weight.permute(0, 1, *range(3, 2 * axes + 2, 2), *range(2, 2 * axes + 2, 2))
+    names = "xyz"[:axes]
+    space, phase = " ".join(names), " ".join(f"p{name}" for name in names)
+    woven_axes = " ".join(f"({name} p{name})" for name in names)
+    steps = dict(zip(phase.split(), stride, strict=True))
+    weight = rearrange(weight, f"o c {woven_axes} -> o (c {phase}) {space}", **steps)
     ones, none = [1] * axes, [0] * axes
-    phases = torch.convolution(
-        grad, weight.flatten(1, axes + 1), None, ones, none, ones, True, none, 1
-    )
-    order = [n for axis in range(2, axes + 2) for n in (axis + axes, axis)]
-    woven = phases.unflatten(1, (channels, *stride)).permute(0, 1, *order)
-    extents = [n * step for n, step in zip(phases.shape[2:], stride, strict=True)]
-    woven = woven.reshape(len(grad), channels, *extents)
-    return woven[(..., *[slice(n - extra) for n, (_, extra) in zip(extents, margins, strict=True)])]
-
-
-@footprint("conv1d conv2d conv3d")
-def convolution(
-    func: Any,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Step:
-    axes = int(func.__name__[-2])
-    dilation = per_axis(dilation, axes)
-    spans = [(k - 1) * gap + 1 for k, gap in zip(weight.shape[2:], dilation, strict=True)]
-    if isinstance(padding, str):
-        totals = [{"same": span - 1, "valid": 0}[padding] for span in spans]
-    else:
-        totals = [2 * pad for pad in per_axis(padding, axes)]
-    links, extents = [], []
-    for axis, step, span, total in zip(
-        range(input.ndim - axes, input.ndim), per_axis(stride, axes), spans, totals, strict=True
-    ):
-        links.append(Strided(axis, step, span, total // 2))
-        extents.append((input.shape[axis] + total - span) // step + 1)
-    return Convolution(input, weight, bias, links, extents, dilation, groups)
-
-
-@footprint("conv_transpose1d conv_transpose2d conv_transpose3d")
-def transposed_convolution(
-    func: Any,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: int = 1,
-    dilation: Any = 1,
-) -> Step:
-    axes = int(func.__name__[-2])
-    options = [per_axis(option, axes) for option in (stride, padding, output_padding, dilation)]
-    links, extents = [], []
-    for axis, kernel, step, pad, extra, gap in zip(
-        range(input.ndim - axes, input.ndim), weight.shape[2:], *options, strict=True
-    ):
-        span = (kernel - 1) * gap + 1
-        links.append(Spread(axis, step, max(span, step), pad))
-        extents.append((input.shape[axis] - 1) * step - 2 * pad + span + extra)
-    return Convolution(input, weight, bias, links, extents, options[-1], groups)
+    phases = torch.convolution(grad, weight, None, ones, none, ones, True, none, 1)
+    woven = rearrange(phases, f"n (c {phase}) {space} -> n c {woven_axes}", **steps)
+    for axis, (_, extra) in enumerate(margins, 2):
+        woven = woven.narrow(axis, 0, woven.shape[axis] - extra)
+    return woven

@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
+from ..errors import Unsupported
 from .context import Context
 
 Func = Callable[..., Any]
@@ -95,17 +96,20 @@ class Operation(Generic[Call]):
 
 
 def rule(*funcs: Func) -> Callable[[Rule], Rule]:
-    """Register one of `RULES`. A call that does not fit its parameters is left to torch."""
+    """Register one of `RULES`. A call that does not fit its parameters is left to torch, in the
+    loop: torch may take it all the same, and the rule may be what keeps `vmap` right."""
 
     def register(handler: Rule) -> Rule:
         @wraps(handler)
-        def if_it_fits(*args: Any, **kwargs: Any) -> Any:
+        def if_it_fits(context: Context, func: Func, /, *args: Any, **kwargs: Any) -> Any:
             try:
-                return handler(*args, **kwargs)
+                return handler(context, func, *args, **kwargs)
             except TypeError as error:
                 if error.__traceback__ and error.__traceback__.tb_next:  # from inside the rule
                     raise
-                return NotImplemented
+            if context.vmap_safe:
+                raise Unsupported(f"`fn` passes `{name_of(func)}` arguments that no rule knows")
+            return NotImplemented
 
         for func in dict.fromkeys(funcs):
             RULES.setdefault(func, []).append(if_it_fits)

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import optree
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Call = Callable[[], Any]
 Key = TypeVar("Key")
@@ -34,15 +35,16 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return result
 
 
-def setup(device: torch.device) -> str:
-    """Fix the threads, the seed and the meaning of float32, and describe the machine."""
-    torch.set_num_threads(CPU_THREADS)
+def setup(device: torch.device, threads: int = CPU_THREADS, tf32: bool = False) -> str:
+    """Fix the threads, the seed and cuDNN's meaning of float32, and describe the machine."""
+    torch.set_num_threads(threads)
     torch.manual_seed(0)
     torch.func.grad(torch.sin)(torch.zeros((), device=device))  # torch's slow imports on first use
     if device.type == "cuda":
-        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = tf32
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}, float32"
-    return f"{_processor()}, {CPU_THREADS} threads, torch {torch.__version__}, float32"
+    cores = "1 thread" if threads == 1 else f"{threads} threads"
+    return f"{_processor()}, {cores}, torch {torch.__version__}, float32"
 
 
 def _processor() -> str:
@@ -77,6 +79,21 @@ def medians(
         for name, call in calls.items():
             seconds[name].append(timed(call, device)[0])
     return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def operations(call: Call) -> int:
+    """How many ATen operations one call dispatches, views included, beneath autograd and `vmap`."""
+    count = 0
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None):
+            nonlocal count
+            count += 1
+            return func(*args, **(kwargs or {}))
+
+    with Counter():
+        call()
+    return count
 
 
 def peak_memory(
@@ -172,7 +189,12 @@ def _status_bytes(field: str) -> int:
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """A Markdown table. Floats keep about three significant digits."""
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(cell, line)) + " |" for line in lines)
+    return "\n".join(map(row, lines))
+
+
+def row(values: Sequence[Any]) -> str:
+    """One line of a table."""
+    return "| " + " | ".join(map(cell, values)) + " |"
 
 
 def cell(value: Any) -> str:

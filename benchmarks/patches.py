@@ -19,6 +19,12 @@ from benchmarks import harness, workloads
 Row = tuple[str, Any, str]
 CORNER, SIDE = (101, 203), 32
 PATCH = fg.at[:, :, CORNER[0] : CORNER[0] + SIDE, CORNER[1] : CORNER[1] + SIDE]
+GLOBAL_NETWORKS = [
+    ("resnet18-groupnorm", 224),
+    ("vit_tiny", 224),
+    ("efficientnet_b0", 224),
+    ("efficientnet_b0", 640),
+]
 
 
 def network(name: str, device: torch.device) -> nn.Module:
@@ -134,23 +140,28 @@ def head_memory(options: argparse.Namespace) -> Iterator[Row]:
 
 def worst(options: argparse.Namespace) -> Iterator[Row]:
     device = options.device
-    networks = [("resnet18-groupnorm", 224), ("vit_tiny", 224)]
-    for name, size in [*networks, ("efficientnet_b0", 224), ("efficientnet_b0", 640)]:
+    for name, size in GLOBAL_NETWORKS:
         ratio = 1 / speed_up(network(name, device), image(size, device), PATCH, options)
         yield f"{name}, global throughout, {size}²", ratio, "× the time of cropping"
+
+
+def scattered(size: int) -> dict[int, list[Any]]:
+    """A few patches and a great many, by their number."""
+    generator, found = torch.Generator().manual_seed(0), {}
+    for count in (16, 1000):
+        corners = torch.randint(size - 48, (count, 2), generator=generator).tolist()
+        sides = torch.randint(8, 49, (count,), generator=generator).tolist()
+        found[count] = [
+            fg.at[:, :, top : top + side, left : left + side]
+            for (top, left), side in zip(corners, sides, strict=True)
+        ]
+    return found
 
 
 def many(options: argparse.Namespace) -> Iterator[Row]:
     device, size = options.device, 1024 * options.scale
     model, x = network("stem", device), image(size, device)
-    generator = torch.Generator().manual_seed(0)
-    for count in (16, 1000):
-        corners = torch.randint(size - 48, (count, 2), generator=generator).tolist()
-        sides = torch.randint(8, 49, (count,), generator=generator).tolist()
-        patches = [
-            fg.at[:, :, top : top + side, left : left + side]
-            for (top, left), side in zip(corners, sides, strict=True)
-        ]
+    for count, patches in scattered(size).items():
         ratio = 1 / speed_up(model, x, patches, options)
         yield f"stem, {count} patches of 8² to 48² in {size}²", ratio, "× one full pass"
 

@@ -82,13 +82,19 @@ def vmap_grad(work: Workload) -> Jobs:
     def loss(params: Tree, x: Tensor, y: Tensor) -> Tensor:
         return mean_loss(torch.func.functional_call(work.model, params, x[None]), y[None])
 
-    transform = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0, 0))
+    transform = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0, 0), randomness="different")
 
     def rows() -> Tree:
         with sdpa_kernel(SDPBackend.MATH):
             return transform(params, work.x, work.y)
 
     return from_rows(rows)
+
+
+def compiled_vmap_grad(work: Workload) -> Jobs:
+    """The same under `torch.compile`, reduction included. A job's first call compiles it."""
+    torch.compiler.reset()  # all workloads share these functions, and so their limit of recompiles
+    return {job: torch.compile(call) for job, call in vmap_grad(work).items()}
 
 
 def opacus_rows(work: Workload, mode: str) -> Jobs:
@@ -231,11 +237,12 @@ def _for_opacus(model: nn.Module) -> nn.Module:
     return _for_hooks(model)
 
 
-OURS = "ours"
+OURS, COMPILED = "ours", "vmap-compiled"
 CONTESTANTS: dict[str, Callable[[Workload], Jobs]] = {
     OURS: ours,
     "loop": loop,
     "vmap": vmap_grad,
+    COMPILED: compiled_vmap_grad,
     "opacus-hooks": partial(opacus_rows, mode="hooks"),
     "opacus-ew": partial(opacus_rows, mode="ew"),
     "opacus-ghost": opacus_ghost,

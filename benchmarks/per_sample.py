@@ -18,7 +18,7 @@ from torch import Tensor
 
 from benchmarks import harness, peers, per_sample_extras, workloads
 from benchmarks.harness import Call
-from benchmarks.peers import CONTESTANTS, OURS
+from benchmarks.peers import COMPILED, CONTESTANTS, OURS
 
 JOBS = ("rows", "norm", "clipped_sum", "gram", "project")
 SECTIONS = ("peers", *per_sample_extras.SECTIONS)
@@ -91,6 +91,14 @@ def screen(call: Call, job: str, expected: Tensor, device: torch.device) -> Entr
     return Entry(call, seconds=seconds)
 
 
+def failure(error: Exception) -> str:
+    """Why a peer gave no answer: a word or two for the table, then a colon and the reason."""
+    if isinstance(error, ModuleNotFoundError):
+        return f"not installed: {error.name}"
+    reason = str(error).strip().partition("\n")[0][:100]
+    return f"fails: {type(error).__name__}: {reason}"
+
+
 def enter(
     name: str, contestant: str, expected: dict[str, Tensor], device: torch.device, batch: int
 ) -> dict[str, Entry]:
@@ -101,14 +109,13 @@ def enter(
         try:
             calls = calls or CONTESTANTS[contestant](workloads.per_sample(name, device, batch))
             if job in calls:
+                if contestant == COMPILED:
+                    calls[job]()  # compiling is setting up
                 entries[job] = screen(calls[job], job, answer, device)
-        except ModuleNotFoundError as error:
-            entries[job] = Entry(failure=f"not installed: {error.name}")
         except Exception as error:
             if contestant == OURS:
                 raise
-            reason = str(error).strip().partition("\n")[0][:100]
-            entries[job] = Entry(failure=f"fails: {type(error).__name__}: {reason}")
+            entries[job] = Entry(failure=failure(error))
             calls = None  # a failed call may leave its hooks half-way
     return entries
 

@@ -1,4 +1,4 @@
-"""The models that the per-sample and patch benchmarks run: random weights, no dropout."""
+"""The models that the per-sample and patch benchmarks run, with random weights."""
 
 from __future__ import annotations
 
@@ -79,36 +79,43 @@ def _cnn(n: int) -> Parts:
     return nn.Sequential(*features, *head), torch.randn(n, 1, 28, 28), torch.randint(10, (n,))
 
 
-def _resnet18(n: int) -> Parts:
-    from torchvision.models import resnet18
-
-    model = resnet18(num_classes=10, norm_layer=partial(nn.GroupNorm, 32))
-    return model, torch.randn(n, 3, 64, 64), torch.randint(10, (n,))
+def _tiny_mlp(n: int) -> Parts:
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
+    return model, torch.randn(n, 16), torch.randint(4, (n,))
 
 
-def _vit(n: int) -> Parts:
+def _resnet(name: str, side: int, n: int) -> Parts:
+    from torchvision.models import get_model
+
+    model = get_model(name, num_classes=10, norm_layer=partial(nn.GroupNorm, 32))
+    return model, torch.randn(n, 3, side, side), torch.randint(10, (n,))
+
+
+def _vit(size: str, side: int, n: int, **options: int) -> Parts:
     import timm
 
-    model = timm.create_model("vit_tiny_patch16_224", img_size=96, num_classes=10)
-    return model, torch.randn(n, 3, 96, 96), torch.randint(10, (n,))
+    model = timm.create_model(f"vit_{size}_patch16_224", img_size=side, num_classes=10, **options)
+    return model, torch.randn(n, 3, side, side), torch.randint(10, (n,))
 
 
-def _gpt2(n: int) -> Parts:
+def _gpt2(
+    n: int, *, layers: int, width: int, heads: int, words: int, tokens: int, dropout: float = 0.0
+) -> Parts:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config(
-        n_layer=4,
-        n_embd=256,
-        n_head=4,
-        n_positions=64,
-        vocab_size=8192,
+        n_layer=layers,
+        n_embd=width,
+        n_head=heads,
+        n_positions=tokens,
+        vocab_size=words,
         bos_token_id=0,
         eos_token_id=0,
-        resid_pdrop=0.0,
-        embd_pdrop=0.0,
-        attn_pdrop=0.0,
+        resid_pdrop=dropout,
+        embd_pdrop=dropout,
+        attn_pdrop=dropout,
     )
-    ids = torch.randint(8192, (n, 65))
+    ids = torch.randint(words, (n, tokens + 1))
     return LanguageModel(GPT2LMHeadModel(config)), ids[:, :-1].clone(), ids[:, 1:].clone()
 
 
@@ -116,28 +123,45 @@ def _lstm(n: int) -> Parts:
     return Recurrent(), torch.randint(5000, (n, 32)), torch.randint(10, (n,))
 
 
+_thin_gpt2 = partial(_gpt2, layers=12, width=16, heads=2, words=64, tokens=8)
+_gpt2_small = partial(_gpt2, layers=12, width=768, heads=12, words=50257, tokens=512, dropout=0.1)
+
 # name: (builder, batch on a CPU, batch on CUDA)
-PER_SAMPLE: dict[str, tuple[Callable[[int], Parts], int, int]] = {
+Table = dict[str, tuple[Callable[[int], Parts], int, int]]
+PER_SAMPLE: Table = {
     "mlp": (_mlp, 128, 1024),
     "cnn": (_cnn, 64, 1024),
-    "resnet18": (_resnet18, 32, 256),
-    "vit": (_vit, 32, 256),
-    "gpt2": (_gpt2, 16, 256),
+    "resnet18": (partial(_resnet, "resnet18", 64), 32, 256),
+    "vit": (partial(_vit, "tiny", 96), 32, 256),
+    "gpt2": (partial(_gpt2, layers=4, width=256, heads=4, words=8192, tokens=64), 16, 256),
     "lstm": (_lstm, 32, 512),
 }
+# So narrow that their time is Python's and the dispatcher's, as any model's is on a fast GPU.
+HOST_BOUND: Table = {
+    "thin-vit": (partial(_vit, "tiny", 32, embed_dim=16, num_heads=2), 4, 4),
+    "thin-gpt2": (_thin_gpt2, 4, 4),
+    "thin-gpt2-dropout": (partial(_thin_gpt2, dropout=0.1), 32, 32),
+    "tiny-mlp": (_tiny_mlp, 32, 32),
+}
+GPU_SIZED: Table = {
+    "vit-b": (partial(_vit, "base", 224), 64, 64),
+    "gpt2-small": (_gpt2_small, 16, 16),
+    "resnet50": (partial(_resnet, "resnet50", 224), 64, 64),
+}
+ALL = PER_SAMPLE | HOST_BOUND | GPU_SIZED
 LIBRARIES = ("torchvision", "timm", "transformers.models.gpt2.modeling_gpt2")
 
 
 def batch_size(name: str, device: torch.device) -> int:
     """The usual batch of a per-sample workload."""
-    _, on_cpu, on_cuda = PER_SAMPLE[name]
+    _, on_cpu, on_cuda = ALL[name]
     return on_cuda if device.type == "cuda" else on_cpu
 
 
 def per_sample(name: str, device: torch.device, batch: int | None = None) -> Workload:
     """The named workload, with the same weights and inputs at every call."""
     torch.manual_seed(0)
-    model, x, y = PER_SAMPLE[name][0](batch or batch_size(name, device))
+    model, x, y = ALL[name][0](batch or batch_size(name, device))
     return Workload(model.to(device), x.to(device), y.to(device))
 
 

@@ -110,6 +110,59 @@ NATIVE = {
     "root of a clamp": lambda x: (x - 0.4).clamp(min=0).sqrt() + (x - 0.4).relu() ** 0.5,
 }
 
+
+def _both(x: Tensor) -> Tensor:
+    """The kinks of activations: 0, ±1, ±3 and 6."""
+    return torch.cat([x, 3 * x])
+
+
+def _image(x: Tensor) -> Tensor:
+    return torch.stack([x, x.T])[None]
+
+
+LAYERS = {
+    **{name: lambda x, n=name: getattr(F, n)(_both(x)) for name in sorted(native.ACTIVATIONS)},
+    **{
+        f"{name} in place": lambda x, n=name: getattr(F, n)(_both(x), inplace=True)
+        for name in sorted(native.ACTIVATIONS - {"glu", "softsign", "tanhshrink"})
+        + ["leaky_relu", "relu", "silu"]
+    },
+    "clamp in place": lambda x: (x * 1).clamp_(0, 1) + (x * 1).abs_() + (x * 1).clamp_min_(0.5),
+    "log_softmax": lambda x: x.log_softmax(0) + x.logsumexp(1) + 2**x,
+    "var": lambda x: x.var(0) + x.std(1),
+    "std of equals": lambda x: x[2, :2].std() + x,
+    "vector norms": lambda x: torch.linalg.vector_norm(x - x[0], dim=1) + x.norm(1, dim=0),
+    "largest entry": lambda x: x.norm(torch.inf, dim=1) + torch.linalg.norm(x, dim=0),
+    "normalize": lambda x: F.normalize(x) + F.normalize(x - x[0], eps=0.1),
+    "tied extremes": lambda x: x.amax(1) + x.amin(1) + x.max(1).values + x.max() + x.min(x.T),
+    "instance norm": lambda x: F.instance_norm(_image(x), weight=x[3, :2], bias=x[1, :2]),
+    "lookup": lambda x: F.embedding(ids(x, 0, 2, 2), x),
+    "pools 1d": lambda x: F.max_pool1d(x, 2) + F.avg_pool1d(x, 2) * F.adaptive_avg_pool1d(x, 2),
+    "pools 2d": lambda x: F.max_pool2d(_image(x), 3, 2, 1) * F.adaptive_max_pool2d(_image(x), 2),
+    "pools 3d": lambda x: F.max_pool3d(_image(x), 2) * F.avg_pool3d(_image(x), 2),
+    **{
+        f"interpolate {mode}": lambda x, mode=mode: F.interpolate(_image(x), 7, mode=mode)
+        for mode in ("nearest", "bilinear", "area")
+    },
+    **{
+        f"pad {mode}": lambda x, mode=mode: F.pad(_image(x), [1, 2, 0, 1], mode)
+        for mode in ("replicate", "circular")
+    },
+    "pad with ones": lambda x: F.pad(x, [1, -1], value=1.0),
+    "shuffles": lambda x: F.pixel_shuffle(F.pixel_unshuffle(_image(x), 2).flip(1), 2),
+    "transposed 1d": lambda x: F.conv_transpose1d(x[None], x.view(4, 2, 2)),
+    "transposed 3d": lambda x: F.conv_transpose3d(_image(x)[None], x.view(1, 2, 2, 2, 2)),
+    "fused products": lambda x: x.addmm(x, x).tril() + x.baddbmm(x[None], x[None]).triu(),
+    "outer": lambda x: torch.outer(x[0], x[3]).repeat_interleave(2, 0),
+    "regression": lambda x: F.mse_loss(x, x.T) + F.l1_loss(x, x.T) + F.smooth_l1_loss(x, x.T) + x,
+    "classification": lambda x: (
+        F.cross_entropy(x, ids(x, 0, 1, -100, 3), x[3].detach().abs(), reduction="none")
+        + F.cross_entropy(x, ids(x, 0, 1, 1, 3), label_smoothing=0.1)
+        + F.nll_loss(x, ids(x, 0, 1, 1, 3))
+        + F.binary_cross_entropy_with_logits(x, x.T.sigmoid(), reduction="none")
+    ),
+}
+
 TRANSPOSED_ALONE = {
     "written twice": written(lambda x: ids(x, 2, 0, 2)),
     "scattered twice": lambda x: x.new_zeros(4).scatter(0, ids(x, 1, 1, 2, 3), x[3]),
@@ -159,4 +212,21 @@ NEED_THE_GRAPH = {
     "unusual view": lambda x: x.diagonal() * x.unfold(0, 4, 1)[0],
 }
 
-ALL = {**NATIVE, **TRANSPOSED_ALONE, **NEED_THE_GRAPH}
+ALL = {**NATIVE, **LAYERS, **TRANSPOSED_ALONE, **NEED_THE_GRAPH}
+
+BY_JACFWD = (NATIVE.keys() | LAYERS.keys()) - {
+    "clamp by tensors",
+    "written without grad",
+    "written through a view",
+    "root of a clamp",
+} | {
+    "layer norm",
+    "rms norm",
+    "changed afterwards",
+    "group norm",
+    "batch norm",
+    "pooling",
+    "resizing",
+    "transposed convolution",
+    "attention",
+}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.routes.forward.strata import stratify
+from functional_grads.routes.forward.probe_groups import probe_groups
 from tests.routes.common import norms_of, why
 from tests.support import assert_matches, loop_jacobian
 
@@ -98,7 +98,7 @@ def test_its_gradient_follows_the_exact_one(device):
 
 
 def test_cheap_leaves_get_more_probes_for_the_same_cost():
-    deep, last = stratify([1.0, 1.0], [{0: 99.0, 1: 1.0}, {1: 1.0}], 0.0, 100)[::-1]
+    deep, last = probe_groups([1.0, 1.0], [{0: 99.0, 1: 1.0}, {1: 1.0}], 0.0, 100)[::-1]
     assert (deep.leaves, last.leaves) == ([0], [1])
     assert last.probes > 3 * deep.probes
     assert 100 * deep.probes + last.probes <= 100 * 100

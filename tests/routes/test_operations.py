@@ -1,4 +1,4 @@
-"""Both forward routes equal reverse mode on each operation, at its kinks too."""
+"""Each means of forward mode equals reverse mode on each operation, at its kinks too."""
 
 import random
 
@@ -17,6 +17,18 @@ pytestmark = pytest.mark.filterwarnings("error:pixel_jacobian")
 def test_every_column(name, device):
     fn, x = operations.ALL[name], operations.kinked(device)
     transform = fg.pixel_jacobian(fn, mode="forward", chunk_size=7)
+    assert_matches(transform(x), jacobian(fn, x))
+    assert ("jacfwd" if name in operations.BY_JACFWD else "transposed") in why(transform, x)
+
+
+@pytest.mark.parametrize("name", sorted(operations.BY_JACFWD))
+def test_every_column_behind_a_hook(name, device):
+    def fn(x):
+        x = x.clone()
+        x.register_hook(lambda grad: 2 * grad)
+        return operations.ALL[name](x)
+
+    x, transform = operations.kinked(device), fg.pixel_jacobian(fn, mode="forward")
     assert_matches(transform(x), jacobian(fn, x))
     assert "transposed" in why(transform, x)
 

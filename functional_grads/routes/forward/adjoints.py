@@ -1,9 +1,9 @@
 """Transposes of torch's fused backward operations.
 
-Some have no derivative of their own (``grid_sample``, ``cdist``, fused attention); others have one
+Some have no derivative of their own (`grid_sample`, `cdist`, fused attention); others have one
 that computes far more than its transpose (convolutions, normalisations). A rule takes the backward
 operation and its arguments by name, and returns the forward derivative: a function from the
-tangents of the original operation's inputs, ``None`` for zero, to that of its output.
+tangents of the original operation's inputs, `None` for zero, to that of its output.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ Arguments = dict[str, Any]
 
 
 class WithTranspose(torch.autograd.Function):
-    """``apply(pull, push, *cotangents)`` is ``pull(*cotangents)``, with transpose ``push``."""
+    """`apply(pull, push, *cotangents)` is `pull(*cotangents)`, with transpose `push`."""
 
     is_ours = True
 
@@ -64,7 +64,7 @@ def _convolution(op: Any, a: Arguments) -> Push:
 def _affine(
     dy: Tangent, scale: Tangent, y: Tangent, dweight: Tangent, dbias: Tangent, like: Sequence[int]
 ) -> Tangent:
-    """The tangent of ``y * scale + bias``; the parameters broadcast as shape ``like``."""
+    """The tangent of `y * scale + bias`; the parameters broadcast as shape `like`."""
     total = None if dbias is None else dbias.view(like)
     for first, second in ((y, dweight), (dy, scale)):
         if first is not None and second is not None:
@@ -182,7 +182,7 @@ def _grid_sample(op: Any, a: Arguments) -> Push:
 
 
 def _distance_slopes(differences: Tensor, p: float, distances: Tensor) -> Tensor:
-    """The gradient of each ``p``-norm for its own vector, with torch's choice at the kinks."""
+    """The gradient of each `p`-norm for its own vector, with torch's choice at the kinks."""
     flat = differences.reshape(-1, differences.shape[-1])
     column = distances.reshape(-1, 1).contiguous()
     origin = flat.new_zeros(1, flat.shape[1])

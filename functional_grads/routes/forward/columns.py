@@ -20,12 +20,12 @@ from ...reduce.base import Reduction
 from ...reduce.estimate import NormEstimate
 from ..passes import Pass
 from ..pixels import PixelProblem
-from .jacobian import DualPass, Traced
-from .readings import Reading, columns_needed, readings_of
+from .jacobian import DoubleBackward, DualPass
+from .tangent_basis import TangentBasis, bases_of, columns_needed
 
 
 class ByColumns(Route):
-    """What the forward routes share: readings in, values out, and how to differentiate those."""
+    """What the forward routes share: bases in, values out, and how to differentiate those."""
 
     name = "forward"
 
@@ -33,15 +33,15 @@ class ByColumns(Route):
         self.call = call
         keep_freed_pages()
         self.columns, self.direct = columns_needed(reductions, call.leaves)
-        self._read: list[list[tuple[Reading, Tensor]]] = []
+        self._read: list[list[tuple[TangentBasis, Tensor]]] = []
         self._spreads: dict[int, Tensor] = {}
         """For each estimate, by its place, the standard error of its squares."""
 
     def values(self, runner: Runner, raw: Callable[..., Tensor]) -> list[list[Tensor]]:
-        """`raw(reduction, reading, read)` is what each reading finishes."""
+        """`raw(reduction, basis, read)` is what each basis finishes."""
         found = []
         for place, (reduction, own) in enumerate(zip(runner.reductions, self._read, strict=True)):
-            values = [reading.finish(raw(reduction, reading, read)) for reading, read in own]
+            values = [basis.finish(raw(reduction, basis, read)) for basis, read in own]
             if isinstance(reduction, NormEstimate):
                 value = values[0].detach()
                 spread = self._spreads.get(place, torch.zeros_like(value))
@@ -55,11 +55,11 @@ class ByColumns(Route):
             return None
         call = self.call
 
-        def differentiable(reduction: Reduction, reading: Reading, read: Tensor) -> Tensor:
+        def differentiable(reduction: Reduction, basis: TangentBasis, read: Tensor) -> Tensor:
             def parts() -> Iterator[Any]:
                 for sample in call.samples:
-                    for column in range(reading.columns):
-                        yield partial(_share, call, reading, sample, column)
+                    for column in range(basis.columns):
+                        yield partial(_share, call, basis, sample, column)
 
             # An estimate's gradient is that of the plain estimate, which has the same mean.
             closed, autograd_states = list(call.closed.values()), [call.autograd_state]
@@ -72,22 +72,20 @@ class ByColumns(Route):
 
 def _share(
     call: PixelProblem,
-    reading: Reading,
+    basis: TangentBasis,
     sample: int,
     column: int,
     inputs: list[Tensor],
     cotangents: list[Tensor],
 ) -> Tensor:
     with Neutral():
-        jacobian = Traced(
+        jacobian = DoubleBackward(
             Pass(call.with_inputs(inputs), [sample], vmap_safe=True, create_graph=True)
         )
-        (pushed,) = jacobian.push(reading.tangents(slice(column, column + 1)))
+        (pushed,) = jacobian.push(basis.tangents(slice(column, column + 1)))
     own = torch.cat([cotangents[0][rows] for rows, _ in call.rows_of(sample)])
     return (
-        pairing([pushed.square()], [own])
-        if reading.squared
-        else pairing([pushed], [own[:, column]])
+        pairing([pushed.square()], [own]) if basis.squared else pairing([pushed], [own[:, column]])
     )
 
 
@@ -114,19 +112,19 @@ class Dual(ByColumns):
         call = self.call
         layout = call.layout_of([])  # the rows' shape is not known yet
         try:
-            readings = readings_of(reduction.bind(layout), layout)
+            bases = bases_of(reduction.bind(layout), layout)
         except (ValueError, TypeError) as error:
             raise error from None
-        (tangents,) = [reading.tangents(slice(0, 1)) for reading in readings if reading.columns]
+        (tangents,) = [basis.tangents(slice(0, 1)) for basis in bases if basis.columns]
         try:
             pushed = DualPass(call, 0, tangents, lenient=False).pushed
             if pushed.sum().isnan():
                 raise Unsupported("a tangent is NaN")
-        except (Exception, Unsupported):
+        except (Exception, Unsupported):  # the fallback decides whether it steps down
             call.aux.forget([0])
             call.memo[Dual] = "fails"
             raise
-        self._read = [[(r, _kept(r, pushed[: r.columns].to(layout.device))) for r in readings]]
+        self._read = [[(r, _kept(r, pushed[: r.columns].to(layout.device))) for r in bases]]
 
     def prepare(self) -> None:
         raise Unsupported("dual numbers give all rows at once")
@@ -135,6 +133,6 @@ class Dual(ByColumns):
         self.prepare()
 
 
-def _kept(reading: Reading, pushed: Tensor) -> Tensor:
-    pushed = pushed.to(reading.dtype)
-    return pushed.square().sum(0) if reading.squared else pushed.T.contiguous()
+def _kept(basis: TangentBasis, pushed: Tensor) -> Tensor:
+    pushed = pushed.to(basis.dtype)
+    return pushed.square().sum(0) if basis.squared else pushed.T.contiguous()

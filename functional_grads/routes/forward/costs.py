@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .linearity import name_of
+from .linearity import aten_name
 
 Work = dict[int, float]
 """Steps of a push, by number, with their costs."""
@@ -20,8 +20,8 @@ _OVERHEAD = 10_000
 
 
 def record_cost(op: Any, args: Any, result: Any) -> None:
-    """Note on each shadow's node the cost of the transpose of ``op`` for that result."""
-    name = name_of(op)
+    """Note on each shadow's node the cost of the transpose of `op` for that result."""
+    name = aten_name(op)
     read = sum(arg.numel() for arg in args if isinstance(arg, Tensor))
     for place, shadow in enumerate(result if isinstance(result, (tuple, list)) else [result]):
         if not isinstance(shadow, Tensor) or shadow.grad_fn is None:

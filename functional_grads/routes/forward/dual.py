@@ -1,7 +1,7 @@
 """Dual numbers that mean what reverse mode means: one evaluation, one direction, no graph kept.
 
-Torch's own ignore ``no_grad`` and custom ``backward`` methods. Here an operation under ``no_grad``
-sees no tangents, and a custom Function or an operation that is not in ``native`` is transposed on
+Torch's own ignore `no_grad` and custom `backward` methods. Here an operation under `no_grad`
+sees no tangents, and a custom Function or an operation that is not in `native` is transposed on
 its own. The inputs also require grad, with nothing saved: the function behaves as it does in
 reverse mode, and code that no mode sees gives itself away by the autograd nodes that it makes.
 """
@@ -18,20 +18,17 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from ... import torch_private, trees
-from ...errors import Unsupported, is_out_of_memory
+from ...errors import Unsupported, why_not
 from ...interpreter import Context
 from ...interpreter.tangents import without_tangents
 from ...ops import writes
-from .guard import tensors_in
-from .native import is_native, is_steep, short_name
+from .native import NEEDS_GRAPH, family_of, is_native, is_steep
 from .pushforward import Pushforward
 from .shortcuts import shortcut
+from .watching import run_under
 
 _QUERIES = frozenset(
     "shape size dim ndim numel len dtype device is_cuda requires_grad detach".split()  # noqa: SIM905
-)
-_NEEDS_GRAPH = frozenset(
-    "grad grad_fn backward register_hook retain_grad is_leaf set".split()  # noqa: SIM905
 )
 
 
@@ -44,7 +41,7 @@ def _discard(_: Any) -> Any:
 
 
 class Duals(TorchFunctionMode):
-    """The mode that the function runs under, inside ``box`` and a ``forward_ad.dual_level``.
+    """The mode that the function runs under, inside `context` and a `forward_ad.dual_level`.
 
     Raises:
         Unsupported: The function does something that needs the whole graph.
@@ -57,18 +54,15 @@ class Duals(TorchFunctionMode):
         self._busy = False
 
     def run(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """``fn(*args, **kwargs)``, for ``box.call``."""
+        """`fn(*args, **kwargs)`, for `Context.call`."""
         self._mark = torch_private.next_node_number()
         self.context.around_function = self._function
-        with self:
-            if isinstance(owner := getattr(fn, "__self__", fn), torch.nn.Module):
-                self.context.meet(owner)
-            result = fn(*args, **kwargs)
+        result = run_under(self, self.context, fn, *args, **kwargs)
         self._check_unseen()
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._guarded(self._operation, func, args, kwargs or {})
+        return self._watched(self._operation, func, args, kwargs or {})
 
     def _function(self, function: Any, apply: Any, args: Any, kwargs: Any) -> Any:
         def custom(apply: Any, args: Any, kwargs: Any) -> Any:
@@ -81,9 +75,9 @@ class Duals(TorchFunctionMode):
                 return apply(*args, **kwargs)
             return self._transposed(function.__name__, apply, args, kwargs)
 
-        return self._guarded(custom, apply, args, kwargs)
+        return self._watched(custom, apply, args, kwargs)
 
-    def _guarded(self, work: Any, func: Any, args: Any, kwargs: Any) -> Any:
+    def _watched(self, work: Any, func: Any, args: Any, kwargs: Any) -> Any:
         if self._busy:
             return func(*args, **kwargs)
         self._check_unseen()
@@ -91,11 +85,11 @@ class Duals(TorchFunctionMode):
         try:
             values = self.context.resolve(tuple(kwargs.values()))
             return work(func, self.context.resolve(args), dict(zip(kwargs, values, strict=True)))
-        except Exception as error:
-            if is_out_of_memory(error):
+        except RuntimeError as error:
+            if why_not(error) is None:
                 raise
             # As a signal, no `except` in the function can turn it into another result.
-            raise Unsupported(f"`{short_name(func)}` fails on dual numbers: {error}") from error
+            raise Unsupported(f"`{family_of(func)}` fails on dual numbers: {error}") from error
         finally:
             self._busy, self._mark = False, torch_private.next_node_number()
 
@@ -108,12 +102,12 @@ class Duals(TorchFunctionMode):
             raise Unsupported("`fn` has hooks, or runs TorchScript or compiled extensions")
 
     def _operation(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = short_name(func)
+        name = family_of(func)
         targets = writes(func, args, kwargs)
         if name in _QUERIES and not targets and not func.__name__.endswith(("detach_", "grad_")):
             return func(*args, **kwargs)
-        tracked = any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
-        if tracked and name in _NEEDS_GRAPH | _QUERIES:
+        tracked = any(tensor.requires_grad for tensor in trees.operands((args, kwargs)))
+        if tracked and name in NEEDS_GRAPH | _QUERIES:
             raise Unsupported(f"`fn` uses `{name}`, which needs the graph")
         if any(torch_private.storage_id(target) in self._raw for target in targets):
             raise Unsupported("`fn` writes through `.data`, which changes saved tensors")
@@ -163,7 +157,7 @@ class Duals(TorchFunctionMode):
         result = func(*args, **kwargs)
         if any(p.grad_fn is not edge.node for p, edge in zip(primals, edges, strict=True)):
             raise Unsupported(f"`{name}` changes its input in place")
-        outputs = [t for t in tensors_in(result) if t.requires_grad and id(t) not in duals]
+        outputs = [t for t in trees.operands(result) if t.requires_grad and id(t) not in duals]
         if primals and outputs:
             shared = set(map(torch_private.storage_id, primals)) - {0}
             if any(torch_private.storage_id(t) in shared for t in outputs):
@@ -177,7 +171,7 @@ class Duals(TorchFunctionMode):
 
 
 def _keep_zeros(x: Any, y: Tensor) -> None:
-    """A zero tangent stays zero where the slope is infinite, as in ``relu(x).sqrt()``."""
+    """A zero tangent stays zero where the slope is infinite, as in `relu(x).sqrt()`."""
     arriving, pushed = tangent_of(x) if isinstance(x, Tensor) else None, tangent_of(y)
     if arriving is not None and pushed is not None:
         pushed = pushed.detach()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,9 +19,19 @@ from .adjoints import Tangent
 from .costs import Work
 from .dual import Duals, tangent_of
 from .pushforward import Pushforward
+from .watching import with_function
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
+class Products(Protocol):
+    """A matrix `J`, of `count` rows."""
+
+    count: int
+
+    def push(self, tangents: Sequence[Tangent]) -> Tensor:
+        """`(k, count)` from a `(k, *leaf.shape)` tangent or None for each leaf."""
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat([p.to(parts[0].device) for p in parts], -1)
 
 
@@ -38,7 +48,7 @@ def pulled(forward: Pass, cotangent: Tensor) -> list[Tangent]:
 
 
 class Transposed:
-    """Products from the guarded transpose of a pass. Without `pulls`, its graph is let go."""
+    """Products from the checked transpose of a pass. Without `pulls`, its graph is let go."""
 
     def __init__(self, forward: Pass, lenient: bool, pulls: bool) -> None:
         self.leaves: Sequence[Leaf] = forward.call.leaves
@@ -55,7 +65,7 @@ class Transposed:
 
     def push(self, tangents: Sequence[Tangent]) -> Tensor:
         try:
-            return _joined(self._push(tangents))
+            return joined(self._push(tangents))
         except RuntimeError as error:
             self.on_failure(error)
             raise
@@ -74,12 +84,12 @@ class Transposed:
         return self._push.work()
 
 
-class Traced:
-    """Products that can be differentiated: the derivative of a traced pass's VJP, unguarded."""
+class DoubleBackward:
+    """Products that keep their graph: the derivative of a VJP, which is taken to be linear."""
 
     def __init__(self, forward: Pass) -> None:
         self.forward, self.leaves = forward, forward.call.leaves
-        zeros = _joined([torch.zeros_like(output) for output in forward.outputs]).detach()
+        zeros = joined([torch.zeros_like(output) for output in forward.outputs]).detach()
         self.count, self._live = len(zeros), list[int]()
 
         def pull(cotangent: Tensor) -> list[Tensor]:
@@ -139,16 +149,16 @@ class DualPass(Pass):
     def _run(
         self, values: list[Any], leaves: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        fn = self.call.fn
+        call = self.call
         with forward_ad_lock(), forward_ad.dual_level():  # torch has one level for all threads
             pairs = zip(leaves, self.tangents, strict=True)
             duals = [x if t is None else torch_private.make_dual(x, t[0].clone()) for x, t in pairs]
-            self.call.fn = partial(Duals(self.context, self.lenient).run, fn)
+            self.call = with_function(call, partial(Duals(self.context, self.lenient).run, call.fn))
             try:
                 outputs, aux = super()._run(values, duals)
             finally:
-                self.call.fn, self.context.around_function = fn, None
+                self.call, self.context.around_function = call, None
             found = [(output, tangent_of(output)) for output in outputs]
             parts = [torch.zeros_like(o) if t is None else t.detach() for o, t in found]
-        self.pushed = _joined(parts).detach().unsqueeze(0)
+        self.pushed = joined(parts).detach().unsqueeze(0)
         return outputs, aux

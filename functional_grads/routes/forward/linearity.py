@@ -10,6 +10,8 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
+from ...ops import name_of
+
 Group = tuple[str, ...]
 
 # Linear in their first argument, with the others held fixed.
@@ -63,7 +65,7 @@ _GROUPS = {
     for name in names.split()
 }
 
-# These read only the shape of ``self``.
+# These read only the shape of `self`.
 SHAPE_ONLY = frozenset(
     """empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_empty_strided
     new_zeros new_ones new_full is_same_size""".split()
@@ -71,16 +73,15 @@ SHAPE_ONLY = frozenset(
 
 
 @cache
-def name_of(op: Any) -> str:
-    """``add`` for every overload of ``aten.add`` and ``aten.add_``; others keep their namespace."""
-    namespace, _, name = op.name().partition("::")
-    name = name.partition(".")[0].removesuffix("_")
-    return name if namespace == "aten" else f"{namespace}::{name}"
+def aten_name(op: Any) -> str:
+    """`add` for every overload of `aten.add` and `aten.add_`; others keep their namespace."""
+    name = name_of(op).partition(".")[0].removesuffix("_")
+    return name if op.namespace == "aten" else f"{op.namespace}::{name}"
 
 
 def linear_group(op: Any, arguments: dict[str, Any], varying: set[str]) -> Group | None:
-    """The arguments, ``varying`` among them, in which this call is jointly linear, if any."""
-    name = name_of(op)
+    """The arguments, `varying` among them, in which this call is jointly linear, if any."""
+    name = aten_name(op)
     if arguments.get("rounding_mode") or arguments.get("reduce"):
         return None
     if name == "view" and "dtype" in arguments:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 
+from ... import torch_private
 from ...errors import Unsupported, is_out_of_memory, warn
 from ..passes import Pass
 from ..pixels import PixelProblem
-from .jacobian import ByEvaluation, Traced, Transposed
+from .jacfwd import Jacfwd
+from .jacobian import ByEvaluation, DoubleBackward, Products, Transposed
+from .recording import RecordedPass
 
-Products = Transposed | Traced | ByEvaluation
-
+_JACFWD, _TRANSPOSED = "`torch.func.jacfwd`", "its backward pass transposed"
 _LIKELY_FEWER = 1024  # columns; beyond this the first evaluation is made for reverse mode
 
 
@@ -20,7 +24,7 @@ class Opener:
     def __init__(self, call: PixelProblem, create_graph: bool, pulls: bool) -> None:
         self.call, self.create_graph, self.pulls = call, create_graph, pulls
         self.forced = call.mode == "forward"
-        self.means = "its backward pass transposed"
+        self.means = _TRANSPOSED
         self.wants_rows = False
         self._open: tuple[int, Products] | None = None
 
@@ -28,6 +32,8 @@ class Opener:
         """Step down to reverse mode unless there are fewer columns than rows."""
         call, self.columns = self.call, columns
         taps = not (self.forced or self.create_graph or columns <= _LIKELY_FEWER)
+        if not (taps or self.create_graph) and call._layout is None:
+            call.spare = self._evaluation(0)
         self.rows = call.rows_each(taps, self.create_graph)
         # Reverse mode takes all the samples side by side; here they go one by one.
         needed = 4 * columns + 32 if len(call.samples) > 1 else columns
@@ -37,23 +43,43 @@ class Opener:
     def jacobian(self, sample: int) -> Products:
         if self._open is None or self._open[0] != sample:
             self._open = None
-            forward = self.call.evaluation(sample, taps=False, create_graph=self.create_graph)
-            self._open = (
-                sample,
-                self._traced(forward) if self.create_graph else self._guarded(forward),
-            )
+            self._open = sample, self._products(self._evaluation(sample))
         return self._open[1]
 
     def close(self) -> None:
         self._open = self.call.spare = None
 
-    def _traced(self, forward: Pass) -> Products:
+    def _evaluation(self, sample: int) -> Pass:
+        """A pass with plain autograd's graph, recorded wherever `jacfwd` could serve."""
+        call, spare = self.call, self.call.spare
+        transformed = (
+            torch_private.transform_level() is not None or torch_private.forward_ad_active()
+        )
+        measured = call.settings.memory is not None and torch_private.dispatch_mode_active()
+        tapped = spare is not None and spare.tape is not None and spare.tape.uses
+        reusable = spare is not None and spare.samples[0] == sample and not (measured or tapped)
+        if self.create_graph or self.pulls or transformed or reusable:
+            return call.evaluation(sample, taps=False, create_graph=self.create_graph)
+        call.spare = spare = None
+        call.aux.forget([sample])  # the aux values belong to the evaluation that has the rows
+        return RecordedPass(call, sample)
+
+    def _products(self, forward: Pass) -> Products:
+        if self.create_graph:
+            return self._with_graph(forward)
+        if isinstance(forward, RecordedPass) and forward.recording.obstacle is None:
+            self.means = _JACFWD
+            return Jacfwd(forward, fallback=partial(self._transposed, forward))
+        return self._transposed(forward)
+
+    def _with_graph(self, forward: Pass) -> Products:
         custom = [f"`{function.__name__}`" for function in forward.context.functions]
         if found := custom + forward.context.hooks:
             self._doubt(f"{found[0]} cannot be shown to be linear inside another transform")
-        return Traced(forward)
+        return DoubleBackward(forward)
 
-    def _guarded(self, forward: Pass) -> Products:
+    def _transposed(self, forward: Pass) -> Products:
+        self.means = _TRANSPOSED
         try:
             jacobian = Transposed(forward, lenient=False, pulls=self.pulls)
         except NotImplementedError as error:

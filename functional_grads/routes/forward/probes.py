@@ -13,7 +13,6 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -21,27 +20,12 @@ from torch import Tensor
 from ... import torch_private
 from ...rows import Leaf
 from .adjoints import Tangent
-from .costs import Work
-from .strata import Stratum, stratify
+from .jacobian import Transposed
+from .probe_groups import ProbeGroup, probe_groups
 
 _PILOTS = 3  # backward passes that show which leaves matter
 _PROBES_PER_DIRECTION = 16
 _MOST_DIRECTIONS = 24
-
-
-class Jacobian(Protocol):
-    """A matrix `J`, of `count` rows, known by its products."""
-
-    leaves: Sequence[Leaf]
-    count: int
-
-    def push(self, tangents: Sequence[Tangent]) -> Tensor:
-        """`(k, count)` from a `(k, *leaf.shape)` tangent or None for each leaf."""
-
-    def pull(self, cotangent: Tensor, leaves: Sequence[int]) -> list[Tangent]:
-        """`Jᵀ cotangent` for some of the leaves, and None for the others."""
-
-    def work(self) -> list[Work]: ...
 
 
 Pushes = Callable[[int, Callable[[slice], Tensor]], Iterator[Tensor]]
@@ -100,7 +84,7 @@ class Estimator:
     most_held = 4 * _MOST_DIRECTIONS
 
     def __init__(
-        self, jacobian: Jacobian, probes: int, seed: int, like: Tensor, pushes: Pushes, room: int
+        self, jacobian: Transposed, probes: int, seed: int, like: Tensor, pushes: Pushes, room: int
     ) -> None:
         self.jacobian, self.like, self.pushes = jacobian, like, pushes
         self.most_directions = min(_MOST_DIRECTIONS, room // 4)
@@ -117,7 +101,7 @@ class Estimator:
                 torch.stack([g.abs().to(like).norm() for g in pulled]).cpu().double().square()
             )
         fixed = 20_000 + 8 * jacobian.count
-        self.strata = stratify(energies.tolist(), jacobian.work(), fixed, probes)
+        self.groups = probe_groups(energies.tolist(), jacobian.work(), fixed, probes)
 
     @staticmethod
     def vectors_held(probes: int, room: int) -> int:
@@ -127,37 +111,37 @@ class Estimator:
 
     def squares(self) -> tuple[Tensor, Tensor]:
         squares, spread = (self.like.new_zeros(self.jacobian.count) for _ in range(2))
-        for stratum in self.strata:
-            exact, estimated, probes = self._squares(stratum)
+        for group in self.groups:
+            exact, estimated, probes = self._squares(group)
             squares += exact + estimated
             # A Gaussian's variance bounds that of signs; few probes also misjudge their own error.
             spread = torch.hypot(spread, estimated * ((2 / probes) ** 0.5 * (1 + 4 / probes)))
         return squares, spread
 
-    def _squares(self, stratum: Stratum) -> tuple[Tensor, Tensor, int]:
+    def _squares(self, group: ProbeGroup) -> tuple[Tensor, Tensor, int]:
         """A group's part of the squared norms: what is exact, what is not, and from how many."""
-        size = size_of([self.jacobian.leaves[leaf] for leaf in stratum.leaves])
+        size = size_of([self.jacobian.leaves[leaf] for leaf in group.leaves])
         exact, estimated = self.like.new_zeros(2, self.jacobian.count)
 
         def pushed(make: Callable[[slice], Tensor], count: int) -> Iterator[Tensor]:
             def push(span: slice) -> Tensor:
-                tangents = as_tangents(make(span), self.jacobian.leaves, stratum.leaves)
+                tangents = as_tangents(make(span), self.jacobian.leaves, group.leaves)
                 return self.jacobian.push(tangents).to(self.like)
 
             return self.pushes(count, push)
 
-        if size <= stratum.probes:
+        if size <= group.probes:
             for columns in pushed(partial(basis, size=size, like=self.like), size):
                 exact += columns.square().sum(0)
             return exact, estimated, 1
 
-        name = f"leaf {stratum.leaves[0]}"
-        directions = min(stratum.probes // _PROBES_PER_DIRECTION, self.most_directions)
+        name = f"leaf {group.leaves[0]}"
+        directions = min(group.probes // _PROBES_PER_DIRECTION, self.most_directions)
         sketch = pushed(partial(self._signs, f"{name} sketch", size=size), directions)
-        reader, images = self._dominant(stratum, sketch, directions)
+        reader, images = self._dominant(group, sketch, directions)
         for image in images:
             exact.addcmul_(image, image)
-        probes = stratum.probes - round(2.5 * directions)  # a direction is two pushes and a pull
+        probes = group.probes - round(2.5 * directions)  # a direction is two pushes and a pull
         samples = pushed(partial(self._signs, name, size=size), probes)
         for block in _gathered(samples, self.block if len(images) else 1):
             if len(images):
@@ -166,7 +150,7 @@ class Estimator:
         return exact, estimated / probes, probes
 
     def _dominant(
-        self, stratum: Stratum, sketch: Iterator[Tensor], count: int
+        self, group: ProbeGroup, sketch: Iterator[Tensor], count: int
     ) -> tuple[Tensor, Tensor]:
         """`U` and `(J Q)ᵀ`, for an orthonormal `Q = Jᵀ Uᵀ` after one step of power iteration."""
         nothing = self.like.new_zeros(0, self.jacobian.count)
@@ -177,7 +161,7 @@ class Estimator:
         span = _whitener(span @ span.T) @ span
         images = torch.empty_like(span)
         for row, cotangent in enumerate(span):
-            pulled = self.jacobian.pull(cotangent, stratum.leaves)
+            pulled = self.jacobian.pull(cotangent, group.leaves)
             images[row] = self.jacobian.push([None if g is None else g[None] for g in pulled])[0]
         mix = _whitener(span @ images.T)
         span = mix @ span

@@ -1,7 +1,7 @@
 """Forward mode for a graph that autograd has built: the transpose of its backward pass.
 
 The function is evaluated once, by plain autograd, however many directions follow. So the result
-is the Jacobian of that one evaluation, and ``no_grad``, ``detach``, hooks and custom ``backward``
+is the Jacobian of that one evaluation, and `no_grad`, `detach`, hooks and custom `backward`
 methods mean just what they mean in reverse mode.
 """
 
@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ... import torch_private
+from ... import torch_private, trees
 from ...errors import is_out_of_memory
 from ...interpreter.graph import nodes_behind
 from .adjoints import Tangent
 from .costs import Work, work_behind
-from .guard import Escapes, Guard, NotLinear, tensors_in
+from .shadows import CotangentTracker, Escapes, NotLinear
 
 _PERIOD = 4099  # a prime, so that a repeated pattern lines up with no axis
 _LARGEST_TABLE = 2**26
@@ -31,7 +31,7 @@ _LINEAR_IN_DISGUISE = ("LinalgMatrixExpBackward0", "LogcumsumexpBackward0")
 
 
 class Pushforward:
-    """``J @ tangent`` for the Jacobian ``J`` of ``outputs`` for ``inputs``, as reverse mode has it.
+    """`J @ tangent` for the Jacobian `J` of `outputs` for `inputs`, as reverse mode has it.
 
     Args:
         outputs: The ends of the graph. Those that do not require grad have a zero tangent.
@@ -54,14 +54,14 @@ class Pushforward:
         self._seeds = [_cotangent(output, lenient) for output in outputs]
         self._shadows: list[Tangent] = [None] * len(inputs)
         self._careful, self._vectorised = False, True
-        guard, ends, cotangents = Guard(lenient), [], []
+        tracker, ends, cotangents = CotangentTracker(lenient), [], []
         with torch.enable_grad():
             for output, seed in zip(outputs, self._seeds, strict=True):
                 if output.requires_grad:
                     shadow = seed.clone()  # a hook may change its gradient in place
                     ends.append(get_gradient_edge(output))
                     cotangents.append(shadow.detach())
-                    guard.follow(cotangents[-1], shadow)
+                    tracker.follow(cotangents[-1], shadow)
             # Edges, not tensors: given a tensor, `autograd.grad` would leave the function mode.
             starts = [get_gradient_edge(x) if isinstance(x, Tensor) else x for x in inputs]
         if not ends or not starts:
@@ -69,19 +69,19 @@ class Pushforward:
         with ExitStack() as stack:
             for node in nodes_behind((end.node for end in ends), (s.node for s in starts)):
                 if isinstance(node, BackwardCFunction):
-                    _watch(node, guard, stack)
+                    _watch(node, tracker, stack)
                 elif node.name() == "CatBackward0":
                     stack.enter_context(node.register_hook(_split_at_once))
                 elif node.name() in _LINEAR_IN_DISGUISE:
-                    stack.enter_context(node.register_hook(partial(_tabulated, node, guard)))
-            with Escapes(guard), guard:
+                    stack.enter_context(node.register_hook(partial(_tabulated, node, tracker)))
+            with Escapes(tracker), tracker:
                 gradients = torch.autograd.grad(
                     ends, starts, cotangents, retain_graph=keep_graph, allow_unused=True
                 )
-        self._shadows = [None if g is None else guard.shadow(g) for g in gradients]
+        self._shadows = [None if g is None else tracker.shadow(g) for g in gradients]
 
     def __call__(self, tangents: Sequence[Tangent]) -> list[Tensor]:
-        """Push ``(k, *input.shape)`` tangents, ``None`` for zero, to ``(k, *output.shape)``."""
+        """Push `(k, *input.shape)` tangents, `None` for zero, to `(k, *output.shape)`."""
         with torch_private.without_function_modes():
             pushed = self._batch(tangents)
             if not self._careful and _any_nan(pushed):
@@ -122,7 +122,7 @@ class Pushforward:
         return tuple(torch.zeros_like(seed) if t is None else t for t, seed in pairs)
 
     def _keep_zeros(self) -> None:
-        """Let a zero tangent stay zero where a slope is infinite, as in ``relu(x).sqrt()``.
+        """Let a zero tangent stay zero where a slope is infinite, as in `relu(x).sqrt()`.
 
         Reverse mode meets the infinity first and the mask last, so it gives zero there.
         """
@@ -151,7 +151,7 @@ def _zero_where_zero(pushed: Any, arriving: Any) -> Any:
 
 
 def _split_at_once(pieces: Any, cotangents: Any) -> Any:
-    """The transpose of one split is a ``cat``; that of separate slices, a sum of padded copies."""
+    """The transpose of one split is a `cat`; that of separate slices, a sum of padded copies."""
     (whole,) = cotangents
     if whole is None or any(p is None or p.dtype != whole.dtype or not p.numel() for p in pieces):
         return None
@@ -162,7 +162,7 @@ def _split_at_once(pieces: Any, cotangents: Any) -> Any:
 
 
 def _cotangent(output: Tensor, tiny: bool) -> Tensor:
-    """A cotangent with no zeros, so that a gradient made behind the guard's back shows."""
+    """A cotangent with no zeros, so that a gradient made behind the tracker's back shows."""
     pattern = torch.arange(1, _PERIOD + 1, device=output.device).square().remainder(_PERIOD)
     pattern = (pattern / _PERIOD - 0.5).to(output.dtype)
     if tiny:
@@ -171,49 +171,49 @@ def _cotangent(output: Tensor, tiny: bool) -> Tensor:
     return flat.view(output.shape).detach().requires_grad_()
 
 
-def _watch(node: Any, guard: Guard, stack: ExitStack) -> None:
-    """Name a custom Function in what the guard finds, and check its gradients as they leave it."""
+def _watch(node: Any, tracker: CotangentTracker, stack: ExitStack) -> None:
+    """Name a custom Function in what the tracker finds, and check its gradients as they leave it."""
 
     def enter(cotangents: Any) -> None:
         name = node.name().removesuffix("Backward")
         hooked = name == "BackwardHookFunction"
-        guard.place = "a module's backward hook" if hooked else f"the backward of `{name}`"
+        tracker.place = "a module's backward hook" if hooked else f"the backward of `{name}`"
 
     def leave(gradients: Any, cotangents: Any) -> Any:
-        guard.busy = True
+        tracker.busy = True
         try:
-            if guard.escaped:
-                return _tabulated(node, guard, gradients, cotangents)
+            if tracker.escaped:
+                return _tabulated(node, tracker, gradients, cotangents)
             for gradient, (following, _) in zip(gradients, node.next_functions, strict=True):
-                if gradient is not None and following is not None and not guard.follows(gradient):
-                    guard.shadow(gradient)
+                if gradient is not None and following is not None and not tracker.follows(gradient):
+                    tracker.shadow(gradient)
         except NotLinear:
-            if not guard.lenient:
+            if not tracker.lenient:
                 raise
-            return _tabulated(node, guard, gradients, cotangents)
+            return _tabulated(node, tracker, gradients, cotangents)
         finally:
-            guard.busy, guard.escaped, guard.place = False, False, None
+            tracker.busy, tracker.escaped, tracker.place = False, False, None
         return None
 
     stack.enter_context(node.register_prehook(enter))
     stack.enter_context(node.register_hook(leave))
 
 
-def _tabulated(node: Any, guard: Guard, gradients: Any, cotangents: Any) -> Any:
+def _tabulated(node: Any, tracker: CotangentTracker, gradients: Any, cotangents: Any) -> Any:
     """An opaque backward as a matrix, from one call for each element of the Function's output."""
     given = [c for c in cotangents if c is not None]
     made = [g for g in gradients if g is not None]
     rows, columns = sum(c.numel() for c in given), sum(g.numel() for g in made)
     if rows * columns > _LARGEST_TABLE:
         raise NotLinear(
-            guard.blame(f"leaves torch, and is too large ({rows}×{columns}) to tabulate")
+            tracker.blame(f"leaves torch, and is too large ({rows}×{columns}) to tabulate")
         )
     backward = getattr(node, "apply", node)
     table = given[0].new_empty(rows, columns)
     for row in range(rows):
         unit = table.new_zeros(rows)
         unit[row] = 1
-        pairs = zip(tensors_in(backward(*_spread(unit, cotangents))), made, strict=True)
+        pairs = zip(trees.operands(backward(*_spread(unit, cotangents))), made, strict=True)
         table[row] = torch.cat([f.sum_to_size(g.shape).reshape(-1) for f, g in pairs])
     return _spread(torch.cat([c.reshape(-1) for c in given]).to(table) @ table, gradients)
 

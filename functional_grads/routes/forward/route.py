@@ -1,4 +1,4 @@
-"""The forward route: one evaluation, and its backward pass transposed for chunks of columns."""
+"""The forward route: chunks of columns of one evaluation, by `jacfwd` or a transposed pass."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .columns import ByColumns
 from .jacobian import Transposed
 from .opening import Opener
 from .probes import Estimator, size_of
-from .readings import Reading, readings_of
+from .tangent_basis import TangentBasis, bases_of
 
 _CPU_CHUNK_BYTES = 2**25  # beyond this a batch of tangents leaves the cache, and gains nothing
 _HELD_SHARE = 0.35  # of the budget, for the dominant directions or a table of rows
@@ -53,16 +53,16 @@ class Forward(ByColumns):
         self._plan(self.columns)
         self._read, self._spreads = [], {}
         for place, reduction in enumerate(runner.reductions):
-            readings = readings_of(reduction, runner.layout)
-            self._read.append([(reading, self._blank(reading)) for reading in readings])
+            bases = bases_of(reduction, runner.layout)
+            self._read.append([(basis, self._blank(basis)) for basis in bases])
             if self.estimates and isinstance(reduction, NormEstimate):
-                self._spreads[place] = self._blank(readings[0])
+                self._spreads[place] = self._blank(bases[0])
         for sample in self.call.samples:
             for place, (reduction, own) in enumerate(
                 zip(runner.reductions, self._read, strict=True)
             ):
-                for number, (reading, out) in enumerate(own):
-                    own[number] = reading, self._add(place, reduction, reading, sample, out)
+                for number, (basis, out) in enumerate(own):
+                    own[number] = basis, self._add(place, reduction, basis, sample, out)
         self.opener.close()
         return self.values(runner, lambda _, __, read: read)
 
@@ -81,14 +81,14 @@ class Forward(ByColumns):
         each = self.call.layout.wide.itemsize * self.opener.rows
         return Estimator.vectors_held(max(probes), self._held // each) * each if probes else 0
 
-    def _blank(self, reading: Reading, rows: int | None = None) -> Tensor:
+    def _blank(self, basis: TangentBasis, rows: int | None = None) -> Tensor:
         rows = self.call.layout.count if rows is None else rows
-        shape = (rows,) if reading.squared else (rows, reading.columns)
-        make = torch.zeros if reading.squared else torch.empty
-        return make(shape, dtype=reading.dtype, device=self.call.device)
+        shape = (rows,) if basis.squared else (rows, basis.columns)
+        make = torch.zeros if basis.squared else torch.empty
+        return make(shape, dtype=basis.dtype, device=self.call.device)
 
     def _add(
-        self, place: int, reduction: Any, reading: Reading, sample: int, out: Tensor
+        self, place: int, reduction: Any, basis: TangentBasis, sample: int, out: Tensor
     ) -> Tensor:
         """`out` with one sample's rows filled in."""
         spans = list(self.call.rows_of(sample))
@@ -103,30 +103,28 @@ class Forward(ByColumns):
                 for rows, own in spans:
                     target[rows] = found[own]
             return out
-        out = self._filled(reading, sample, out, spans)
+        out = self._filled(basis, sample, out, spans)
         if place in self._spreads:
             self._spreads[place] = out.detach() * (
-                (2 / reading.columns) ** 0.5 * (1 + 4 / reading.columns)
+                (2 / basis.columns) ** 0.5 * (1 + 4 / basis.columns)
             )
         return out
 
     def _filled(
-        self, reading: Reading, sample: int, out: Tensor, spans: list[tuple[slice, slice]]
+        self, basis: TangentBasis, sample: int, out: Tensor, spans: list[tuple[slice, slice]]
     ) -> Tensor:
         """Put the evaluation's rows `own` at `out[rows]`, for each pair in `spans`."""
         jacobian, first = self.opener.jacobian(sample), 0
-        parts = self._pushes(reading.columns, lambda span: jacobian.push(reading.tangents(span)))
-        if (
-            self.create_graph and reading.columns
-        ):  # another transform's tensors cannot be written in
+        parts = self._pushes(basis.columns, lambda span: jacobian.push(basis.tangents(span)))
+        if self.create_graph and basis.columns:  # another transform's tensors cannot be written in
             found = torch.cat(list(parts)).to(out.device, out.dtype)
-            found = found.square().sum(0) if reading.squared else found.T
+            found = found.square().sum(0) if basis.squared else found.T
             for rows, own in spans:
                 out = torch.cat([out[: rows.start], found[own], out[rows.stop :]])
             return out
         for part in parts:
             for rows, own in spans:
-                if reading.squared:
+                if basis.squared:
                     out[rows] += part[:, own].to(out).square().sum(0)
                 else:
                     out[rows, first : first + len(part)] = part[:, own].T
@@ -209,8 +207,8 @@ class Forward(ByColumns):
             start = 0 if count <= most else own.start
             window = slice(start, max(own.stop, min(count, start + most)))
             spans = [(slice(0, window.stop - start), window)]
-            for reading in readings_of(Whole(), layout):
-                blank = self._blank(reading, window.stop - start)
-                parts.append(reading.finish(self._filled(reading, sample, blank, spans)))
+            for basis in bases_of(Whole(), layout):
+                blank = self._blank(basis, window.stop - start)
+                parts.append(basis.finish(self._filled(basis, sample, blank, spans)))
             self._table = sample, window, parts
         return [part[own.start - window.start : own.stop - window.start] for part in parts]

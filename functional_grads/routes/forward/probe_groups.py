@@ -1,8 +1,8 @@
 """Share a budget of probes among groups of leaves.
 
-A squared norm is a sum over leaves, so each group can have probes of its own. Group ``b``, with a
-share ``e_b`` of the squared norm and ``m_b`` probes of cost ``c_b``, adds ``2 e_b² / m_b`` to the
-relative variance, which for a given total cost is least at ``m_b ∝ e_b / √c_b``. That pays twice:
+A squared norm is a sum over leaves, so each group can have probes of its own. Group `b`, with a
+share `e_b` of the squared norm and `m_b` probes of cost `c_b`, adds `2 e_b² / m_b` to the
+relative variance, which for a given total cost is least at `m_b ∝ e_b / √c_b`. That pays twice:
 a tangent from the last layers passes through little, and one that leaves out the weights which
 hardly matter skips half of the products.
 """
@@ -22,15 +22,15 @@ _WORTHWHILE = 0.9
 
 
 @dataclass(frozen=True)
-class Stratum:
+class ProbeGroup:
     leaves: list[int]
     probes: int
 
 
-def stratify(
+def probe_groups(
     energies: Sequence[float], work: Sequence[Work], fixed: float, probes: int
-) -> list[Stratum]:
-    """Groups that cost as much in all as ``probes`` tangents for every leaf would.
+) -> list[ProbeGroup]:
+    """Groups that cost as much in all as `probes` tangents for every leaf would.
 
     Args:
         energies: Each leaf's part of the squared norms, roughly.
@@ -40,7 +40,7 @@ def stratify(
     """
     leaves = [leaf for leaf, steps in enumerate(work) if steps]
     if not leaves or not 0 < sum(energies[leaf] for leaf in leaves) < math.inf:
-        return [Stratum(leaves, probes)] if leaves else []
+        return [ProbeGroup(leaves, probes)] if leaves else []
 
     def running_costs(order: Sequence[int]) -> list[float]:
         seen: set[int] = set()
@@ -82,9 +82,9 @@ def stratify(
             break
         groups = best
     if len(groups) == 1:
-        return [Stratum(leaves, probes)]
+        return [ProbeGroup(leaves, probes)]
     counts = _allocate(*summary(groups), budget, probes)
-    return [Stratum(group, int(count)) for group, count in zip(groups, counts, strict=True)]
+    return [ProbeGroup(group, int(count)) for group, count in zip(groups, counts, strict=True)]
 
 
 def _allocate(shares: list[float], costs: list[float], budget: float, probes: int) -> list[float]:

@@ -19,7 +19,7 @@ from .adjoints import Tangent
 from .probes import Signs, as_tangents, basis, size_of
 
 
-class Reading(NamedTuple):
+class TangentBasis(NamedTuple):
     columns: int
     tangents: Callable[[slice], list[Tangent]]
     """Some columns of `V`."""
@@ -30,7 +30,7 @@ class Reading(NamedTuple):
 
 
 def columns_needed(reductions: Sequence[Reduction], leaves: Sequence[Leaf]) -> tuple[int, bool]:
-    """How many columns the reductions take, and whether that is by their own readings.
+    """How many columns the reductions take, and whether that is by their own bases.
 
     Otherwise it is all of them, to make rows.
     """
@@ -51,18 +51,18 @@ def columns_needed(reductions: Sequence[Reduction], leaves: Sequence[Leaf]) -> t
     return min(total, everything), 0 < total <= everything
 
 
-def readings_of(reduction: Reduction, layout: Layout) -> list[Reading]:
+def bases_of(reduction: Reduction, layout: Layout) -> list[TangentBasis]:
     """One for each of a bound reduction's values; for an estimate, of its plain form's value."""
     leaves, wide = layout.leaves, layout.wide
     like, every = torch.empty((), dtype=wide, device=layout.device), range(len(leaves))
 
-    def of_basis(which: Sequence[int], dtype: torch.dtype, finish: Callable) -> Reading:
+    def of_basis(which: Sequence[int], dtype: torch.dtype, finish: Callable) -> TangentBasis:
         size = size_of([leaves[leaf] for leaf in which])
 
         def tangents(span: slice) -> list[Tangent]:
             return as_tangents(basis(span, size, like), leaves, which)
 
-        return Reading(size, tangents, dtype, finish, finish is root)
+        return TangentBasis(size, tangents, dtype, finish, finish is root)
 
     def from_matrices(matrices: Sequence[Tensor]) -> list[Tangent]:
         pairs = zip(leaves, matrices, strict=True)
@@ -70,21 +70,21 @@ def readings_of(reduction: Reduction, layout: Layout) -> list[Reading]:
 
     if isinstance(reduction, Dot):
         along = from_matrices([matrix[None] for matrix in reduction.matrices])
-        return [Reading(1, lambda _: along, wide, lambda matrix: matrix.squeeze(1))]
+        return [TangentBasis(1, lambda _: along, wide, lambda matrix: matrix.squeeze(1))]
     if isinstance(reduction, Project):
         sketches = [reduction.sketch(layout, leaf) for leaf in every]
 
         def buckets(span: slice) -> list[Tangent]:
             return from_matrices([sketch.columns(span, wide) for sketch in sketches])
 
-        return [Reading(reduction.dim, buckets, wide, lambda matrix: matrix)]
+        return [TangentBasis(reduction.dim, buckets, wide, lambda matrix: matrix)]
     if isinstance(reduction, NormEstimate) and reduction.probes < size_of(leaves):
         signs, scale = Signs(reduction.seed, like), reduction.probes**-0.5
 
         def probes(span: slice) -> list[Tangent]:
             return as_tangents(signs("plain", span, size_of(leaves)) * scale, leaves, every)
 
-        return [Reading(reduction.probes, probes, wide, root, squared=True)]
+        return [TangentBasis(reduction.probes, probes, wide, root, squared=True)]
     if isinstance(reduction, (Norm, NormEstimate)):
         apart = isinstance(reduction, Norm) and reduction.per_leaf
         groups = [[leaf] for leaf in every] if apart else [list(every)]

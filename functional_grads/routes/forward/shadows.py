@@ -2,7 +2,7 @@
 
 Each tensor that derives from the cotangent has a *shadow*: the same memory, in an autograd graph
 of its own in which everything else is a constant. The shadows are made below autograd, so
-``once_differentiable``, ``no_grad`` and ``detach`` inside a custom ``backward`` cannot cut them.
+`once_differentiable`, `no_grad` and `detach` inside a custom `backward` cannot cut them.
 """
 
 from __future__ import annotations
@@ -15,10 +15,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ... import trees
+from ...ops import writes
 from ...torch_private import DispatchMode, autograd_below_dispatch, named_arguments
 from .adjoints import RULES, WithTranspose
 from .costs import record_cost
-from .linearity import SHAPE_ONLY, linear_group, name_of
+from .linearity import SHAPE_ONLY, aten_name, linear_group
 
 _ESCAPES = frozenset(
     {"numpy", "tolist", "data_ptr", "storage", "untyped_storage", "__array__", "__dlpack__"}
@@ -37,17 +39,6 @@ class _Memory:
     root: Tensor | None = None  # the shadow of all of it, for a buffer filled in place
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in nested lists, tuples and dicts."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
-
-
 def memory_of(tensor: Tensor) -> object:
     """An object that the tensor shares with its views."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
@@ -59,10 +50,10 @@ def _nonzero(value: Any) -> bool:
     return bool(value)
 
 
-class Guard(DispatchMode):
+class CotangentTracker(DispatchMode):
     """Follows the cotangent through a backward pass.
 
-    ``lenient`` differentiates operations that are not linear where they stand, instead of
+    `lenient` differentiates operations that are not linear where they stand, instead of
     holding them against the result.
     """
 
@@ -76,7 +67,7 @@ class Guard(DispatchMode):
         self._shadows = WeakIdKeyDictionary()
 
     def follow(self, tensor: Tensor, shadow: Tensor) -> None:
-        """Take ``tensor`` to be linear in the cotangent, as ``shadow``'s graph describes."""
+        """Take `tensor` to be linear in the cotangent, as `shadow`'s graph describes."""
         self._memories.setdefault(memory_of(tensor), _Memory())
         self._shadows[tensor] = shadow
 
@@ -84,7 +75,7 @@ class Guard(DispatchMode):
         return memory_of(tensor) in self._memories
 
     def shadow(self, tensor: Tensor) -> Tensor | None:
-        """The shadow of a gradient, or ``None`` if it is zero for every cotangent."""
+        """The shadow of a gradient, or `None` if it is zero for every cotangent."""
         memory = self._memories.get(memory_of(tensor))
         if memory is None:
             if _nonzero(tensor):
@@ -110,39 +101,41 @@ class Guard(DispatchMode):
             self.busy = busy
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = name_of(op)
-        followed = [t for t in tensors_in((args, kwargs)) if self.follows(t)]
+        name = aten_name(op)
+        followed = [t for t in trees.operands((args, kwargs)) if self.follows(t)]
         if not followed or name in SHAPE_ONLY:
             result = op(*args, **kwargs)
             # A buffer that is filled piece by piece must be seen to start from zero.
             return result.zero_() if "empty" in name and result.layout == torch.strided else result
         arguments = named_arguments(op, args, kwargs)
-        written = tensors_in(args[0] if _in_place(op) else kwargs.get("out"))
+        written = writes(op, args, kwargs)
         faults = (self._memories[memory_of(t)].fault for t in followed)
         fault = next(filter(None, faults), None) or self._fault(op, arguments, written)
         if fault is None or self.lenient:
             return self._shadowed(op, args, kwargs, written)
         result = op(*args, **kwargs)
-        if not tensors_in(result) or torch.Tag.dynamic_output_shape in op.tags:
+        if not trees.operands(result) or torch.Tag.dynamic_output_shape in op.tags:
             raise NotLinear(fault)  # a number or a shape can steer anything that follows
-        for tensor in tensors_in(result) + written:
+        for tensor in trees.operands(result) + written:
             self._memories[memory_of(tensor)] = _Memory(fault)
         return result
 
     def _fault(self, op: Any, arguments: dict[str, Any], written: list[Tensor]) -> str | None:
         """Why this call is not linear in the cotangent, if it is not."""
-        varying = {k for k, value in arguments.items() if any(map(self.follows, tensors_in(value)))}
+        varying = {
+            k for k, value in arguments.items() if any(map(self.follows, trees.operands(value)))
+        }
         group = linear_group(op, arguments, varying)
         dtype = arguments.get("dtype") or (written[0].dtype if written else torch.float32)
-        through_out = written and not _in_place(op)
+        through_out = written and written[0] is not next(iter(arguments.values()))
         if group is None or through_out or not (dtype.is_floating_point or dtype.is_complex):
-            return self.blame(f"applies `{name_of(op)}` to its gradient, not known to be linear")
+            return self.blame(f"applies `{aten_name(op)}` to its gradient, not known to be linear")
         addends: list[Any] = [_whole(t) for t in written if not self.follows(t) and not _fills(t)]
         for key in group:
             value = arguments.get(key)
             addends += value if isinstance(value, (list, tuple)) else [value]
         if any(_nonzero(a) for a in addends if not (isinstance(a, Tensor) and self.follows(a))):
-            return self.blame(f"mixes a constant into its gradient with `{name_of(op)}`")
+            return self.blame(f"mixes a constant into its gradient with `{aten_name(op)}`")
         return None
 
     def _shadowed(self, op: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
@@ -179,10 +172,6 @@ class Guard(DispatchMode):
         return tensor
 
 
-def _in_place(op: Any) -> bool:
-    return bool(op.name().partition(".")[0].endswith("_"))
-
-
 def _fills(tensor: Tensor) -> bool:
     if tensor.layout != torch.strided:
         return True
@@ -194,9 +183,9 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 def _differentiably(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    name = name_of(op)
+    name = aten_name(op)
     if name == "detach":
-        return args[0] if _in_place(op) else torch.ops.aten.alias(args[0])
+        return args[0] if writes(op, args, kwargs) else torch.ops.aten.alias(args[0])
     if name in RULES:
         at = next(i for i, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad)
         before, cotangent, after = args[:at], args[at], args[at + 1 :]
@@ -210,14 +199,14 @@ def _differentiably(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 class Escapes(TorchFunctionMode):
     """Catches the cotangent leaving torch, which no ATen operation would show."""
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, tracker: CotangentTracker) -> None:
         super().__init__()
-        self.guard = guard
+        self.tracker = tracker
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        guard, name = self.guard, getattr(func, "__name__", "")
-        if name in _ESCAPES and not guard.busy and guard.follows(args[0]):
-            if not (guard.lenient and guard.place):
-                raise NotLinear(guard.blame(f"takes its gradient out of torch with `.{name}()`"))
-            guard.escaped = True
+        tracker, name = self.tracker, getattr(func, "__name__", "")
+        if name in _ESCAPES and not tracker.busy and tracker.follows(args[0]):
+            if not (tracker.lenient and tracker.place):
+                raise NotLinear(tracker.blame(f"takes its gradient out of torch with `.{name}()`"))
+            tracker.escaped = True
         return func(*args, **(kwargs or {}))

@@ -124,8 +124,9 @@ LAYERS = {
     **{name: lambda x, n=name: getattr(F, n)(_both(x)) for name in sorted(native.ACTIVATIONS)},
     **{
         f"{name} in place": lambda x, n=name: getattr(F, n)(_both(x), inplace=True)
-        for name in sorted(native.ACTIVATIONS - {"glu", "softsign", "tanhshrink"})
-        + ["leaky_relu", "relu", "silu"]
+        for name in sorted(
+            native.ACTIVATIONS - {"glu", "softsign", "tanhshrink"} | {"leaky_relu", "relu", "silu"}
+        )
     },
     "clamp in place": lambda x: (x * 1).clamp_(0, 1) + (x * 1).abs_() + (x * 1).clamp_min_(0.5),
     "log_softmax": lambda x: x.log_softmax(0) + x.logsumexp(1) + 2**x,

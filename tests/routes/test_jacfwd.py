@@ -129,3 +129,10 @@ def test_first_use_is_quiet():
     call = "fg.pixel_jacobian(torch.sin, mode='forward')(torch.ones(2))"
     code = f"import torch, warnings, functional_grads as fg; warnings.simplefilter('error'); {call}"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_narrow_automatic_chunks_share_one_transposed_pass():
+    ramp, x = torch.linspace(0, 1, 2**20, dtype=torch.float64), torch.ones(2, dtype=torch.float64)
+    transform = fg.pixel_jacobian(lambda x: (ramp * x[0]).sin() + x[1])
+    assert_matches(transform(x), torch.stack([ramp * ramp.cos(), ramp**0], 1))
+    assert "transposed" in why(transform, x)

@@ -29,7 +29,7 @@ class Jacfwd:
     def __init__(self, forward: RecordedPass, fallback: Callable[[], Products]) -> None:
         self.function, self.outputs = forward.recording, forward.outputs
         self.count = sum(len(output) for output in forward.outputs)
-        self._fallback = fallback
+        self.fallback = fallback
         self._instead: Products | None = None
 
     def push(self, tangents: Sequence[Tangent]) -> Tensor:
@@ -39,7 +39,7 @@ class Jacfwd:
             except (RuntimeError, Unsupported) as error:
                 if why_not(error) is None:
                     raise
-            self._instead = self._fallback()
+            self._instead = self.fallback()
         return self._instead.push(tangents)
 
     def _columns(self, tangents: Sequence[Tangent]) -> tuple[list[Tensor], list[Tensor]]:

@@ -26,13 +26,15 @@ class Opener:
         self.forced = call.mode == "forward"
         self.means = _TRANSPOSED
         self.wants_rows = False
+        # Under a budget, a column of `jacfwd` may not fit where one of the transposed pass does.
+        self.allows_jacfwd = not (create_graph or pulls) and call.settings.memory is None
         self._open: tuple[int, Products] | None = None
 
     def require_fewer(self, columns: int) -> None:
         """Step down to reverse mode unless there are fewer columns than rows."""
         call, self.columns = self.call, columns
         taps = not (self.forced or self.create_graph or columns <= _LIKELY_FEWER)
-        if not (taps or self.create_graph) and call._layout is None:
+        if self.allows_jacfwd and not taps and call._layout is None:
             call.spare = self._evaluation(0)
         self.rows = call.rows_each(taps, self.create_graph)
         # Reverse mode takes all the samples side by side; here they go one by one.
@@ -46,6 +48,13 @@ class Opener:
             self._open = sample, self._products(self._evaluation(sample))
         return self._open[1]
 
+    def leave_jacfwd(self) -> bool:
+        """Take the transposed backward pass from now on. False if that changes nothing."""
+        if not (self.allows_jacfwd and isinstance(first := self.jacobian(0), Jacfwd)):
+            return False
+        self.allows_jacfwd, self._open = False, (0, first.fallback())
+        return True
+
     def close(self) -> None:
         self._open = self.call.spare = None
 
@@ -55,10 +64,9 @@ class Opener:
         transformed = (
             torch_private.transform_level() is not None or torch_private.forward_ad_active()
         )
-        measured = call.settings.memory is not None and torch_private.dispatch_mode_active()
         tapped = spare is not None and spare.tape is not None and spare.tape.uses
-        reusable = spare is not None and spare.samples[0] == sample and not (measured or tapped)
-        if self.create_graph or self.pulls or transformed or reusable:
+        reusable = spare is not None and spare.samples[0] == sample and not tapped
+        if not self.allows_jacfwd or transformed or reusable:
             return call.evaluation(sample, taps=False, create_graph=self.create_graph)
         call.spare = spare = None
         call.aux.forget([sample])  # the aux values belong to the evaluation that has the rows

@@ -162,7 +162,7 @@ def _split_at_once(pieces: Any, cotangents: Any) -> Any:
 
 
 def _cotangent(output: Tensor, tiny: bool) -> Tensor:
-    """A cotangent with no zeros, so that a gradient made behind the tracker's back shows."""
+    """A cotangent with no zeros, so that a gradient which the tracker missed shows."""
     pattern = torch.arange(1, _PERIOD + 1, device=output.device).square().remainder(_PERIOD)
     pattern = (pattern / _PERIOD - 0.5).to(output.dtype)
     if tiny:

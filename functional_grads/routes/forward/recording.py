@@ -57,7 +57,7 @@ class Recording(TorchFunctionMode):
         self._steps: list[_Step] = []
         self._variables, self._memories = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._count = 0
-        self._constants = [(leaf, torch_private.version_of(leaf)) for leaf in self.leaves]
+        self._constants = [(leaf, _version(leaf)) for leaf in self.leaves]
         self._histories: list[Any] = []  # the autograd nodes that made the constants
         self._inputs = [self._define(leaf) for leaf in leaves]
         self._outputs: list[Any] = []
@@ -127,7 +127,7 @@ class Recording(TorchFunctionMode):
             self._refuse("`fn` has hooks, custom Functions or TorchScript")
         elif not starts.isdisjoint(nodes_behind(self._histories)):
             self._refuse("`fn` computes where no mode sees it")
-        elif any(torch_private.version_of(t) != version for t, version in self._constants):
+        elif any(_version(t) != version for t, version in self._constants):
             self._refuse("`fn` changes a tensor after using it")
         self._histories = []
 
@@ -149,8 +149,12 @@ class Recording(TorchFunctionMode):
             return self._variables[tensor]
         self._memories[memory_of(tensor)] = True
         self._histories.append(tensor.grad_fn)
-        self._constants.append((constant := tensor.detach(), torch_private.version_of(tensor)))
+        self._constants.append((constant := tensor.detach(), _version(tensor)))
         return constant
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else torch_private.version_of(tensor)
 
 
 class RecordedPass(Pass):

@@ -23,6 +23,7 @@ from .probes import Estimator, size_of
 from .tangent_basis import TangentBasis, bases_of
 
 _CPU_CHUNK_BYTES = 2**25  # beyond this a batch of tangents leaves the cache, and gains nothing
+_FEWEST_FOR_JACFWD = 16  # columns in an automatic chunk, as each chunk repeats the evaluation
 _HELD_SHARE = 0.35  # of the budget, for the dominant directions or a table of rows
 
 
@@ -139,7 +140,7 @@ class Forward(ByColumns):
     def _plan(self, columns: int, afresh: bool = False) -> None:
         """Choose how many columns go at once, and how many bytes may be held beside them."""
         call, settings, device = self.call, self.call.settings, self.call.device
-        key = Forward, call.signature(), self.estimates
+        key = Forward, call.signature(), self.estimates, self.opener.allows_jacfwd
         afresh = afresh or settings.memory is not None
         if self.create_graph or not (afresh or (settings.automatic and columns > 1)):
             self._cost = Cost(0, 2**20 + 64 * call.layout.count)
@@ -153,9 +154,13 @@ class Forward(ByColumns):
             wanted *= columns if self.opener.wants_rows else Estimator.most_held
             self._held = max(0, min(wanted, int(budget * _HELD_SHARE), int((budget - one) / 1.5)))
             self._cost = self._cost._replace(fixed=self._cost.fixed + self._held)
+        most = columns
         if device.type == "cpu" and settings.automatic:
-            columns = min(columns, max(1, _CPU_CHUNK_BYTES // max(1, self._cost.per_row)))
-        self._size = settings.size(columns, self._cost, device)
+            most = min(columns, max(1, _CPU_CHUNK_BYTES // max(1, self._cost.per_row)))
+        self._size = settings.size(most, self._cost, device)
+        narrow = settings.automatic and self._size < min(columns, _FEWEST_FOR_JACFWD)
+        if narrow and self.opener.leave_jacfwd():
+            self._plan(columns, afresh)
 
     def _measure(self, with_evaluation: bool) -> Cost:
         leaves, layout = self.call.leaves, self.call.layout

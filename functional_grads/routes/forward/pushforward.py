@@ -172,7 +172,7 @@ def _cotangent(output: Tensor, tiny: bool) -> Tensor:
 
 
 def _watch(node: Any, tracker: CotangentTracker, stack: ExitStack) -> None:
-    """A cotangent with no zeros, so that a gradient made out of sight shows."""
+    """Name a custom Function in what the tracker finds, and check the gradients that leave it."""
 
     def enter(cotangents: Any) -> None:
         name = node.name().removesuffix("Backward")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -26,10 +27,10 @@ def _renderer(**kind: bool) -> Call:
     return partial(fg.pixel_jacobian(render), alpha)
 
 
-def _pixels(build: Callable, reduce: Callable = fg.reduce.norm, **size: int) -> Call:
-    model, x = build(CPU, **size)
+def _pixels(build: Callable, reduce: Callable = fg.reduce.norm, **options: Any) -> Call:
+    model, x = build()
     f, params = fg.make_pure(model)
-    return partial(fg.pixel_jacobian(f, reduce=reduce()), params, x)
+    return partial(fg.pixel_jacobian(f, reduce=reduce(), **options), params, x)
 
 
 def _many_patches(count: int) -> Call:
@@ -59,9 +60,9 @@ JOBS: dict[str, Callable[[], Call]] = {
     "pixels:renderer-hooks": partial(_renderer, hook=True),
     "pixels:segvit": partial(_pixels, pixel_workloads.segvit),
     "pixels:segvit-wide": partial(_pixels, pixel_workloads.segvit_wide),
-    "pixels:unet:32": partial(_pixels, pixel_workloads.unet, size=32),
+    "pixels:unet:16x32": partial(_pixels, pixel_workloads.unet, pixels=fg.at[:, :, 48:64, 48:80]),
     "pixels:segformer:128:32-probes": partial(
-        _pixels, pixel_workloads.segformer, partial(fg.reduce.norm_estimate, 32), size=128
+        _pixels, partial(pixel_workloads.segformer, size=128), partial(fg.reduce.norm_estimate, 32)
     ),
     **{
         f"patch:{name}:{size}": partial(patches.job, name, size, True, CPU)

@@ -18,7 +18,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from ... import torch_private, trees
-from ...errors import Unsupported, why_not
+from ...errors import Unsupported, is_out_of_memory
 from ...interpreter import Context
 from ...interpreter.tangents import without_tangents
 from ...ops import writes
@@ -86,7 +86,7 @@ class Duals(TorchFunctionMode):
             values = self.context.resolve(tuple(kwargs.values()))
             return work(func, self.context.resolve(args), dict(zip(kwargs, values, strict=True)))
         except RuntimeError as error:
-            if why_not(error) is None:
+            if is_out_of_memory(error):
                 raise
             # As a signal, no `except` in the function can turn it into another result.
             raise Unsupported(f"`{family_of(func)}` fails on dual numbers: {error}") from error

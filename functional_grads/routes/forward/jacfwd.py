@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ... import torch_private
-from ...errors import Unsupported, why_not
+from ...errors import Unsupported, is_out_of_memory
 from ...interpreter import forward_ad_lock
 from .adjoints import Tangent
 from .jacobian import Products, joined
@@ -37,7 +37,7 @@ class Jacfwd:
             try:
                 return self._checked(tangents)
             except (RuntimeError, Unsupported) as error:
-                if why_not(error) is None:
+                if is_out_of_memory(error):
                     raise
             self._instead = self.fallback()
         return self._instead.push(tangents)

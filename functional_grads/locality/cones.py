@@ -1,26 +1,23 @@
-"""Running a trace on windows: forward for the values that a gradient needs, then backward."""
+"""Cones: the windows that a gradient passes through, and the backward pass on them."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import torch_private
 from ..ops import Cut, Step
 from ..ops.footprints import windows as w
 from ..ops.footprints.windows import Block, Window
-from .graph import Node, last_uses, working_bytes
+from .graph import Node
 
 Windows = dict[Node, Window]
 Blocks = dict[Node, Block]
 
 UNSEEN = 1.25
 """Measured peak over the blocks' bytes: kernels' own buffers, and copies between layouts."""
-_WORTH_FREEING = 2**18
 
 
 def reach_of(node: Node, found: Windows) -> Window | None:
@@ -36,76 +33,6 @@ def reach_of(node: Node, found: Windows) -> Window | None:
 def full_work(nodes: Sequence[Node]) -> float:
     """The cost of one pass over `nodes` at full size, in pointwise operations."""
     return sum(step_of(node).work * node.shape.numel() for node in nodes)
-
-
-def forward_cuts(nodes: Sequence[Node], wanted: Windows) -> tuple[dict[Node, Cut], Windows]:
-    """In order, the cuts of `nodes` that give the `wanted` windows; and every window they read."""
-    cuts, windows = dict[Node, Cut](), dict(wanted)
-    for node in reversed(nodes):
-        if node in windows:
-            cut = cuts[node] = _cut(node, windows[node])
-            for operand, need in zip(node.inputs, cut.needs, strict=True):
-                _demand(windows, operand, need, need is cut.window)
-    return dict(reversed(cuts.items())), windows
-
-
-def forward_work(cuts: Mapping[Node, Cut]) -> float:
-    return sum(step_of(node).work * _elements(cut.cover) for node, cut in cuts.items())
-
-
-class Values:
-    """The forward pass that gives each node's values on a `wanted` window, and no more."""
-
-    def __init__(self, nodes: Sequence[Node], wanted: Windows, known: Container[Node] = ()) -> None:
-        """`known` are nodes that have no value yet, but will have before it runs."""
-        unknown = [node for node in nodes if node.value is None and node not in known]
-        self.wanted, (self.cuts, self.windows) = wanted, forward_cuts(unknown, wanted)
-        self.consumers = _consumers(nodes, list(self.cuts), wanted)
-
-    def work(self) -> float:
-        return forward_work(self.cuts)
-
-    def kept_bytes(self) -> int:
-        kept = [(node, _elements(self.windows[node])) for node in self.wanted if node in self.cuts]
-        return sum(
-            window_bytes(node, self.wanted[node])
-            if made >= _WORTH_FREEING
-            else made * node.dtype.itemsize
-            for node, made in kept
-        )
-
-    def peak_bytes(self) -> int:
-        passing = working_bytes(
-            list(self.cuts), lambda node: window_bytes(node, self.cuts[node].cover)
-        )
-        return max(passing + self.kept_bytes() // 2, self.kept_bytes())
-
-    def run(self) -> Blocks:
-        blocks = {node: w.dense(node.value) for node in self.windows if node.value is not None}
-        kept = {node: blocks[node] for node in self.wanted if node in blocks}
-        sources, last = [block.data for block in blocks.values()], last_uses(list(self.cuts))
-        for node, cut in self.cuts.items():
-            step = step_of(node)
-            operands = [blocks.get(operand) or nothing(operand) for operand in node.inputs]
-            for operand in node.inputs:
-                if last[operand] is node:
-                    blocks.pop(operand, None)
-            # The function's own call is the fastest for a whole tensor. A `view` is not made again,
-            # since it may not fit the layout that a window was computed in.
-            whole = not step.view and _is_whole(node, cut.window)
-            if whole and all(map(_holds_all, node.inputs, operands)):
-                values = {n: block.data[0] for n, block in zip(node.inputs, operands, strict=True)}
-                others = [block.data for block in (*blocks.values(), *kept.values())]
-                block = w.dense(node.run(values, sources + others))
-                del values, others
-            else:
-                forward = step.consume if node in self.consumers else step.forward
-                data = forward(step.crops(operands, cut), cut)
-                block = Block(w.move(Block(data, cut.cover), cut.window), cut.window)
-            blocks[node] = block
-            if node in self.wanted:
-                kept[node] = _kept(block, self.wanted[node])
-        return kept
 
 
 class Visit(NamedTuple):
@@ -128,7 +55,7 @@ class Cone:
             self._admit(node, window, within)
         for node in reversed(nodes):
             if node in self.windows:
-                cut = _cut(node, self.windows[node])
+                cut = cut_of(node, self.windows[node])
                 pairs = enumerate(zip(node.inputs, cut.needs, strict=True))
                 wanted = [
                     place for place, (operand, need) in pairs if self._admit(operand, need, within)
@@ -139,8 +66,8 @@ class Cone:
         if not node.live or (within is not None and node not in within):
             return False
         if within is None:
-            return _demand(self.windows, node, window)
-        return _demand(self.windows, node, w.overlap(window, within[node], node.shape), True)
+            return demand(self.windows, node, window)
+        return demand(self.windows, node, w.overlap(window, within[node], node.shape), True)
 
     def reads(self, also: Callable[[Node], bool] | None = None) -> Windows:
         """The values that the pass needs: the operands of steps that are not linear."""
@@ -148,11 +75,11 @@ class Cone:
         for node, cut, wanted in self.visits:
             if (wanted and not step_of(node).linear) or (also is not None and also(node)):
                 for operand, need in zip(node.inputs, cut.needs, strict=True):
-                    _demand(found, operand, need, need is cut.window)
+                    demand(found, operand, need, need is cut.window)
         return found
 
     def work(self) -> float:
-        return sum(max(step_of(n).work, 1) * _elements(cut.cover) for n, cut, _ in self.visits)
+        return sum(max(step_of(n).work, 1) * elements(cut.cover) for n, cut, _ in self.visits)
 
     def peak_bytes(self) -> int:
         """A step holds its gradient and two of its operands' crops, gradients and moved copies.
@@ -226,29 +153,16 @@ def crops_of(node: Node, cut: Cut, values: Blocks) -> list[Tensor]:
     return step_of(node).crops([values.get(n) or nothing(n) for n in node.inputs], cut)
 
 
-def _consumers(nodes: Sequence[Node], order: Sequence[Node], wanted: Windows) -> set[Node]:
-    """The steps of `order` that may write over their first operand, as nothing else needs it."""
-    readers = Counter([operand for node in nodes for operand in node.inputs])
-    found, own = set[Node](), set[Node]()
-    for node in order:
-        step, first = step_of(node), node.inputs[0]
-        if first in own and readers[first] == 1 and (first not in wanted or step.idempotent):
-            found.add(node)
-        if step.fresh and not (node in found and first in wanted):
-            own.add(node)
-    return found
-
-
 def step_of(node: Node) -> Step:
     assert node.step is not None
     return node.step
 
 
-def _cut(node: Node, window: Window) -> Cut:
+def cut_of(node: Node, window: Window) -> Cut:
     return step_of(node).cut(window, [operand.shape for operand in node.inputs])
 
 
-def _demand(windows: Windows, node: Node, window: Window, fits: bool = False) -> bool:
+def demand(windows: Windows, node: Node, window: Window, fits: bool = False) -> bool:
     """Add to a node's window the part of `window` that is inside the node, if there is any."""
     inside = window if fits else tuple(map(w.fit, window, node.shape))
     if not w.volume(inside):
@@ -262,26 +176,9 @@ def nothing(node: Node) -> Block:
     return w.dense(torch.empty([0] * len(node.shape), dtype=node.dtype, device=node.device))
 
 
-def _kept(block: Block, window: Window) -> Block:
-    """The block, or a copy of a window of it if that frees most of its memory."""
-    if block.data.numel() < max(2 * _elements(window), _WORTH_FREEING):
-        return block
-    data = w.move(block, window)
-    shared = torch_private.storage_id(data) == torch_private.storage_id(block.data)
-    return Block(data.clone() if shared else data, window)
-
-
-def _is_whole(node: Node, window: Window) -> bool:
-    return w.volume(window) == node.shape.numel()
-
-
-def _holds_all(node: Node, block: Block) -> bool:
-    return len(block.data) == 1 and _is_whole(node, block.window)
-
-
-def _elements(window: Window) -> int:
+def elements(window: Window) -> int:
     return w.count(window) * w.volume(window)
 
 
 def window_bytes(node: Node, window: Window) -> int:
-    return _elements(window) * node.dtype.itemsize
+    return elements(window) * node.dtype.itemsize

@@ -12,18 +12,9 @@ from ..ops.batch_norm import unambiguous
 from ..ops.footprints import windows as w
 from ..ops.footprints.step import each, folded
 from ..ops.footprints.windows import Block, Span, Window
-from .cones import (
-    UNSEEN,
-    Blocks,
-    Values,
-    Windows,
-    forward_cuts,
-    forward_work,
-    nothing,
-    step_of,
-    window_bytes,
-)
+from .cones import UNSEEN, Blocks, Windows, nothing, step_of, window_bytes
 from .graph import Node
+from .values import Values, forward_cuts, forward_work
 
 
 class PatchFunction:

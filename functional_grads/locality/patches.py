@@ -13,15 +13,16 @@ from torch import Tensor
 from .. import torch_private
 from ..ops.footprints import windows as w
 from ..ops.footprints.windows import Block, Span, Window
-from .cones import UNSEEN, Cone, Values, Windows, full_work
+from .cones import UNSEEN, Cone, Windows, full_work
 from .graph import Node
 from .patch import support
 from .patch_function import PatchFunction
 from .trace import Trace
+from .values import Values
 
 VJP_WORK = 2**21
-"""The most work, in pointwise operations, of a cone that goes through `torch.func.vjp`. Autograd
-about doubles a cone's time, which up to here is a few milliseconds."""
+"""The most work, in pointwise operations, of a call whose cones go through `torch.func.vjp`.
+Autograd about doubles a cone's time, which up to here is a few milliseconds."""
 _SIZE_CLASS = 1.25
 """Boxes whose sides differ by less than this factor may be grown to share a batch."""
 
@@ -44,6 +45,8 @@ class PatchCone:
         known: Collection[Node] = (),
     ) -> None:
         self.trace, self.window, self.seeds, self.sparse = trace, window, seeds, sparse
+        self.call_work = 0.0
+        """Where this is one batch of several, the work of them all."""
         within = trace.reach(window)
         starts = {node: within[node] for node in seeds if node in within}
         self._plan(starts, within, known)
@@ -73,6 +76,7 @@ class PatchCone:
             return True
         return bool(w.move(w.dense(root.value), self.values.windows[root]).isfinite().all())
 
+    @cached_property
     def work(self) -> float:
         return self.values.work() + self.cone.work()
 
@@ -134,7 +138,7 @@ class PatchCone:
 
     def _function(self, budget: float) -> PatchFunction | None:
         trace, inside = self.trace, self.cone.windows
-        if self.work() > VJP_WORK or trace.root not in inside:
+        if max(self.work, self.call_work) > VJP_WORK or trace.root not in inside:
             return None
         if any(node.value is not None for node, _, _ in self.cone.visits):
             return None  # It would repeat a part of the forward pass that has run at full size.

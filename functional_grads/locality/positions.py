@@ -11,11 +11,12 @@ import torch
 from ..ops.footprints import windows as w
 from ..ops.footprints.step import channels_last
 from ..ops.footprints.windows import Block, Span, Window
-from .cones import UNSEEN, Blocks, Cone, Values, Windows
+from .cones import UNSEEN, Blocks, Cone, Windows
 from .geometry import AxisField
 from .graph import Node
 from .schedule import Budget, batch_size
 from .trace import Trace
+from .values import Values
 
 Position = tuple[int | None, ...]
 """An index for each axis of the output; None takes the sum over that axis."""

@@ -51,18 +51,20 @@ class Schedule:
     ) -> None:
         self.trace, self.seeds, self.sparse, self.known = trace, seeds, sparse, known
         boxes = trace.boxes
-        self.shared: PatchCone | None = self.cone(around(boxes))
-        self.work, self.size, self.classes = self.shared.work(), len(boxes), [[*range(len(boxes))]]
+        self._samples: dict[Window, PatchCone] = {}
+        self.shared: PatchCone | None = self._planned(around(boxes))
+        self.work, self.size, self.classes = self.shared.work, len(boxes), [[*range(len(boxes))]]
         self.largest = self.shared
         if len(boxes) > 1:
             classes = size_classes(boxes)
-            samples = [self.cone(boxes[own[len(own) // 2]]) for own in classes]
+            samples = [self._planned(boxes[own[len(own) // 2]]) for own in classes]
+            self._samples = {cone.window: cone for cone in samples}
             largest = max(samples, key=lambda cone: cone.peak_bytes)
             size = trace.chunk_size or batch_size(
                 largest.peak_bytes, trace.root.device, trace.budget
             )
             batches = sum(-(-len(own) // size) for own in classes)
-            work = sum(cone.work() * len(own) for cone, own in zip(samples, classes, strict=True))
+            work = sum(cone.work * len(own) for cone, own in zip(samples, classes, strict=True))
             work = work * _GATHERING + (batches - 1) * len(trace.nodes) * _STEP_OVERHEAD
             peak = self.shared.peak_bytes
             if work < self.work or peak > trace.budget.room_for(peak) or WORTH > 1:
@@ -70,6 +72,12 @@ class Schedule:
                 self.size = min(size, len(boxes))
 
     def cone(self, window: Window) -> PatchCone:
+        """The cone of one batch. That of a box which is alone in its class is planned already."""
+        cone = self._samples.get(window) or self._planned(window)
+        cone.call_work = self.work
+        return cone
+
+    def _planned(self, window: Window) -> PatchCone:
         return PatchCone(self.trace, window, self.seeds, self.sparse, self.known)
 
 

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from ..ops.footprints import windows as w
 from ..ops.footprints.windows import Block
-from .cones import Blocks, Cone, Values
+from .cones import Blocks, Cone
 from .patches import around
 from .positions import Batch, Position, Positions
+from .values import Values
 
 _STEP_OVERHEAD = {"cpu": 200_000}
 """Launching one step of one batch, in pointwise operations."""

@@ -1,14 +1,17 @@
 """Every private torch API that the package uses, each with its reason.
 
-`tests/test_private.py` pins the behaviour that we rely on, so a torch release that changes one
-fails there first.
+`tests/test_torch_private.py` pins the behaviour that we rely on, so a torch release that changes
+one fails there first. A name that only some routes need is looked up by `_optional`.
 """
 
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache, reduce
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,6 +22,21 @@ from torch.autograd.graph import Node
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .errors import Unsupported
+
+
+def _optional(path: str) -> Any:
+    """`torch.<path>`. If this torch has no such name, a route that calls it steps down."""
+
+    def missing(*_: Any, **__: Any) -> Any:
+        raise Unsupported(f"this version of torch has no `torch.{path}`")
+
+    try:
+        return reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return missing
+
+
 # Levels of torch.func. No public call says which transform is innermost, or reaches the tensor
 # that holds all the samples; factors and fused kernels need both.
 
@@ -28,23 +46,31 @@ transform_level: Callable[[], int | None] = _functorch.maybe_current_level
 level_of: Callable[[Tensor], int] = _functorch.maybe_get_level
 """The level of the transform that wraps a tensor; -1 for a plain one."""
 
-add_batch_axis: Callable[[Tensor, int, int], Tensor] = _functorch._add_batch_dim
+add_batch_axis: Callable[[Tensor, int, int], Tensor] = _optional("_C._functorch._add_batch_dim")
 """`(tensor, axis, level)`: hide an axis, as `vmap` does on the way in."""
+
+_unwrap_batched = _optional("_C._functorch._unwrap_batched")
+_pop_layer = _optional("_C._functorch.pop_dynamic_layer_stack")
+_push_layer = _optional("_C._functorch.push_dynamic_layer_stack")
+_make_dual = _optional("_make_dual")
+
+custom_function_call = _optional("_functorch.autograd_function.custom_function_call")
+"""What a mode sees of an `autograd.Function` under a transform, however it was called."""
 
 
 def split_batch_axis(tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
     """The tensor under `vmap`'s wrapper and its hidden axis, which is None if it has none."""
-    return _functorch._unwrap_batched(tensor, level)
+    return _unwrap_batched(tensor, level)
 
 
 class OneLevelDown:
     """Step out of the innermost transform, where `autograd.Function`s and random draws work."""
 
     def __enter__(self) -> None:
-        self.layer = _functorch.pop_dynamic_layer_stack()
+        self.layer = _pop_layer()
 
     def __exit__(self, *_: object) -> None:
-        _functorch.push_dynamic_layer_stack(self.layer)
+        _push_layer(self.layer)
 
 
 def outside_transforms() -> AbstractContextManager[Any]:
@@ -66,7 +92,20 @@ def forward_ad_active() -> bool:
 
 def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
     """`forward_ad.make_dual` first scripts decompositions that we never reach, with a warning."""
-    return torch._make_dual(primal, tangent, torch.autograd.forward_ad._current_level)
+    return _make_dual(primal, tangent, torch.autograd.forward_ad._current_level)
+
+
+def leave_dual_level() -> None:
+    """Close the level of dual numbers, if an interrupt left it open."""
+    if forward_ad_active():
+        with suppress(RuntimeError):  # it may have fallen between the kernel's count and Python's
+            torch.autograd.forward_ad.exit_dual_level()
+        torch.autograd.forward_ad._current_level = -1
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Give a tensor another's identity. `swap_tensors` refuses one that has a weak reference."""
+    torch._C._swap_tensor_impl(tensor, other)
 
 
 # Storage and graphs.
@@ -95,9 +134,8 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def next_node_number() -> int:
-    """The number of the next autograd node: smaller ones were made before now."""
-    return torch.autograd._get_sequence_nr()
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+"""The number of the next autograd node that this thread makes. Each thread counts for itself."""
 
 
 def node_number(node: Node) -> int:
@@ -105,7 +143,7 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
-will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+will_run: Callable[[Any], bool] = _optional("_C._will_engine_execute_node")
 """Inside a backward pass: whether that very pass goes through a node."""
 
 
@@ -114,17 +152,143 @@ def function_of(node: Node) -> type[torch.autograd.Function] | None:
     return getattr(node, "_forward_cls", None)
 
 
-def packs_saved_tensors() -> bool:
-    """Whether a hook of the user's decides what autograd saves. Torch's own lose nothing."""
+def saved_tensors_packer() -> str | None:
+    """The module of the hook that decides what autograd saves, if there is one."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return None if hooks is None else str(getattr(hooks[0], "__module__", ""))
+
+
+def packs_saved_tensors() -> bool:
+    """Whether that hook is the user's. Torch's own lose nothing."""
+    packer = saved_tensors_packer()
     known = ("torch.autograd.", "torch.utils.", "functional_grads.")
-    return hooks is not None and not str(getattr(hooks[0], "__module__", "")).startswith(known)
+    return packer is not None and not packer.startswith(known)
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    """Whether `register_hook` has given a tensor any."""
+    return bool(tensor._backward_hooks)
 
 
 # Modes.
 
-without_function_modes: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
-"""Hide our bookkeeping from `TorchFunctionMode`s, which would slow it and react to it."""
+
+class _PerThread(threading.local):
+    hidden_nodes = 0
+    scripts_run = 0
+    last_graph: Any = None
+
+
+_thread = _PerThread()
+
+
+class without_function_modes:
+    """Hide our bookkeeping from `TorchFunctionMode`s, which would slow it and react to it."""
+
+    def __enter__(self) -> None:
+        self._nodes = visible_nodes()
+        self._switch = torch._C.DisableTorchFunction()
+        self._switch.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._switch.__exit__(None, None, None)
+        _thread.hidden_nodes = next_node_number() - self._nodes
+
+
+def visible_nodes() -> int:
+    """How many autograd nodes this thread has made, outside `without_function_modes`."""
+    return next_node_number() - _thread.hidden_nodes
+
+
+class unobserved(without_function_modes):
+    """The same, and outside every transform."""
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._outside = outside_transforms()
+        self._outside.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._outside.__exit__(None, None, None)
+        super().__exit__()
+
+
+def autocasting() -> list[str]:
+    """The types of device on which autocast is on."""
+    return list(filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")))
+
+
+class ThreadState:
+    """This thread's switches and stacks. An interrupt inside a `with` statement's own entry or exit
+    leaves one of them changed, and no public call reads or sets most of them."""
+
+    def __init__(self) -> None:
+        self._switches = [(write, read()) for read, write in _SWITCHES]
+        self._depths = [depth() for depth, _ in _STACKS]
+        self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+        self._packer = _C._autograd._top_saved_tensors_default_hooks(True)
+
+    def restore(self) -> None:
+        for (depth, pop), before in zip(_STACKS, self._depths, strict=True):
+            for _ in range(depth() - before):
+                pop()
+        while self._packer is None and saved_tensors_packer() is not None:
+            _C._autograd._pop_saved_tensors_default_hooks()
+        for write, value in self._switches:
+            write(value)
+        included, excluded = self._keys  # these hold autocast, among others
+        for key in _KEYS:
+            _C._dispatch_tls_set_dispatch_key_included(key, included.has(key))
+            _C._dispatch_tls_set_dispatch_key_excluded(key, excluded.has(key))
+
+
+def _forbid_saved_tensors_hooks(message: str | None) -> None:
+    if message is None:
+        torch._C._autograd._saved_tensors_hooks_enable()
+    else:
+        torch._C._autograd._saved_tensors_hooks_disable(message)
+
+
+def _set_inference_mode(on: bool) -> None:
+    """Its guard puts the earlier state back when it dies, so this one never does."""
+    if torch.is_inference_mode_enabled() != on:
+        _GUARDS.append(torch._C._InferenceMode(on))
+        _GUARDS[-1].__enter__()
+
+
+def _present(*pairs: tuple[str, str]) -> list[tuple[Any, Any]]:
+    found = [(_optional(f"_C.{a}"), _optional(f"_C.{b}")) for a, b in pairs]
+    return [pair for pair in found if all(own.__name__ != "missing" for own in pair)]
+
+
+_C: Any = torch._C
+_GUARDS: list[Any] = []
+_SWITCHES = [
+    (torch.is_inference_mode_enabled, _set_inference_mode),
+    (_C._autograd._saved_tensors_hooks_get_disabled_error_message, _forbid_saved_tensors_hooks),
+    *_present(
+        ("is_grad_enabled", "_set_grad_enabled"),
+        ("_is_fwd_grad_enabled", "_set_fwd_grad_enabled"),
+        ("is_autocast_cache_enabled", "set_autocast_cache_enabled"),
+        ("_get_torch_function_state", "_set_torch_function_state"),
+        (
+            "_functorch.get_inplace_requires_grad_allowed",
+            "_functorch.set_inplace_requires_grad_allowed",
+        ),
+    ),
+]
+_STACKS = [
+    (_C._len_torch_dispatch_stack, lambda: _C._pop_torch_dispatch_stack(None)),
+    *_present(
+        ("_len_torch_function_stack", "_pop_torch_function_stack"),
+        ("_functorch.get_dynamic_layer_stack_depth", "_functorch.pop_dynamic_layer_stack"),
+    ),
+]
+_KEYS = [
+    key
+    for name, key in _C.DispatchKey.__members__.items()
+    if name.startswith(("Autocast", "FuncTorch"))
+]
 
 
 class DispatchMode(TorchDispatchMode):
@@ -151,11 +315,11 @@ def written_arguments(op: Any) -> list[tuple[int, str]]:
 @contextmanager
 def autograd_below_dispatch() -> Iterator[None]:
     """Record a graph from inside a dispatch mode. The public way back fails on factories."""
-    keys = torch._C.DispatchKey
+    keys, exclude = torch._C.DispatchKey, _optional("_C._SetExcludeDispatchKeyGuard")
     with (
-        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradOther, False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        exclude(keys.AutogradFunctionality, False),
+        exclude(keys.AutogradOther, False),
+        exclude(keys.ADInplaceOrView, False),
         torch.enable_grad(),
     ):
         yield
@@ -182,8 +346,7 @@ def registered_container(kind: type) -> tuple[Callable[..., Any], Callable[..., 
     return None if node is None else (node.flatten_fn, node.unflatten_fn)
 
 
-# Modules. `functional_call` refuses scripted and parallel modules, and damages one that is
-# registered under two names, so we fill the slots ourselves.
+# Modules. No public call reads or sets what a module holds without checks of its own.
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 """The base of every BatchNorm, the lazy and synchronised ones included."""
@@ -194,10 +357,28 @@ def tensor_slots(module: nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
-# Places to intercept. None of these calls reaches a `TorchFunctionMode`.
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The hooks that run before and after a module's `forward`."""
+    return module._forward_pre_hooks, module._forward_hooks
 
-MODULE_CALL = (nn.Module, "_call_impl")
-"""Runs a module's hooks and `forward`. A global hook would fire too late to swap `forward`."""
+
+def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The same for its backward pass."""
+    return module._backward_pre_hooks, module._backward_hooks
+
+
+def global_forward_pre_hooks() -> dict[int, Any]:
+    """Where a global hook can be removed even if an interrupt lost its handle."""
+    return nn.modules.module._global_forward_pre_hooks
+
+
+def keywords_of_call(caller: FrameType) -> dict[str, Any]:
+    """From the frame that calls a global pre-hook, the keywords that no such hook is given."""
+    keywords = caller.f_locals.get("kwargs")
+    return keywords if isinstance(keywords, dict) else {}
+
+
+# Places to intercept. None of these calls reaches a `TorchFunctionMode`.
 
 BACKWARD_HOOK = (nn.modules.module, "BackwardHook")
 """The class that attaches a module's full backward hooks to the graph."""
@@ -211,14 +392,34 @@ CHECKPOINT_STEPS = (
 """The generator around a non-reentrant checkpoint. Users import `checkpoint` itself by name."""
 
 
-@contextmanager
-def eager_compiled_code() -> Iterator[None]:
-    """Run compiled code eagerly, so that our calls neither reach nor spoil its caches."""
-    if compiler_loaded():
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    else:
-        yield
+def stance_slot() -> tuple[Any, str]:
+    """Where the loaded compiler keeps what `set_stance` sets, for all threads at once."""
+    return sys.modules["torch._dynamo.eval_frame"], "_stance"
+
+
+def scripts_run() -> int:
+    """A number that has grown if this thread ran TorchScript since it last asked.
+
+    The executor remembers each thread's last graph. We leave one of our own there.
+    """
+    if _C._last_executed_optimized_graph() is not _thread.last_graph or not _thread.scripts_run:
+        _thread.scripts_run += 1
+        _empty_script()()
+        _thread.last_graph = _C._last_executed_optimized_graph()
+    return _thread.scripts_run
+
+
+@cache
+def _empty_script() -> Any:
+    return _C.CompilationUnit("def nothing() -> int:\n    return 0\n").nothing
+
+
+def is_optimising_scripts() -> bool:
+    return bool(_C._get_graph_executor_optimize())
+
+
+optimise_scripts: Callable[[bool], None] = _C._set_graph_executor_optimize
+"""`torch.jit.optimized_execution` for this thread, in a form that the journal can undo."""
 
 
 # Traces for patches and receptive fields.
@@ -226,20 +427,20 @@ def eager_compiled_code() -> Iterator[None]:
 
 def without_storage(kind: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
     """A tensor subclass with a shape and no data. A meta tensor could not name its device."""
-    return Tensor._make_wrapper_subclass(
+    return _optional("Tensor._make_wrapper_subclass")(
         kind, shape, dtype=dtype, device=device, requires_grad=dtype.is_floating_point
     )
 
 
 # Layers.
 
-weight_norm: Callable[..., Tensor] = torch._weight_norm
+weight_norm: Callable[..., Tensor] = _optional("_weight_norm")
 """The kernel behind both kinds of `weight_norm`. It has no batching rule."""
 
-pack_sequences: Callable[..., Any] = torch._pack_padded_sequence
+pack_sequences: Callable[..., Any] = _optional("_pack_padded_sequence")
 """The kernel behind `pack_padded_sequence`, whose result has no axis for the sample."""
 
-cdist_backward: Callable[..., Tensor] = torch.ops.aten._cdist_backward
+cdist_backward: Callable[..., Tensor] = _optional("ops.aten._cdist_backward")
 """The gradient of `cdist`, which forward mode must follow at the norms' kinks too."""
 
 
@@ -248,7 +449,7 @@ def saved_by_cdist(node: Any) -> tuple[Tensor, Tensor, float, Tensor]:
     return node._saved_x1, node._saved_x2, node._saved_p, node._saved_result
 
 
-cond: Callable[..., Any] = torch.ops.higher_order.cond
+cond: Callable[..., Any] = _optional("ops.higher_order.cond")
 """What a mode sees of `torch.cond`."""
 
 
@@ -267,7 +468,7 @@ def script_calls(script: Any, kinds: tuple[str, ...]) -> Iterator[tuple[str, lis
     is_module = isinstance(script, nn.Module)
     for code in map(script._c._get_method, script._c._method_names()) if is_module else [script]:
         graph = code.inlined_graph  # a copy
-        torch._C._jit_pass_constant_propagation(graph)
+        _optional("_C._jit_pass_constant_propagation")(graph)
         for kind in kinds:
             for node in graph.findAllNodes(kind):
                 constant = [value.node().kind() == "prim::Constant" for value in node.inputs()]

@@ -113,11 +113,13 @@ def test_a_dispatch_mode_sees_named_arguments_and_can_record_a_graph():
     assert seen == [(["self", "other"], True)] and not torch_private.dispatch_mode_active()
 
 
-def test_the_compiler_can_be_seen_and_held_off():
+def test_the_compiler_can_be_seen_and_held_off(monkeypatch):
     graphs = []
     double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
     assert torch_private.compiler_loaded() and not torch_private.compiler_is_watching()
-    with torch_private.eager_compiled_code():
+    with monkeypatch.context() as patch:
+        stance = getattr(*torch_private.stance_slot())
+        patch.setattr(*torch_private.stance_slot(), type(stance)("force_eager"))
         double(torch.ones(1))
     assert not graphs
     double(torch.ones(1))
@@ -149,7 +151,6 @@ def hooked(x):
 @pytest.mark.parametrize(
     ("place", "use"),
     [
-        (torch_private.MODULE_CALL, nn.Tanh()),
         (torch_private.BACKWARD_HOOK, hooked),
         (torch_private.CHECKPOINT_STEPS, lambda x: checkpoint(torch.sin, x, use_reentrant=False)),
     ],

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
+from operator import attrgetter
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
-from ..interpreter import LOCK, Context, current
-from ..interpreter.modules import Loan, uninitialised
+from .. import torch_private
+from ..interpreter import Context, RetryFlags, claims, current, journal, restoring, wrappers
+from ..interpreter.pure import Method, held, pure_call
+from ..interpreter.scope import members_of
 
 Select = str | Sequence[str] | Callable[[str], bool] | None
 
@@ -22,12 +29,12 @@ def make_pure(
     select: Select = None,
     batch_norm: Literal["error", "running", "batch"] = "error",
     detach: bool = True,
-) -> tuple[Callable[..., Any], dict[str, Tensor]]:
+) -> tuple[PureFunction, dict[str, Tensor]]:
     """Split a module into a function and its trainable parameters.
 
     `f(params, *args, **kwargs)` is `module(*args, **kwargs)` with `params` in place of the
     module's own. It reads the module's buffers, other parameters and train/eval mode at each
-    call, and never changes the module.
+    call, and never changes the module. `f.method("encode")` is the same for `module.encode`.
 
     `params` maps each name to a tensor of the parameter's shape. A tied weight appears once.
 
@@ -58,49 +65,111 @@ def make_pure(
         raise ValueError(
             f'make_pure: `batch_norm` is {batch_norm!r}. Pass "error", "running" or "batch".'
         )
-    with LOCK:
-        if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
-            raise uninitialised(module)
+    with restoring(), journal.Block():
+        if current() is None:  # another thread's transform may have stand-ins in the module
+            claims.claim(map(id, module.modules()))
+        wrappers.require_usable(module)
         trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
         names = _selected(module, trainable, select)
         params = {name: trainable[name].detach() if detach else trainable[name] for name in names}
     _handed_out.update((name, tuple(tensor.shape)) for name, tensor in params.items())
-    return PureFunction(module, batch_norm), params
+    return PureFunction(module, batch_norm, params), params
 
 
 class PureFunction:
     """The `f` of `make_pure`."""
 
-    def __init__(self, module: nn.Module, batch_norm: str) -> None:
+    def __init__(self, module: nn.Module, batch_norm: str, params: Mapping[str, Tensor]) -> None:
         self.module, self.batch_norm = module, batch_norm
+        self._method: Method | None = None
+        self._flags = RetryFlags()
+        """What calls outside any transform have shown that the module needs."""
+        self._handed_out = {name: weakref.ref(tensor) for name, tensor in params.items()}
+        self._warned: set[str] = set()
 
     def __repr__(self) -> str:
         return f"make_pure({type(self.module).__name__})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_flags": RetryFlags(), "_handed_out": {}}
+
+    def method(self, method: str | Method) -> PureFunction:
+        """The pure function of another method than `forward`.
+
+        Examples:
+            >>> import torch, functional_grads as fg
+            >>> f, params = fg.make_pure(torch.nn.Transformer(8, 2, batch_first=True))
+            >>> f.method("encoder")(params, torch.randn(5, 3, 8)).shape
+            torch.Size([5, 3, 8])
+
+        Args:
+            method: The name of a method or a submodule, which may have dots; or any function
+                `method(module, *args, **kwargs)`.
+        """
+        if isinstance(method, str):
+            try:
+                attrgetter(method)(self.module)
+            except AttributeError as error:
+                raise ValueError(f"{self}.method: {error}. Name a method or a submodule.") from None
+        elif not callable(method):
+            raise TypeError(
+                f"{self}.method: `method` is a {type(method).__name__}. Pass a name, or a "
+                "function of the module and the arguments."
+            )
+        other = copy.copy(self)
+        other._method = partial(_by_name, method) if isinstance(method, str) else method
+        other._handed_out = self._handed_out
+        return other
+
     def __call__(self, params: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._compiled(params, args, kwargs)
         if (context := current()) is not None:
             return self._inside(context, params, args, kwargs)
-        with Context() as context:
+        with restoring(), Context(flags=self._flags) as context:
             return context.call(self._inside, (context, params, args, kwargs))
+
+    def _compiled(self, params: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
+        """What the compiler traces."""
+        module = self.module
+        own = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        root, slots = held(module, self._method, {**own, **params})
+        return torch.func.functional_call(root, slots, args, kwargs)
 
     def _inside(
         self, context: Context, params: Mapping[str, Tensor], args: Any, kwargs: Any
     ) -> Any:
-        context.protect_inputs((*args, *kwargs.values()))
-        with Loan(context, self.module, self._slots(context, params), self.batch_norm):
-            return self.module(*args, **kwargs)
+        members = members_of(self.module)
+        claims.claim(map(id, members))
+        own, given = self._named_tensors(members, params), {}
+        with torch_private.without_function_modes():
+            for name, tensor in params.items():
+                given[id(own[name])] = tensor
+                if context.autograd_state is not None:
+                    context.cautions.in_pure_call(name, own[name], tensor, self._warned)
+            self._caution_if_stale(context.flags, own, params)
+        return pure_call(
+            context, self.module, members, given, self.batch_norm, self._method, args, kwargs
+        )
 
-    def _slots(self, context: Context, params: Mapping[str, Tensor]) -> dict[int, Tensor]:
-        """`params`, keyed by the ids of the tensors that they replace."""
+    def _named_tensors(
+        self, members: Mapping[nn.Module, str], params: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """The module's own tensors, under at least the names in `params`."""
         if not isinstance(params, Mapping):
             raise TypeError(
                 f"{self}: the first argument is a {type(params).__name__}, but must be the dict "
                 "of parameters. Call f(params, x)."
             )
-        own: dict[str, Tensor] = dict(self.module.named_parameters(remove_duplicate=False))
+        own: dict[str, Tensor] = {
+            prefix + name: tensor
+            for module, prefix in members.items()
+            for name, tensor in torch_private.tensor_slots(module)[0].items()
+            if tensor is not None
+        }
         if not params.keys() <= own.keys():
+            own = dict(self.module.named_parameters(remove_duplicate=False))
             own.update(self.module.named_buffers(remove_duplicate=False))
-        given = {}
         for name, tensor in params.items():
             if name not in own:
                 raise KeyError(
@@ -111,10 +180,29 @@ class PureFunction:
                 raise TypeError(
                     f"{self}: `params[{name!r}]` is a {type(tensor).__name__}. Pass a tensor."
                 )
-            given[id(own[name])] = (
-                context.aliases.get(id(tensor), tensor) if not context.loans else tensor
-            )
-        return given
+        return own
+
+    def _caution_if_stale(
+        self, flags: RetryFlags, own: Mapping[str, Tensor], params: Mapping[str, Tensor]
+    ) -> None:
+        """`module.to(...)` and `p.data = ...` give a Parameter a new storage, and `params` none."""
+        storage_id = torch_private.storage_id
+        for name, reference in self._handed_out.items():
+            if (first := reference()) is None or name not in params:
+                continue
+            storage = storage_id(first)
+            moved = type(own[name]) is nn.Parameter and storage_id(own[name]) != storage
+            if moved and storage_id(params[name]) == storage:
+                flags.caution(
+                    f"{self}: params[{name!r}] no longer shares the module's storage, so it holds "
+                    "old weights. Call make_pure again, or clone `params` if those are meant.",
+                    self._warned,
+                )
+                return
+
+
+def _by_name(name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return attrgetter(name)(module)(*args, **kwargs)
 
 
 def are_parameters(tree: Any) -> bool:

@@ -1,18 +1,21 @@
-"""Running the user's function so that it changes nothing, and so that we see its operations."""
+"""Running the user's function so that it changes nothing, and so that we see its operations.
+
+Start at `context`, which runs the function, and `mode`, which sees each of its operations.
+"""
 
 from . import autograd, storage  # noqa: F401 (they register their rules)
 from .autograd_state import AutogradState, Neutral
 from .batch import Batch
-from .context import Context, substituted, substitutes_of
-from .earlier import ModuleState
+from .claims import forward_ad_lock
+from .context import Context, current, innermost
 from .graph import Survey
-from .guard import RetryFlags
-from .intercept import LOCK, current, forward_ad_lock, innermost
-from .interrupts import Deferred as restoring
+from .journal import restoring
+from .module_state import ModuleState
+from .retry_flags import RetryFlags
 from .rng import RNGState
+from .stand_ins import substituted, substitutes_of
 
 __all__ = [
-    "LOCK",
     "AutogradState",
     "Batch",
     "Context",

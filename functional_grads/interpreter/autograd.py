@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import torch_private
-from ..errors import Again, Unsupported
+from ..errors import Unsupported
 from ..ops.registry import name_of, rule
-
-if TYPE_CHECKING:
-    from ..interpreter import Batch, Context
+from . import patches
+from .batch import Batch
+from .context import Context
 
 _T: Any = Tensor  # mypy takes its properties for their values
 
@@ -50,12 +50,12 @@ def set_requires_grad(
 
 def _switched(context: Context, parameter: Tensor, on: bool) -> Tensor:
     """Freeze or thaw a parameter by using a twin of it from now on. Its own flag is the user's."""
-    original = context.originals.get(id(parameter), parameter)
+    original = context.stand_ins.originals.get(id(parameter), parameter)
     twin = original
     if not on or (type(original) is nn.Parameter and not original.requires_grad):
         twin = nn.Parameter(original) if on else original.detach()
         torch_private.pass_for_parameter(twin)
-        context.originals[id(twin)] = original
+        context.stand_ins.originals[id(twin)] = original
     context.redirect(parameter, twin)
     return twin
 
@@ -93,7 +93,9 @@ def needs_the_loop(
 ) -> Any:
     """`vmap` would answer these for its wrapper, and not for the sample."""
     batch = context.batch
-    if batch is None or context.shared is not None:  # a custom Function runs on plain tensors
+    if (
+        batch is None or context.mutation.shared is not None
+    ):  # a custom Function runs on plain tensors
         return NotImplemented
     if batch.holds(tensor) or func in (Tensor.numpy, Tensor.__array__):
         raise Unsupported(f"`fn` uses `{name_of(func)}`")
@@ -103,7 +105,7 @@ def needs_the_loop(
 @rule(Tensor.numpy, Tensor.__array__)
 def export(context: Context, func: Callable[..., Any], tensor: Tensor, *_: Any, **__: Any) -> Any:
     if type(tensor) in (Tensor, nn.Parameter):
-        context.before_export(tensor)
+        context.mutation.before_export(tensor)
     return NotImplemented
 
 
@@ -116,7 +118,7 @@ def register_hook(
 ) -> Any:
     context.hooks.append("register_hook")
     if context.tape is not None and context.tape.weight(tensor) is not None:
-        _without_taps(context)  # a tapped use would pass the hook by
+        context.flags.require("differentiates")  # a tapped use would pass the hook by
     if (batch := context.own_batch()) is None:
         return NotImplemented
     physical, axis = _physical(batch, tensor)
@@ -132,7 +134,7 @@ def register_hook(
 def backward(context: Context, func: Callable[..., Any], *_: Any, **__: Any) -> Any:
     if context.batch is not None or context.tape is not None:
         raise Unsupported("`fn` calls `backward`")
-    context.guard_gradients()
+    context.modules.protect_gradients()
     return NotImplemented
 
 
@@ -153,7 +155,7 @@ def grad(
     if wrapped or (batch is None and torch_private.transform_level() is not None):
         return NotImplemented  # a `torch.func` transform at work, on wrappers of its own
     if context.vmap_safe:
-        _without_taps(context)
+        context.flags.require("differentiates")
     if batch is None:
         return NotImplemented
     if options.get("is_grads_batched"):
@@ -173,7 +175,13 @@ def grad(
     )
 
 
-def _without_taps(context: Context) -> None:
-    if not context.flags.differentiates:
-        context.flags.differentiates = True
-        raise Again
+@rule(torch_private.custom_function_call)
+def aliased_function(
+    context: Context, func: Callable[..., Any], function: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Under a transform, we see a Function even through an alias such as `gelu = Gelu.apply`."""
+    if getattr(function, "is_ours", False) or patches.is_applying(function):
+        return NotImplemented
+    context.flags.require("patches")
+    with context.watching():
+        return patches.apply_function(function, *args, **kwargs)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
+from .. import torch_private
 
 
 class AutogradState:
@@ -16,14 +16,16 @@ class AutogradState:
 
     def __init__(self) -> None:
         self.grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        self.autocast = {kind: torch.get_autocast_dtype(kind) for kind in _autocasting()}
+        self.autocast = {
+            kind: torch.get_autocast_dtype(kind) for kind in torch_private.autocasting()
+        }
         # Filled as modules are met. A pass that comes later, for a stream or for the backward
         # pass of a result, then runs the same function whatever has been switched since.
-        self.training: dict[tuple[int, int], tuple[nn.Module, bool]] = {}
+        self.training: dict[tuple[int, ...], tuple[nn.Module, bool]] = {}
 
     def modules(self) -> list[nn.Module]:
         """Those that the call has met."""
-        return [module for (_, turn), (module, _) in self.training.items() if not turn]
+        return list({id(module): module for module, _ in self.training.values()}.values())
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -42,7 +44,7 @@ class Neutral:
 
     def __enter__(self) -> None:
         self.stack = None
-        inference, autocast = torch.is_inference_mode_enabled(), _autocasting()
+        inference, autocast = torch.is_inference_mode_enabled(), torch_private.autocasting()
         if inference or autocast or torch.is_grad_enabled() != self.grad:
             self.stack = ExitStack()
             if inference:
@@ -54,7 +56,3 @@ class Neutral:
     def __exit__(self, *_: object) -> None:
         if self.stack is not None:
             self.stack.close()
-
-
-def _autocasting() -> list[str]:
-    return list(filter(torch.is_autocast_enabled, _DEVICE_TYPES))

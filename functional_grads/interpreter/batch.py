@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from .. import torch_private, trees
 from ..errors import Disagreement, Unsupported
+from .replay import Replay
 from .rng import RNGState
 
 
@@ -26,11 +26,15 @@ class Batch:
 
     def __init__(self, samples: Sequence[int], rng: RNGState) -> None:
         self.samples, self.count, self.rng = samples, len(samples), rng
-        self.separate_draws = rng.randomness == "different"
         level = torch_private.transform_level()
         assert level is not None
         self.level = level
-        self.streams: dict[torch.device, list[torch.Generator]] = {}
+        self.replay: Replay | None = None
+        """The draws of the pass that is running."""
+
+    def is_innermost(self) -> bool:
+        """False where the function has opened a transform of its own above this one."""
+        return torch_private.transform_level() == self.level
 
     def holds(self, tensor: Any) -> bool:
         """Whether a tensor has a value for each sample."""
@@ -50,24 +54,19 @@ class Batch:
         """A copy in which each sample can write its own values."""
         return self.wrap(self.unwrap(tensor).clone(memory_format=torch.contiguous_format))
 
-    def generators(self, device: torch.device) -> list[torch.Generator]:
-        """Each sample's random stream."""
-        if not self.rng.is_idle():
-            raise Unsupported("`fn` seeds torch's generator")
-        if device not in self.streams:
-            self.streams[device] = [self.rng.stream(sample, device) for sample in self.samples]
-        return self.streams[device]
-
     def each(self, name: str, work: Callable[[int, Any], Any], arguments: Any) -> Any:
-        """Loop over the samples for one operation: `work(lane, arguments of that sample)`."""
+        """Loop over the samples for one operation: `work(place, arguments of that sample)`."""
         leaves, spec = trees.flatten(arguments)
         columns = [self._column(leaf) for leaf in leaves]
+
+        def one(place: int) -> tuple[list[Any], trees.Spec]:
+            return trees.flatten(work(place, spec.unflatten([own[place] for own in columns])))
+
         with torch_private.OneLevelDown():
-            results = []
-            for place, drawing in enumerate(self._turns()):
-                with drawing:
-                    own = spec.unflatten([column[place] for column in columns])
-                    results.append(trees.flatten(work(place, own)))
+            if self.replay is None:
+                results = list(map(one, range(self.count)))
+            else:
+                results = self.replay.for_each(self.samples, one)
             self.agree(name, [(str(form), *map(_key, parts)) for parts, form in results])
             across = list(zip(*(parts for parts, _ in results), strict=True))
             joined = [torch.stack(c) if isinstance(c[0], Tensor) else c[0] for c in across]
@@ -84,40 +83,6 @@ class Batch:
             bounds = map(self._column, (leaf.start, leaf.stop, leaf.step))
             return [slice(*own) for own in zip(*bounds, strict=True)]
         return self.unwrap(leaf).unbind() if self.holds(leaf) else [leaf] * self.count
-
-    def _turns(self) -> Iterator[Any]:
-        """For each sample, a context in which the global generators give that sample's draws."""
-        shared = self.rng.generators
-        before = {device: generator.get_state() for device, generator in shared.items()}
-
-        @contextmanager
-        def turn(place: int) -> Iterator[None]:
-            for device, generator in shared.items():
-                own = self._state(device, place) if self.separate_draws else before[device]
-                generator.set_state(own)
-            start = [generator.get_state() for generator in shared.values()]
-            try:
-                yield
-            finally:
-                if self.separate_draws:
-                    ends = [generator.get_state() for generator in shared.values()]
-                    for device, generator in shared.items():
-                        generator.set_state(before[device])
-                    for device, state, end in zip(shared, start, ends, strict=True):
-                        if not _same(end, state):
-                            self.generators(device)[place].set_state(end)
-
-        return map(turn, range(self.count))
-
-    def _state(self, device: torch.device, place: int) -> Tensor:
-        if device in self.streams:
-            return self.streams[device][place].get_state()
-        return self.rng.peek(self.samples[place], device).get_state()
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    with torch_private.outside_transforms(), torch_private.without_function_modes():
-        return torch.equal(a, b)
 
 
 def _key(part: Any) -> Hashable:

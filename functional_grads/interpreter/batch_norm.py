@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor, nn
 
 from .. import torch_private
 from ..errors import NeedsStatistics
-
-if TYPE_CHECKING:
-    from .context import Context
-    from .modules import Loan
+from .batch import Batch
+from .modules import Modules
 
 
 class Statistics:
@@ -24,32 +20,36 @@ class Statistics:
 
 
 def constant_statistics(
-    context: Context, input: Tensor, mean: Tensor | None, variance: Tensor | None, affine: bool
+    statistics: Statistics,
+    modules: Modules,
+    batch: Batch | None,
+    input: Tensor,
+    running: tuple[Tensor | None, Tensor | None],
+    affine: bool,
 ) -> tuple[Tensor, Tensor] | None:
+    """The mean and variance that the user chose in place of one sample's own."""
+    mean, variance = running
     # With no layer, state or parameters of its own, it is a way to standardise, say, a weight.
-    is_layer = affine or mean is not None or isinstance(context.module, torch_private.BatchNorm)
-    if context.statistics is None or not is_layer:
+    if not (affine or mean is not None or isinstance(modules.last, torch_private.BatchNorm)):
         return None
-    loan = context.loans[-1] if context.loans else None
-    choice = loan.batch_norm if loan else "error"
-    if choice == "batch":
-        return _of_the_batch(context, context.statistics, input)
-    if choice == "error" or mean is None or variance is None:
-        raise refusal(context.module, loan, has_running=mean is not None)
+    if modules.batch_norm == "batch":
+        return _of_the_batch(statistics, modules, batch, input)
+    if modules.batch_norm == "error" or mean is None or variance is None:
+        raise refusal(modules.last, modules, has_running=mean is not None)
     return mean, variance
 
 
-def _of_the_batch(context: Context, statistics: Statistics, input: Tensor) -> tuple[Tensor, Tensor]:
+def _of_the_batch(
+    statistics: Statistics, modules: Modules, batch: Batch | None, input: Tensor
+) -> tuple[Tensor, Tensor]:
     if statistics.recorded is None:
         raise NeedsStatistics
-    use = context.calls[id(context.module)] = context.calls.get(id(context.module), -1) + 1
-    key = id(context.module), use
+    key = id(modules.last), modules.count("statistics", modules.last)
     if statistics.recording:
-        batch = context.own_batch()
         whole = (batch.unwrap(input).flatten(0, 1) if batch else input).detach()
         whole = whole.to(torch.promote_types(whole.dtype, torch.float32))
         variance, mean = torch.var_mean(whole, [0, *range(2, whole.dim())], correction=0)
-        dtype = getattr(getattr(context.module, "weight", None), "dtype", input.dtype)
+        dtype = getattr(getattr(modules.last, "weight", None), "dtype", input.dtype)
         statistics.recorded[key] = mean.to(dtype), variance.to(dtype)
     if key not in statistics.recorded:
         raise ValueError(
@@ -59,9 +59,9 @@ def _of_the_batch(context: Context, statistics: Statistics, input: Tensor) -> tu
     return statistics.recorded[key]
 
 
-def refusal(module: nn.Module | None, loan: Loan | None, has_running: bool) -> ValueError:
+def refusal(module: nn.Module | None, modules: Modules, has_running: bool) -> ValueError:
     kind = getattr(module, "original_name", type(module).__name__)
-    name = loan.name_of(module) if loan and module is not None else None
+    name = modules.name_of(module)
     layer = f"`{name}` is a {kind}" if name else f"`fn` runs a {kind if module else 'batch_norm'}"
     if has_running:
         cause = "in training mode"

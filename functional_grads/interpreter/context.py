@@ -1,59 +1,55 @@
-"""The sandbox: one forward pass of the user's function, and the backward passes after it."""
+"""The context: one forward pass of the user's function, and the backward passes after it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
-from ..errors import Again, Unsupported
-from . import batch_norm, intercept
+from ..errors import Again, Unsupported, is_out_of_memory
+from ..ops import Tape
+from . import batch_norm, claims, graph, journal, patches
 from .autograd_state import AutogradState, Neutral
-from .guard import RetryFlags
-from .lender import Lender
-from .mode import Mode, run
+from .batch import Batch
+from .cautions import Cautions
+from .interception import Interceptor
+from .mode import Mode, Watching, run
+from .module_state import bring_back
+from .modules import Modules
+from .mutation import Mutation
+from .replay import Replay
+from .retry_flags import RetryFlags
 from .rng import RNGState
-from .snapshot import Snapshot
-
-if TYPE_CHECKING:
-    from ..ops import Tape
-
-_substitutes: dict[int, Tensor] = {}
+from .stand_ins import StandIns
 
 
-@contextmanager
-def substituted(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
-    """In every sandbox opened meanwhile, the second tensor of a pair stands for the first."""
-    global _substitutes
-    with intercept.LOCK:
-        outer, _substitutes = _substitutes, {id(old): new for old, new in pairs}
-        try:
-            yield
-        finally:
-            _substitutes = outer
+class Recording(Protocol):
+    """A trace of the function, which runs its operations later or never."""
+
+    def before_write(self, target: Tensor) -> None: ...
+
+    def give_up(self, reason: str) -> NoReturn: ...
 
 
-def substitutes_of(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [_substitutes.get(id(tensor), tensor) for tensor in tensors]
+class Context:
+    """`with Context(...) as context: context.call(fn, args, kwargs)`, and then the backward passes.
 
-
-class Context(Lender):
-    """`with Sandbox(...) as box: box.call(fn, args, kwargs)`, and then the backward passes.
-
-    The function's modules and arguments are left as they were. A sandbox may be entered again,
+    The function's modules and arguments are left as they were. A context may be entered again,
     for more backward passes over the same graph.
 
     Args:
-        ambient: The caller's switches. Without it, the current ones are left alone.
-        draws: The call's random state. Without it, draws come from the global generators.
-        sample: The one sample that this pass runs, if it is not under `lanes`.
-        rewrite: Use forms of operations that work under `vmap` and in forward mode.
-        twice: Use forms that can be differentiated twice.
-        statistics: Given when a batch is split into samples; see `ops.batch_norm`.
+        autograd_state: The caller's switches. Without it, the current ones are left alone, and
+            so are the modules that the function calls directly.
+        rng: The call's random state. Without it, draws come from the global generators.
+        sample: The one sample that this pass runs, if there is no `batch`.
+        vmap_safe: Use forms of operations that work under `vmap` and in forward mode.
+        create_graph: Use forms that can be differentiated twice.
+        statistics: Given when a batch is split into samples; see `batch_norm`.
     """
 
     def __init__(
@@ -67,136 +63,266 @@ class Context(Lender):
         create_graph: bool = False,
         statistics: batch_norm.Statistics | None = None,
     ) -> None:
-        super().__init__(flags or RetryFlags(), autograd_state, statistics)
-        self.rng, self.sample, self.vmap_safe, self._create_graph = (
-            rng,
-            sample,
-            vmap_safe,
-            create_graph,
-        )
+        self.autograd_state, self.rng, self.statistics = autograd_state, rng, statistics
+        self.sample, self.vmap_safe, self._create_graph = sample, vmap_safe, create_graph
+        self._under_jvp = create_graph and torch_private.forward_ad_active()
+        self.flags = flags or RetryFlags()
+
+        # Its parts.
+        self.stand_ins = StandIns(self.flags)
+        self.mutation = Mutation(self.flags, self.stand_ins)
+        self.modules = Modules(self.stand_ins, autograd_state, split=statistics is not None)
+        self.cautions = Cautions(self.flags)
+        self.replay: Replay | None = None
+        self._mode: Mode | None = None
+
+        # What a route may set.
+        self.batch: Batch | None = None
         self.tape: Tape | None = None
+        self.trace: Recording | None = None
         self.around_function: Callable[..., Any] | None = None
-        """If set, called as `(function, apply, args, kwargs)` in place of each of those."""
-        self.reads_strides = False
-        self.under_jvp = create_graph and torch_private.forward_ad_active()
+        """Called as `(function, apply, args, kwargs)` in place of each custom Function."""
+
+        # What the function turned out to do.
+        self.functions: list[type[torch.autograd.Function]] = []
+        """The custom Functions that were seen to be called; `survey` finds any others."""
+        self.hooks: list[str] = []
+        """The kinds of backward hook that were attached."""
+        self.scripted = False
+        """Whether a TorchScript module, whose operations no mode sees, was met."""
         self.looped: set[str] = set()
-        self.failed_at: str | None = None
-        self.calls: dict[int, int] = {}
+        """The operations that ran for each sample in turn."""
+        self.reads_strides = False
+
+        self._entries: list[tuple[int, AbstractContextManager[Any]]] = []
+
+    def __enter__(self) -> Context:
+        mark = journal.mark()
+        try:
+            if not _open.contexts:
+                _set_switches()
+            journal.append(_open.contexts, self)
+            self._bring_what_is_left()
+            neutral = nullcontext() if self.autograd_state is None else Neutral()
+            self._entries.append((mark, neutral))
+            neutral.__enter__()
+        except BaseException:
+            journal.undo_to(mark)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        mark, neutral = self._entries.pop()
+        try:
+            journal.undo_to(mark)
+        finally:
+            neutral.__exit__(None, None, None)
+
+    def call(self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """`fn(*args, **kwargs)`. It starts over whenever `fn` earns a retry flag."""
+        state, outer = self.autograd_state, current()
+        self.stand_ins.finds_older = state is not None and state.grad and outer is None
+        wanted: set[Hashable] = set()
+        while True:
+            try:
+                with (
+                    state.restored() if state and state.autocast else nullcontext(),
+                    journal.Block(),
+                ):
+                    if outer is None:
+                        claims.may_start_over()
+                    if wanted:
+                        claims.claim(wanted)
+                    result = self._attempt(fn, args, kwargs or {}, outer)
+                break
+            except claims.Contended as contended:
+                if outer is not None:
+                    raise
+                wanted |= contended.wanted
+            except Again:
+                pass
+            if self.tape is not None:
+                self.tape.rewind()
+        self._bring_what_is_left()
+        return result
+
+    def _attempt(
+        self, fn: Callable[..., Any], args: Any, kwargs: Any, outer: Context | None
+    ) -> Any:
+        flags, mode = self.flags, self._begin(outer)
+        scripts, patched = torch_private.scripts_run(), flags.patches
+        patches.listen(Interceptor(self), modules=self.autograd_state is not None, patched=patched)
+        leaves, spec = trees.flatten((args, kwargs))
+        own = [self.mutation.protect(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        if any(new is not old for new, old in zip(own, leaves, strict=True)):
+            args, kwargs = spec.unflatten(own)
+        try:
+            mode.nodes = torch_private.visible_nodes()
+            with mode:
+                for module in (getattr(fn, "__self__", fn), *flags.wrappers):
+                    if isinstance(module, nn.Module):
+                        self.meet(module)
+                result = fn(*args, **kwargs)
+            mode.look_for_unseen_calls()
+        except Exception as error:  # under a transform, torch refuses most of what needs a patch
+            if not (is_out_of_memory(error) or isinstance(error, Warning)):
+                flags.require("patches")
+            raise
+        except Unsupported:
+            if mode.nodes != torch_private.visible_nodes():
+                flags.require("patches")
+            raise
+        finally:
+            if self.mutation.undo_unseen_writes():
+                raise Again
+        if ran_scripts := torch_private.scripts_run() != scripts:
+            flags.require("patches")
+        if self.batch is not None and mode.failed_at is not None:
+            raise Unsupported(f"`fn` caught an error from `{mode.failed_at}`")
+        self.modules.finish(self.has_backward_code())
+        if self.replay is not None:
+            self.replay.finish(ran_scripts or mode.missed_nodes)
+        self.cautions.after_the_function(result, self.stand_ins.parameters)
+        return result
+
+    def _begin(self, outer: Context | None) -> Mode:
+        journal.record(self._end)
+        self._mode = Mode(self, self._under_jvp)
+        self.stand_ins.reset(outer.stand_ins.aliases if outer else None)
+        self.mutation.reset(self.batch)
+        self.modules.begin()
+        if self.rng is not None:
+            self.replay = Replay(self.rng, self.sample, self.batch is not None)
+        if self.batch is not None:
+            self.batch.replay = self.replay
+        return self._mode
+
+    def _end(self) -> None:
+        self.modules.end()
+        self.mutation.undo_unseen_writes()
+        self.mutation.reset(None)
+        self.stand_ins.reset({})
+        self.cautions.reset()
+        mode, self._mode, self.replay = self._mode, None, None
+        if self.batch is not None:
+            self.batch.replay = None
+        if mode is not None and mode.constants is not None:
+            mode.constants.make_plain()
+
+    def _bring_what_is_left(self) -> None:
+        if self.modules.left:
+            bring_back(self.modules.met, self.modules.left)
+
+    # For routes.
+
+    def meet(self, module: nn.Module) -> None:
+        """Take charge of a module that the function closes over, until the function returns."""
+        Interceptor(self).meet(module)
+
+    def resolve(self, values: Any) -> Any:
+        """An operation's arguments, with stand-ins for the tensors that have them."""
+        return self.stand_ins.resolve(values)
+
+    def has_backward_code(self) -> bool:
+        """Whether code of the user's may run in the backward pass."""
+        return bool(self.hooks or self.functions or (self._mode and self._mode.missed_nodes))
+
+    def survey(self, outputs: Iterable[Tensor], own: Iterable[Tensor]) -> graph.Survey:
+        """What `outputs` depend on: which of the route's `own` leaves, and what else."""
+        own, older = list(own), self.stand_ins.older
+        if older and graph.survey(older.values(), own, {}).reached:
+            older.clear()  # `fn` ran part of its work in a thread, which numbers nodes anew
+        found = graph.survey(outputs, own, older)
+        if self.hooks or not all(getattr(f, "is_ours", False) for f in found.functions):
+            found.closed += self.modules.trainable.values()  # backward code may read any of them
+        return found
+
+    # For rules: see `ops.context.Context`.
 
     @property
     def create_graph(self) -> bool:
         return self._create_graph or self.flags.differentiates
 
-    def __enter__(self) -> Context:
-        self._switches = intercept.Switches().__enter__()
-        self._neutral = None if self.autograd_state is None else Neutral()
-        if self._neutral is not None:
-            self._neutral.__enter__()
-        intercept.OPEN.contexts.append(self)
-        self._brought = Snapshot()
-        self._brought.bring(self.left)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self._return_loans()
-            self._brought.restore()
-        finally:
-            intercept.OPEN.contexts.pop()
-            if self._neutral is not None:
-                self._neutral.__exit__()
-            self._switches.__exit__()
-
-    def call(self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        """`fn(*args, **kwargs)`. It starts over if `fn` turns out to need copies of its tensors."""
-        rng, autograd_state = self.rng, self.autograd_state
-        self._watch = (
-            autograd_state is not None and autograd_state.grad and intercept.current() is None
-        )
-        idle = self.batch is not None and self.batch.separate_draws
-        with (
-            rng.replay(self.sample, idle) if rng else nullcontext(),
-            autograd_state.restored()
-            if autograd_state and autograd_state.autocast
-            else nullcontext(),
-        ):
-            while True:
-                try:
-                    result = self._attempt(fn, args, kwargs or {})
-                    break
-                except Again:
-                    if rng is not None:
-                        rng.rewind()
-                    if self.batch is not None:
-                        self.batch.streams.clear()
-                    if self.tape is not None:
-                        self.tape.rewind()
-            if self.batch is not None:
-                if self.failed_at is not None:
-                    raise Unsupported(f"`fn` caught an error from `{self.failed_at}`")
-                if self.batch.separate_draws and self.batch.rng.shared_draw_made():
-                    raise Unsupported("`fn` draws random numbers outside torch")
-        return result
-
-    def _attempt(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        outer = intercept.current()
-        self._forget(outer.aliases if outer else _substitutes)
-        self.failed_at, self.calls, self._turns, self.left = None, {}, {}, []
-        leaves, spec = trees.flatten((args, kwargs))
-        own = [self.protect(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        if any(new is not old for new, old in zip(own, leaves, strict=True)):
-            args, kwargs = spec.unflatten(own)
-        self.running = True
-        try:
-            with Mode(self):
-                owner = getattr(fn, "__self__", fn)
-                if isinstance(owner, nn.Module):
-                    self.meet(owner)
-                result = fn(*args, **kwargs)
-            self._note_what_is_left()
-        finally:
-            self.running, self.returned = False, []
-            written = self._undo_unseen_writes()
-            self._return_loans()
-            self._forget({})
-        if written:
-            raise Again
-        self._brought.bring(self.left)
-        return result
-
-    def run(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """For rules: one operation, with the rules that apply to it."""
-        return run(self, func, args, kwargs)
-
-    def watching(self) -> Mode:
-        """For rules: a context in which operations are seen again."""
-        return Mode(self)
-
     @property
     def one_sample(self) -> bool:
         return self.statistics is not None and (self.batch is not None or self.sample is not None)
 
+    def own_batch(self) -> Batch | None:
+        batch = self.batch
+        return batch if batch is not None and batch.is_innermost() else None
+
+    def run(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return run(self, func, args, kwargs)
+
+    def watching(self) -> AbstractContextManager[Any]:
+        assert self._mode is not None
+        return Watching(self._mode)
+
+    def before_write(self, target: Tensor) -> None:
+        self.mutation.before_write(target)
+        if self.trace is not None:
+            self.trace.before_write(target)
+
+    def freeze(self, tensors: Iterable[Tensor], what: str) -> None:
+        self.mutation.freeze(tensors, what)
+
+    def redirect(self, old: Tensor, new: Tensor) -> None:
+        self.stand_ins.redirect(old, new)
+
     def dropout_mask(self, like: Tensor, p: float) -> Tensor | None:
-        batch, rng = self.own_batch(), self.rng
-        if rng is None or rng.randomness != "different":
+        replay, batch = self.replay, self.own_batch()
+        if replay is None or not replay.is_own_level():
             return None
-        if batch is None:
-            if self.sample is None or rng.reseeded(self.sample):  # it wants torch's very masks
-                return None
-            return like.new_empty(like.shape).bernoulli_(1 - p)
-        with torch_private.OneLevelDown():
-            masks = torch.empty(batch.count, *like.shape, dtype=like.dtype, device=like.device)
-            for own, generator in zip(masks, batch.generators(like.device), strict=True):
-                own.bernoulli_(1 - p, generator=generator)
-        return batch.wrap(masks)
+        if batch is not None:
+            masks = replay.masks(batch.samples, like, p)
+            return None if masks is None else batch.wrap(masks)
+        masks = None if replay.sample is None else replay.masks([replay.sample], like, p)
+        return None if masks is None else masks[0]
 
     def batch_statistics(
         self, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, affine: bool
     ) -> tuple[Tensor, Tensor] | None:
-        return batch_norm.constant_statistics(self, input, running_mean, running_var, affine)
+        if self.statistics is None:
+            return None
+        running = running_mean, running_var
+        return batch_norm.constant_statistics(
+            self.statistics, self.modules, self.own_batch(), input, running, affine
+        )
 
     def require_plain_double_backward(self, operation: str) -> None:
-        """Leave a pixel Jacobian that is to be differentiated to the loop."""
         self.flags.only_plainly = True
         if self.create_graph and self.vmap_safe and self.batch is None:
             raise Unsupported(f"only plain autograd differentiates the gradient of `{operation}`")
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.contexts: list[Context] = []
+
+
+_open = _Open()
+
+
+def current() -> Context | None:
+    """The context whose function this thread is running."""
+    for context in reversed(_open.contexts):
+        if context.modules.running:
+            return context
+    return None
+
+
+def innermost() -> Context | None:
+    """The context that this thread opened last."""
+    return _open.contexts[-1] if _open.contexts else None
+
+
+def _set_switches() -> None:
+    """For this thread alone, until the journal is undone."""
+    patches.run_compiled_code_eagerly()
+    # An optimised script keeps the derivative that it was first profiled with.
+    journal.record(torch_private.optimise_scripts, torch_private.is_optimising_scripts())
+    torch_private.optimise_scripts(False)
+    # Backward passes stay in this thread, which has the claims and the journal.
+    threads = torch.autograd.set_multithreading_enabled
+    journal.record(threads, torch.autograd.is_multithreading_enabled())
+    threads(False)

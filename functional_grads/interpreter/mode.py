@@ -4,69 +4,155 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
-from ..errors import Again, Unsupported, is_out_of_memory
+from ..errors import Unsupported, is_out_of_memory
 from ..ops import RULES, name_of, writes
-from .interrupts import pending, safe_point
+from ..ops.context import Context
+from . import generators
+from .batch import Batch
+from .batch_norm import Statistics
+from .constants import FACTORIES, Constants
+from .modules import Modules
+from .mutation import Mutation
+from .replay import Replay
+from .retry_flags import RetryFlags
+from .stand_ins import StandIns
 from .tangents import without_tangents
 
-if TYPE_CHECKING:
-    from .context import Context
+
+class Interpreted(Context, Protocol):
+    """What the mode and the interceptor see of the context, beyond what a rule does."""
+
+    flags: RetryFlags
+    stand_ins: StandIns
+    mutation: Mutation
+    modules: Modules
+    replay: Replay | None
+    statistics: Statistics | None
+    functions: list[type[torch.autograd.Function]]
+    hooks: list[str]
+    looped: set[str]
+    scripted: bool
+    around_function: Callable[..., Any] | None
+
+    def own_batch(self) -> Batch | None: ...
+
+    def has_backward_code(self) -> bool: ...
 
 
 class Mode(TorchFunctionMode):
-    """For each operation: swap in stand-ins, guard the user's tensors, and try our rules."""
+    """For each operation: swap in stand-ins, protect the user's tensors, and try our rules."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Interpreted, under_jvp: bool) -> None:
         super().__init__()
-        self.context = context
+        self.context, self._under_jvp = context, under_jvp
+        self.failed_at: str | None = None
+        """The last operation that raised."""
+        self.missed_nodes = False
+        """Whether code that no mode sees has made autograd nodes, as a custom Function does."""
+        self.constants: Constants | None = None
+        self.nodes = torch_private.visible_nodes()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         context = self.context
-        if func in _METADATA and id(args[0]) not in context.aliases:
+        if func in _METADATA and id(args[0]) not in context.stand_ins.aliases:
             return func(*args, **kwargs) if kwargs else func(*args)
-        if pending:
-            safe_point()
-        if context.vmap_safe and torch_private.packs_saved_tensors():
-            raise Unsupported("`fn` runs under `saved_tensors_hooks`")
-        args = context.resolve(args)
-        if kwargs:
-            kwargs = dict(zip(kwargs, context.resolve(tuple(kwargs.values())), strict=True))
-        else:
-            kwargs = {}
+        try:
+            self.look_for_unseen_calls()
+            args = context.stand_ins.resolve(args)
+            if kwargs:
+                values = context.stand_ins.resolve(tuple(kwargs.values()))
+                kwargs = dict(zip(kwargs, values, strict=True))
+            return self._operation(func, args, kwargs or {})
+        except Exception:
+            raise
+        except BaseException:
+            context.modules.cut_short()
+            raise
+        finally:
+            self.nodes = torch_private.visible_nodes()
+
+    def look_for_unseen_calls(self) -> None:
+        """Start over with the patches if there are signs of a call that needs them."""
+        context = self.context
+        if torch_private.visible_nodes() != self.nodes:
+            self.missed_nodes = True
+            context.flags.require("patches")
+        if (packer := torch_private.saved_tensors_packer()) is not None:
+            if packer == "torch.utils.checkpoint":
+                context.flags.require("patches")
+            if context.vmap_safe and torch_private.packs_saved_tensors():
+                raise Unsupported("`fn` runs under `saved_tensors_hooks`")
+
+    def _operation(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        context = self.context
         try:
             if (
-                context.under_jvp
+                self._under_jvp
                 and not torch.is_grad_enabled()
                 and name_of(func) not in _OF_AUTOGRAD
             ):
-                return without_tangents(partial(context.run, func), args, kwargs)
-            return run(context, func, args, kwargs)
+                result = without_tangents(partial(context.run, func), args, kwargs)
+            else:
+                result = run(context, func, args, kwargs)
         except Exception as error:
-            if "Inference tensors cannot be saved" in str(error) and not context.flags.inference:
-                context.flags.inference = True
-                raise Again from None
-            context.failed_at = error.__dict__.setdefault("operation", name_of(func))
+            if "Inference tensors cannot be saved" in str(error):
+                context.flags.require("inference")
+            self.failed_at = error.__dict__.setdefault("operation", name_of(func))
             raise
+        if self.constants is not None:
+            self.constants.note(func, args, result)
+        elif func in FACTORIES and (batch := context.own_batch()) is not None:
+            self.constants = Constants(batch)
+            self.constants.note(func, args, result)
+        return result
 
 
-def run(context: Context, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+class Watching:
+    """Inside a rule, where the mode is off: a block in which it is on again."""
+
+    def __init__(self, mode: Mode) -> None:
+        self._mode = mode
+
+    def __enter__(self) -> None:
+        self._mode.nodes = torch_private.visible_nodes()
+        self._mode.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._mode.__exit__(None, None, None)
+
+
+def run(context: Interpreted, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """One operation, by the first rule that takes it or else as it stands."""
+    name = generators.random_name(func)
+    if name is not None and context.replay is not None and generators.draws(name, args, kwargs):
+        return context.replay.draw(partial(_dispatch, context, func, args, kwargs))
+    return _dispatch(context, func, args, kwargs)
+
+
+def _dispatch(
+    context: Interpreted, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
     targets = writes(func, args, kwargs)
     if targets and func == _SET_DATA and args[0] is args[1]:  # as `module.to(...)` does
         return None
     for target in targets:
         context.before_write(target)
     for rule in RULES.get(func, ()):
-        result = rule(context, func, *args, **kwargs)
+        try:
+            result = rule(context, func, *args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raise
+            continue  # a spelling that the rule does not know, or a slip that torch will name
         if result is not NotImplemented:
             return result
     batch = context.own_batch()
@@ -89,10 +175,10 @@ def run(context: Context, func: Callable[..., Any], args: Any, kwargs: dict[str,
 
 
 def _loop_over_samples(
-    context: Context, func: Callable[..., Any], args: Any, kwargs: Any, targets: list[Tensor]
+    context: Interpreted, func: Callable[..., Any], args: Any, kwargs: Any, targets: list[Tensor]
 ) -> Any:
     """What `vmap` refuses: `.item()`, branches, shapes that depend on values, random draws."""
-    batch, name = context.batch, name_of(func)
+    batch, name = context.own_batch(), name_of(func)
     assert batch is not None
     if isinstance(out := kwargs.get("out"), Tensor):
         result = run(context, func, args, {key: v for key, v in kwargs.items() if key != "out"})
@@ -103,7 +189,7 @@ def _loop_over_samples(
     if targets and not args:  # `nn.init` passes its target by name
         args, kwargs = (targets[0],), dict(list(kwargs.items())[1:])
     # A module's own generator is part of the state that every sample starts from.
-    starts = [(g, g.get_state()) for loan in context.loans for g in loan.snapshot.generators]
+    starts = [(g, g.get_state()) for s in context.modules.scopes for g in s.snapshot.generators]
 
     def rewind() -> None:
         for generator, state in starts:
@@ -133,14 +219,14 @@ def _loop_over_samples(
         raise Unsupported(f"`{name}` writes its result through `out=`")
     target = targets[0]
     if not batch.holds(target):
-        context.spread(target, name)
+        context.mutation.spread(target, name)
     target.copy_(batch.each(name, on_a_copy, (args, kwargs)))
     return None if name == "__setitem__" else target
 
 
-def _spread_if_new(context: Context, result: Any, arguments: Any) -> Any:
+def _spread_if_new(context: Interpreted, result: Any, arguments: Any) -> Any:
     """Give each sample its own copy of a new tensor, since the function may write into it."""
-    batch = context.batch
+    batch = context.own_batch()
     assert batch is not None
     if (
         type(result) is not Tensor

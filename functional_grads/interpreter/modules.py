@@ -1,244 +1,185 @@
-"""Lending a module other tensors, and taking back whatever it did to itself."""
+"""The modules that the function is calling, and what their calls have left on them.
+
+A function may read what a call left on a module, such as an auxiliary loss. So that stays until the
+function returns, or until the module's next pure call.
+"""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from .. import torch_private, trees
-from .graph import survey
-from .snapshot import ABSENT, CONTAINERS, PLAIN, SMALL, Snapshot, contents_of, put_back
+from .. import torch_private
+from . import claims, journal
+from .autograd_state import AutogradState
+from .scope import Scope
+from .snapshot import Contents, Snapshot, contents_of
+from .stand_ins import StandIns
 
-if TYPE_CHECKING:
-    from .lender import Lender
-
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+Undos = list[Callable[[], Any]]
 
 
-class Loan:
-    """While it is open, a module holds stand-ins. Whatever it does to itself is taken back.
+@dataclass
+class _Opening:
+    """What closing a scope goes back to."""
 
-    A function may read what a call left on the module, such as an auxiliary loss, so that stays
-    until the function returns, or until the module's next pure call.
+    aliases: Mapping[int, Tensor]
+    inside: set[int]
+    undos: Undos | None = None
+    """The scope's changes, once they are final."""
 
-    `given` maps the ids of the module's parameters to the tensors that take their places. Without
-    it, the function has called the module itself, and its buffers too carry on from call to call.
-    """
 
+class Modules:
     def __init__(
-        self,
-        context: Lender,
-        root: nn.Module,
-        given: Mapping[int, Tensor] | None = None,
-        batch_norm: str = "error",
+        self, stand_ins: StandIns, autograd_state: AutogradState | None, split: bool
     ) -> None:
-        self.context, self.root, self.batch_norm = context, root, batch_norm
-        self.pure, self.given = given is not None, given or {}
-        self.stand_ins: dict[int, Tensor] = {}
-        self.swaps = Snapshot()
-        """The module's parameters, buffers and hooks, and all that we change."""
-        self.snapshot = Snapshot()
-        """The rest of its state."""
-        self._kept: list[Tensor] = []
+        self._stand_ins, self._autograd_state, self._split = stand_ins, autograd_state, split
+        self.scopes: list[Scope] = []
+        """The calls that are under way, outermost first."""
+        self._openings: list[_Opening] = []
+        self.inside: set[int] = set()
+        """The ids of their modules, submodules included."""
+        self.met: set[int] = set()
+        self.last: nn.Module | None = None
+        """The module that was called last."""
+        self.trainable: dict[int, Tensor] = {}
+        """The Parameters that the modules keep as their own, and that require grad."""
+        self.running = False
+        """Whether the function is running, and not a backward pass."""
+        self.left: Contents = []
+        """The modules as the function left them, which its hooks and custom backwards may read."""
+        self._returned: list[Snapshot] = []
+        self._leftovers: list[tuple[nn.Module | None, Undos]] = []
+        """How to undo what calls left on modules; a pure call's entry names its module."""
+        self._called: dict[int, nn.Module] = {}
+        self._counts: Counter[tuple[str, int]] = Counter()
 
-    def __enter__(self) -> Loan:
-        context = self.context
-        context.take_back(self.root)
-        self._outer = context.aliases, context.lent
-        context.loans.append(self)
-        try:
-            with torch_private.without_function_modes():
-                if self.given:
-                    self.swaps.save(torch_private.parametrization_cache())
-                    torch_private.parametrization_cache().clear()
-                modules = list(self.root.modules())
-                for module in modules:
-                    self._lend(module)
-            context.aliases = {**context.aliases, **self.given, **self.stand_ins}
-            context.lent = context.lent | set(map(id, modules))
-            context.kept += self._kept
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
+    @property
+    def batch_norm(self) -> str:
+        return self.scopes[-1].batch_norm if self.scopes else "error"
 
-    def __exit__(self, *_: object) -> None:
-        context = self.context
-        while context.loans[-1] is not self:  # one that a failed backward pass left open
-            context.loans[-1].__exit__()
-        context.loans.pop()
-        context.lent = self._outer[1]
-        swaps, snapshot = self.swaps, self.snapshot
-        self.swaps, self.snapshot = Snapshot(), Snapshot()
-        if context.running and context.has_backward_code():
-            buffers = (torch_private.tensor_slots(module)[1] for module in self.root.modules())
-            context.left += snapshot.present() + contents_of(b for b in buffers if type(b) is dict)
-        elif context.running:
-            context.returned.append(snapshot)
-        if self.pure or not context.running:
-            context.aliases = self._outer[0]
-            swaps.restore()
-            undos = snapshot.changes()
-        else:
-            undos = snapshot.changes() + swaps.changes()
-        if not context.running:
-            for undo in reversed(undos):
-                undo()
-        elif context.loans:
-            for undo in undos:
-                context.loans[-1].swaps.later(undo)
-        elif undos:
-            context.leftovers.append((self.root if self.pure else None, undos))
+    def name_of(self, module: nn.Module | None) -> str | None:
+        members = self.scopes[-1].members if self.scopes else {}
+        return next((prefix[:-1] for own, prefix in members.items() if own is module), None)
 
-    def again(self) -> Loan:
-        """A loan of the same stand-ins, to open later."""
-        loan = Loan(self.context, self.root, self.given if self.pure else None, self.batch_norm)
-        loan.stand_ins, loan._kept = self.stand_ins, self._kept
-        return loan
+    def count(self, event: str, module: nn.Module | None) -> int:
+        """How often this has happened to the module before, in this run of the function."""
+        self._counts[event, id(module)] += 1
+        return self._counts[event, id(module)] - 1
 
-    def name_of(self, module: nn.Module) -> str | None:
-        return next((name for name, other in self.root.named_modules() if other is module), None)
+    def begin(self) -> None:
+        """A run of the function."""
+        self._counts.clear()
+        self.left, self.running = [], True
 
-    def _lend(self, module: nn.Module) -> None:
-        state, snapshot, swaps = module.__dict__, self.snapshot, self.swaps
-        snapshot.save(state)
-        scripted = isinstance(module, torch.jit.ScriptModule)
-        for name, value in state.items():
-            kind = type(value)
-            if kind in PLAIN:
-                continue
-            if kind in CONTAINERS and name in _OF_EVERY_MODULE:
-                if value:
-                    swaps.save(value)
-                else:
-                    swaps.empty.append(value)
-            elif isinstance(value, Tensor):
-                self._swap(state, name, self._stand_in(value, is_state=True))
-            elif not scripted:
-                snapshot.walk(value, self._stand_in)
-
-        if scripted:
-            self.context.meet_scripted(module, self)
-        for is_state, slots in enumerate(torch_private.tensor_slots(module)):
-            for name, value in list(slots.items()):
-                if (
-                    value is not None
-                    and (own := self._stand_in(value, bool(is_state))) is not value
-                ):
-                    if scripted:
-                        swaps.later(slots.__setitem__, name, value)
-                    slots[name] = own
-                    self._disguise(own, value)
-
-        if (
-            len(self.context.loans) == 1
-            and not scripted
-            and self.context.autograd_state is not None
-        ):
-            self._swap(state, "training", self.context.training(module))
-        if isinstance(module, nn.RNNBase):
-            self._swap(state, "flatten_parameters", _nothing)  # it would move the caller's storage
-        elif isinstance(module, (nn.DataParallel, DistributedDataParallel)):
-            self._swap(state, "forward", partial(_on_one_device, module))
-        elif isinstance(module, nn.SyncBatchNorm) and self.context.statistics is not None:
-            self._swap(state, "forward", partial(torch_private.BatchNorm.forward, module))
-
-    def _swap(self, state: dict[str, Any], name: str, value: Any) -> None:
-        if (before := state.get(name, ABSENT)) is not value:
-            self.swaps.later(put_back, state, name, before, value)
-            state[name] = value
-
-    def _stand_in(self, tensor: Tensor, is_state: bool = False) -> Tensor:
-        key = id(tensor)
-        if key in self.stand_ins:
-            return self.stand_ins[key]
-        if nn.parameter.is_lazy(tensor):
-            raise uninitialised(self.root)
-        context = self.context
-        if key in self.given:
-            own = context.protect(self.given[key])
-        elif (base := torch_private.base_of(tensor)) is not None and (
-            id(base) in self.given and tensor.requires_grad
-        ):
-            own = _same_view(tensor, base, self._stand_in(base))
-        elif is_state and base is not None and _shows_small_state(tensor, base):
-            start = tensor.storage_offset() - base.storage_offset()
-            own = (
-                self._stand_in(base, True)
-                .view(-1)[start:]
-                .as_strided(tensor.shape, tensor.stride())
-            )
-        elif is_state and tensor.numel() <= SMALL and not tensor.requires_grad:
-            own = context.copy(context.aliases.get(key, tensor))
-        else:
-            own = context.protect(context.aliases.get(key, tensor))
-            if type(tensor) is nn.Parameter:
-                if tensor.requires_grad:
-                    context.trainable[key] = tensor
-            elif self.given and tensor.grad_fn is not None:
-                context.stale[key] = partial(self._warn_if_stale, tensor)
-        if own is not tensor:
-            self.stand_ins[key] = own
-            self._kept.append(tensor)
-        return own
-
-    def _disguise(self, own: Tensor, tensor: Tensor) -> None:
-        """A model may ask whether its weight is a Parameter, or keep attributes on it."""
-        self.swaps.save(vars(own))
-        vars(own).update(vars(tensor))
-        if isinstance(tensor, nn.Parameter):
-            torch_private.pass_for_parameter(own)
-
-    def _warn_if_stale(self, tensor: Tensor) -> None:
+    def open(self, scope: Scope, fills_parameters: bool = True) -> None:
+        ids = set(map(id, scope.members))
+        claims.claim(ids)
+        journal.record(self.end)  # ahead of the claim's release
+        self._take_back(scope.root)
+        stand_ins, outermost = self._stand_ins, not self.scopes
+        self._openings[len(self.scopes) :] = [_Opening(stand_ins.aliases, self.inside)]
+        self.scopes.append(scope)
         with torch_private.without_function_modes():
-            replaced = [old for old in self._kept if id(old) in self.given]
-            if not survey([tensor], replaced, {}).reached:
-                return
-        warnings.warn(
-            f"{type(self.root).__name__} uses a tensor of shape {tuple(tensor.shape)} that it "
-            "computed from its parameters before this call, such as a cache. It counts as a "
-            "constant, so those parameters miss that part of their gradient. Clear the cache.",
-            stacklevel=1,
-        )
+            scope.prepare(self._split, fills_parameters)
+        if outermost and self._autograd_state is not None:
+            self._as_in_the_first_pass(scope, self._autograd_state)
+        stand_ins.aliases = {**stand_ins.aliases, **scope.given, **scope.own}
+        stand_ins.kept += scope.replaced
+        self.inside = self.inside | ids
+        self.met |= ids
+        self.trainable.update(scope.trainable)
+        if not scope.pure:
+            self._called[id(scope.root)] = scope.root
+
+    def close(self, scope: Scope, for_backward: bool = False) -> None:
+        """`for_backward` keeps a record of the state that the call ends in."""
+        while scope in self.scopes[:-1]:  # calls that were cut short
+            self._abandon()
+        if scope not in self.scopes:
+            return
+        opening = self._openings[len(self.scopes) - 1]
+        if for_backward:
+            buffers = (torch_private.tensor_slots(module)[1] for module in scope.members)
+            self.left += scope.snapshot.present()
+            self.left += contents_of(own for own in buffers if type(own) is dict)
+        elif self.running:
+            self._returned.append(scope.snapshot)
+        if scope.pure or not self.running:  # after a direct call, its buffers too carry on
+            self._stand_ins.aliases = opening.aliases
+        if opening.undos is None:
+            if scope.pure:
+                scope.swaps.restore()
+            opening.undos = scope.snapshot.changes() + ([] if scope.pure else scope.swaps.changes())
+        if not self.running:
+            _undo(opening.undos)
+        elif len(self.scopes) > 1:
+            for undo in opening.undos:
+                self.scopes[-2].swaps.later(undo)
+        elif opening.undos:
+            self._leftovers.append((scope.root if scope.pure else None, opening.undos))
+        self.inside = opening.inside
+        self.scopes.pop()
+
+    def cut_short(self) -> None:
+        """A signal is about to unwind the direct calls, and no hook will tell when it has.
+
+        Their changes are those made so far. Later ones may be their caller's, tidying up.
+        """
+        for scope, opening in zip(self.scopes, self._openings, strict=False):
+            if not scope.pure and opening.undos is None:
+                opening.undos = scope.snapshot.changes() + scope.swaps.changes()
+
+    def finish(self, for_backward: bool) -> None:
+        """As the function returns."""
+        while self.scopes:
+            self.close(self.scopes[-1], for_backward)
+        if for_backward:
+            self.left[:0] = [pair for snapshot in self._returned for pair in snapshot.present()]
+
+    def end(self) -> None:
+        """Give every module its own state back."""
+        self.running, self._returned = False, []
+        while self.scopes:
+            self._abandon()
+        self._take_back()
+
+    def protect_gradients(self) -> None:
+        """The function is about to run a backward pass of its own, which would add to `.grad`."""
+        with torch_private.without_function_modes():
+            modules = [*self._called.values(), *(scope.root for scope in self.scopes)]
+            for p in {p for m in modules for p in m.parameters() if type(p) is nn.Parameter}:
+                self._leftovers.append((None, [partial(setattr, p, "grad", p.grad)]))
+                p.grad = None if p.grad is None else p.grad.clone()
+
+    def _abandon(self) -> None:
+        if not (scope := self.scopes[-1]).pure:
+            scope.spare_the_callers_changes()
+        self.close(scope)
+
+    def _take_back(self, module: nn.Module | None = None) -> None:
+        """Undo what a module's pure calls left on it; with no module, all that any call left."""
+        for place in reversed(range(len(self._leftovers))):
+            if module is None or self._leftovers[place][0] is module:
+                _undo(self._leftovers[place][1])
+                del self._leftovers[place]
+
+    def _as_in_the_first_pass(self, scope: Scope, state: AutogradState) -> None:
+        """Give each module the train/eval mode that it had at this point of the first pass."""
+        turn = self.count("call", scope.root)
+        for module in scope.members:
+            if module not in scope.scripts:
+                key = id(module), id(scope.root), turn
+                training = state.training.setdefault(key, (module, module.training))[1]
+                scope.swap(vars(module), "training", training)
 
 
-def _same_view(view: Tensor, base: Tensor, other: Tensor) -> Tensor:
-    """The entries of `other` that `view` shows of `base`, whatever the layout of `other`."""
-    places = torch.arange(base.numel(), device=base.device).view(base.shape)
-    places = torch.empty_like(base, dtype=torch.long).copy_(places)
-    offset = view.storage_offset() - base.storage_offset()
-    return other.reshape(-1)[places.as_strided(view.shape, view.stride(), offset)]
-
-
-def _shows_small_state(view: Tensor, base: Tensor) -> bool:
-    """Whether a view can be made again over the base's copy, so that a write reaches both."""
-    plain = type(base) is Tensor and base.is_contiguous() and base.dtype == view.dtype
-    return (
-        plain
-        and base.numel() <= SMALL
-        and not (base.requires_grad or view.requires_grad or view.is_conj())
-    )
-
-
-def uninitialised(module: nn.Module) -> ValueError:
-    return ValueError(
-        f"{type(module).__name__} has a lazy layer whose weights do not exist yet. "
-        "Call the model once on an example batch first."
-    )
-
-
-def _on_one_device(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A parallel wrapper's forward pass with no replicas. It still moves inputs to the module."""
-    if wrapper.device_ids and (weight := next(wrapper.module.parameters(), None)) is not None:
-        args, kwargs = trees.map_tensors(lambda tensor: tensor.to(weight.device), (args, kwargs))
-    return wrapper.module(*args, **kwargs)
-
-
-def _nothing() -> None:
-    pass
+def _undo(undos: Undos) -> None:
+    while undos:
+        undos[-1]()
+        undos.pop()

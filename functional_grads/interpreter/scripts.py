@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from .. import torch_private
 from ..errors import Unsupported
+from ..ops.context import Context
 from .batch_norm import refusal
-
-if TYPE_CHECKING:
-    from ..interpreter.lender import Lender
-    from ..interpreter.modules import Loan
+from .modules import Modules
 
 _PADDING_IDX, _BY_FREQUENCY = 2, 3  # places among the arguments of `aten::embedding`
 _RUNNING_MEAN, _TRAINING = 3, 5  # and of `aten::batch_norm`
@@ -27,15 +25,11 @@ _NORMS = ("aten::batch_norm", "aten::instance_norm", "aten::layer_norm")
 _calls: WeakKeyDictionary[Any, list[tuple[str, list[Any]]]] = WeakKeyDictionary()
 
 
-def check_script(context: Lender, module: Any, loan: Loan) -> None:
-    """Deal with what would be silently wrong."""
-    if context.statistics is not None and "BatchNorm" in module.original_name:
-        _use_running_statistics(module, loan)
-    check_calls(context, module, module.original_name)
+def check_calls(context: Context, script: Any, name: str, split: bool) -> None:
+    """Refuse the kernels of a scripted module or function that would be silently wrong.
 
-
-def check_calls(context: Any, script: Any, name: str) -> None:
-    """The same for the kernels that a scripted module or function calls."""
+    `split` says that the call splits a batch into samples.
+    """
     if script not in _calls:
         kinds = {"aten::embedding", *_NORMS, *_UNBATCHABLE}
         _calls[script] = list(torch_private.script_calls(script, tuple(sorted(kinds))))
@@ -51,17 +45,18 @@ def check_calls(context: Any, script: Any, name: str) -> None:
         elif kind in _NORMS:
             context.require_plain_double_backward(f"{kind.partition('::')[2]} in a script")
         couples = kind == "aten::batch_norm" and arguments[_TRAINING] is True
-        if couples and arguments[_RUNNING_MEAN] is not None and context.statistics is not None:
+        if couples and arguments[_RUNNING_MEAN] is not None and split:
             raise ValueError(
                 f"{name} was traced with a BatchNorm in training mode, so each sample's "
                 "result depends on the others. Call model.eval() and then trace it."
             )
 
 
-def _use_running_statistics(module: Any, loan: Loan) -> None:
+def use_running_statistics(module: Any, modules: Modules) -> None:
+    """For a scripted BatchNorm, where a batch is split into samples."""
     has_running = getattr(module, "running_mean", None) is not None
     if getattr(module, "training", False) or not has_running:
-        if loan.batch_norm != "running" or not has_running:
-            raise refusal(module, loan, has_running)
-        loan.swaps.later(setattr, module, "training", module.training)
+        if modules.batch_norm != "running" or not has_running:
+            raise refusal(module, modules, has_running)
+        modules.scopes[-1].swaps.later(setattr, module, "training", module.training)
         module.training = False

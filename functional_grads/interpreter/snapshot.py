@@ -13,7 +13,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 CONTAINERS = frozenset({dict, OrderedDict, defaultdict, Counter, list, set, deque})
 PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size})
@@ -37,6 +37,10 @@ def contents_of(containers: Iterable[Any]) -> Contents:
 class Snapshot:
     def __init__(self) -> None:
         self.generators: list[torch.Generator] = []
+        self.modules: list[nn.Module] = []
+        """Those that a walk came across."""
+        self.keyed: list[Any] = []
+        """The dicts and sets that a walk came across, whose keys may be tensors or their ids."""
         self._saved: list[tuple[Any, Any]] = []
         self.empty: list[Any] = []
         """Containers to leave empty. A module has a dozen, so callers add them directly."""
@@ -62,9 +66,13 @@ class Snapshot:
         if isinstance(value, Tensor):
             on_tensor(value)
         elif isinstance(value, tuple):
-            inside = value
+            inside = tuple.__getitem__(value, slice(None))  # a subclass's own methods may raise
+        elif isinstance(value, nn.Module):
+            self.modules.append(value)
         elif type(value) in CONTAINERS:
             self.save(value)
+            if isinstance(value, (dict, set)) and value and _may_name_a_tensor(next(iter(value))):
+                self.keyed.append(value)
             inside = value.values() if isinstance(value, dict) else value
         elif isinstance(value, torch.Generator):
             self.generators.append(value)
@@ -74,7 +82,7 @@ class Snapshot:
         elif _is_record(value):
             self.save(vars(value))
             inside = vars(value).values()
-        elif is_dataclass(type(value)) and not hasattr(value, "__dict__"):  # one with slots
+        elif is_dataclass(type(value)) and not type(value).__dictoffset__:  # one with slots
             own = {f.name: getattr(value, f.name) for f in fields(value) if hasattr(value, f.name)}
             for name, entry in own.items():
                 self.later(object.__setattr__, value, name, entry)
@@ -107,13 +115,19 @@ class Snapshot:
             _refill(container, own)
 
     def restore(self) -> None:
-        for container in self.empty:
-            if container:
-                container.clear()
+        for container in filter(None, self.empty):
+            container.clear()
         for container, contents in reversed(self._saved):
             _refill(container, contents)
         for undo in reversed(self._undo):
             undo()
+
+    def spare(self, container: Any, keep: Callable[[Any, Any], bool]) -> None:
+        """Leave a saved dict's entries as they are now, where `keep(before, now)`."""
+        for before in (contents for own, contents in self._saved if own is container):
+            for key, value in list(before.items()):
+                if keep(value, now := container.get(key, ABSENT)):
+                    put_back(before, key, now, value)
 
     def changes(self) -> list[Callable[[], Any]]:
         """Calls that, last first, take back what has changed so far, and spare later changes."""
@@ -137,13 +151,20 @@ def _contents(container: Any) -> Any:
     return dict(container) if isinstance(container, dict) else list(container)
 
 
+def _same_keys(container: Any, contents: Any) -> bool:
+    return len(container) == len(contents) and all(map(is_, container, contents))
+
+
 def _same(container: Any, contents: Any) -> bool:
-    if len(container) != len(contents) or not all(map(is_, container, contents)):
+    if not _same_keys(container, contents):
         return False
     return type(contents) is list or all(map(is_, container.values(), contents.values()))
 
 
 def _refill(container: Any, contents: Any) -> None:
+    if type(container) is dict and _same_keys(container, contents):
+        container.update(contents)  # never empty meanwhile, for a thread that is looking
+        return
     container.clear()
     (container.extend if type(container) in (list, deque) else container.update)(contents)
 
@@ -156,9 +177,13 @@ def _revert(container: Any, before: Any, after: Any) -> None:
             put_back(container, key, before.get(key, ABSENT), after.get(key, ABSENT))
 
 
+def _may_name_a_tensor(key: Any) -> bool:
+    return isinstance(key, Tensor) or (type(key) is int and key > SMALL)
+
+
 def _is_record(value: Any) -> bool:
     """An object that holds only data. A logger, a queue or a file is not ours to rewind."""
-    state = getattr(value, "__dict__", None)
+    state = vars(value) if type(value).__dictoffset__ else None  # never through its `__getattr__`
     if type(state) is not dict or callable(value) or isinstance(value, ModuleType):
         return False
     return _is_declared_data(value) or all(map(_is_data, state.values()))

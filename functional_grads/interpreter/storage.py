@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +11,7 @@ from torch import Tensor
 from .. import torch_private
 from ..errors import Unsupported
 from ..ops.registry import name_of, rule, spellings
-
-if TYPE_CHECKING:
-    from .context import Context
+from .context import Context
 
 
 @rule(Tensor.stride)
@@ -48,9 +46,8 @@ def as_strided(
 def detach_(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
     batch = context.own_batch()
     if torch_private.level_of(tensor) > 1:
-        context.redirect(
-            tensor, tensor.detach()
-        )  # in place, only the innermost transform would stop
+        # In place, only the innermost transform would stop.
+        context.redirect(tensor, tensor.detach())
     if batch is None or not batch.holds(tensor):
         return NotImplemented
     physical, _ = torch_private.split_batch_axis(tensor, batch.level)
@@ -70,7 +67,7 @@ def set_data(context: Context, func: Callable[..., Any], tensor: Tensor, value: 
     ):
         raise Unsupported("`fn` gives `Tensor.data` another shape or dtype")
     if not batch.holds(tensor):
-        context.spread(tensor, "Tensor.data")
+        context.mutation.spread(tensor, "Tensor.data")
     physical, axis = torch_private.split_batch_axis(tensor, batch.level)
     assert axis is not None
     values = batch.unwrap(value.detach()).movedim(0, axis)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
 from .. import torch_private
+from . import claims, journal
 from .snapshot import SMALL, Contents, Snapshot, contents_of
 
 
@@ -18,6 +18,8 @@ class ModuleState:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._contents: Contents = []
         copies: dict[int, Any] = {}
+        modules = list(modules)
+        self._ids = list(map(id, modules))
         for module in modules:
             parameters, buffers = torch_private.tensor_slots(module)
             self._contents += contents_of(filter(None, (vars(module), parameters)))
@@ -30,11 +32,22 @@ class ModuleState:
                     (buffers, {n: copies.get(id(b), b) for n, b in buffers.items()})
                 )
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        now = Snapshot()
-        try:
-            now.bring(self._contents)
-            yield
-        finally:
-            now.restore()
+    def restored(self) -> journal.Block:
+        """A block in which the modules are as they were, and this thread's alone."""
+        return _Restored(self._ids, self._contents)
+
+
+class _Restored(journal.Block):
+    def __init__(self, ids: list[int], contents: Contents) -> None:
+        self._ids, self._contents = ids, contents
+
+    def start(self) -> None:
+        bring_back(self._ids, self._contents)
+
+
+def bring_back(ids: Iterable[int], contents: Contents) -> None:
+    """Fill the containers of the modules with these ids, until the journal is undone."""
+    claims.claim(ids)
+    now = Snapshot()
+    journal.record(now.restore)
+    now.bring(contents)

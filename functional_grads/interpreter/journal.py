@@ -1,0 +1,91 @@
+"""The way back from every change, which an interrupt cannot cut short.
+
+Ctrl-C can land anywhere, even in a `finally`. So a change is recorded before it is made, and its
+record stays until it has been undone. Undoing must therefore be safe to repeat.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from .. import torch_private
+
+
+class _Journal(threading.local):
+    def __init__(self) -> None:
+        self.undos: list[Callable[[], Any]] = []
+        _of_threads[threading.current_thread()] = self.undos
+
+
+_of_threads: WeakKeyDictionary[threading.Thread, list[Callable[[], Any]]] = WeakKeyDictionary()
+_journal = _Journal()
+
+
+def record(undo: Callable[..., Any], *args: Any) -> None:
+    _journal.undos.append(partial(undo, *args))
+
+
+def mark() -> int:
+    return len(_journal.undos)
+
+
+def undo_to(mark: int) -> None:
+    """Undo all that this thread has recorded since `mark`, last first."""
+    undos = _journal.undos
+    while len(undos) > mark:
+        try:
+            undos[-1]()
+        except Exception:  # it would fail again, and the earlier ones must still run
+            undos.pop()
+            undo_to(mark)
+            raise
+        undos.pop()
+
+
+def append(stack: list[Any], entry: Any) -> None:
+    """Put an entry on a stack, until it is undone."""
+    record(stack.__delitem__, slice(len(stack), None))
+    stack.append(entry)
+
+
+class Block:
+    """What is recorded inside `with Block():` is undone at its end."""
+
+    def __enter__(self) -> None:
+        self._mark = mark()
+        try:
+            self.start()
+        except BaseException:
+            undo_to(self._mark)
+            raise
+
+    def start(self) -> None:
+        """The changes that a subclass makes for the length of the block."""
+
+    def __exit__(self, *_: object) -> None:
+        undo_to(self._mark)
+
+
+class restoring:
+    """Around an entry point: after any error or interrupt, finish what unwinding left undone."""
+
+    def __enter__(self) -> None:
+        self._mark, self._state = mark(), torch_private.ThreadState()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            try:
+                undo_to(self._mark)
+            finally:
+                self._state.restore()
+
+
+def undo_other_threads() -> None:
+    """In a forked child, where they no longer run: give their models and switches back."""
+    for undos in list(_of_threads.values()):
+        while undos and undos is not _journal.undos:
+            undos.pop()()

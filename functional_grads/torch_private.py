@@ -114,7 +114,8 @@ def become(tensor: Tensor, other: Tensor) -> None:
 def storage_id(tensor: Tensor) -> int:
     """A number shared by all tensors over one storage, empty and meta ones too; else 0."""
     try:
-        return torch._C._storage_id(innermost(tensor))  # type: ignore[attr-defined]
+        wrapped = _functorch.is_functorch_wrapped_tensor(tensor)
+        return _C._storage_id(innermost(tensor) if wrapped else tensor)
     except RuntimeError:  # sparse and other layouts have no single storage
         return 0
 
@@ -355,6 +356,24 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 def tensor_slots(module: nn.Module) -> tuple[Any, Any]:
     """The mutable mappings that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Its submodules by name. `named_children` takes several times as long."""
+    return module._modules
+
+
+def has_added_code(module: nn.Module) -> bool:
+    """Whether a module's call runs more than its class's `forward`."""
+    state = module.__dict__
+    return bool(
+        state["_forward_pre_hooks"]
+        or state["_forward_hooks"]
+        or state["_backward_pre_hooks"]
+        or state["_backward_hooks"]
+        or "forward" in state
+        or "_compiled_call_impl" in state
+    )
 
 
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private
+from ..errors import Again
 from ..interpreter import Context, RetryFlags, claims, current, journal, restoring, wrappers
 from ..interpreter.pure import Method, held, pure_call
 from ..interpreter.scope import members_of
+from ..interpreter.thin import ThinCall
 
 Select = str | Sequence[str] | Callable[[str], bool] | None
 
@@ -126,8 +128,38 @@ class PureFunction:
             return self._compiled(params, args, kwargs)
         if (context := current()) is not None:
             return self._inside(context, params, args, kwargs)
+        if self._may_be_thin(params):
+            try:
+                return self._thin(params, args, kwargs)
+            except Again:
+                self._flags.context = True
         with restoring(), Context(flags=self._flags) as context:
             return context.call(self._inside, (context, params, args, kwargs))
+
+    def _may_be_thin(self, params: Any) -> bool:
+        """Under `torch.func`, some layers need the interpreter's forms of their operations."""
+        return not (
+            self._flags.context
+            or self._method is not None
+            or type(params) is not dict
+            or torch_private.transform_level() is not None
+            or torch_private.parametrization_cache()
+            or torch.jit.is_tracing()
+        )
+
+    def _thin(self, params: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
+        mark = journal.mark()
+        try:
+            call = ThinCall(self.module)
+            slots = call.slots(params)
+            self._caution_if_stale(self._flags, call.tensors, params)
+            args, kwargs = call.inputs(args, kwargs)
+            with call.watching(self._flags, (args, kwargs)):
+                return torch.func.functional_call(
+                    self.module, slots, args, kwargs, tie_weights=False
+                )
+        finally:
+            journal.undo_to(mark)
 
     def _compiled(self, params: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
         """What the compiler traces."""

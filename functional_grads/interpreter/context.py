@@ -165,9 +165,10 @@ class Context:
                 result = fn(*args, **kwargs)
             mode.look_for_unseen_calls()
         except Exception as error:  # under a transform, torch refuses most of what needs a patch
-            if not (is_out_of_memory(error) or isinstance(error, Warning)):
-                flags.require("patches")
-            raise
+            if patched or is_out_of_memory(error) or isinstance(error, Warning):
+                raise
+            flags.patches = True
+            raise Again from None
         except Unsupported:
             if mode.nodes != torch_private.visible_nodes():
                 flags.require("patches")

@@ -26,7 +26,7 @@ class Interceptor:
         context, split = self.context, self.context.statistics is not None
         context.modules.open(scope, fills_parameters)
         for script in scope.scripts:
-            context.scripted = True
+            context.scripted = context.flags.patches = True
             context.flags.require("writes_anywhere")  # its writes cannot be seen
             if split and "BatchNorm" in script.original_name:
                 scripts.use_running_statistics(script, context.modules)

@@ -29,6 +29,8 @@ class RetryFlags:
     """Whether it uses tensors made in inference mode, which autograd may save only as copies."""
     patches: bool = False
     """Whether it makes calls that only `patches` can see."""
+    context: bool = False
+    """Whether a pure call on its own needs a context, and cannot be thin."""
     plain_autograd: bool = False
     """Whether it cannot run under `torch.func.vjp`."""
     wrappers: list[nn.Module] = field(default_factory=list)

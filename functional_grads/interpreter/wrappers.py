@@ -6,6 +6,7 @@ from collections import OrderedDict
 from functools import lru_cache, partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -20,7 +21,7 @@ def replacements(module: nn.Module, split: bool) -> list[tuple[str, Any]]:
     `split` says that the call splits a batch into samples.
     """
     found = _without_opacus(module) if any(torch_private.backward_hooks(module)) else []
-    kind = _kind(type(module))  # type: ignore[arg-type]
+    kind = _kind(type(module))
     if kind == "recurrent":  # it would move the caller's storage
         found.append(("flatten_parameters", _nothing))
     elif kind == "parallel":
@@ -32,8 +33,13 @@ def replacements(module: nn.Module, split: bool) -> list[tuple[str, Any]]:
     return found
 
 
+def is_special(module: nn.Module) -> bool:
+    """Whether any call of it needs more than other tensors in its slots."""
+    return _kind(type(module)) is not None or any(torch_private.backward_hooks(module))
+
+
 def has_forward_replaced(module: nn.Module, split: bool) -> bool:
-    kind = _kind(type(module))  # type: ignore[arg-type]
+    kind = _kind(type(module))
     return kind == "parallel" or (kind == "synchronised" and split)
 
 
@@ -41,7 +47,7 @@ def require_usable(root: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, [*root.parameters(), *root.buffers()])):
         raise uninitialised(root)
     for module in root.modules():
-        if _kind(type(module)) == "sharded":  # type: ignore[arg-type]
+        if _kind(type(module)) == "sharded":
             raise sharded(module)
 
 
@@ -60,7 +66,9 @@ def sharded(module: nn.Module) -> ValueError:
 
 
 @lru_cache(maxsize=1024)
-def _kind(cls: type) -> str | None:
+def _kind(cls: Any) -> str | None:
+    if issubclass(cls, torch.jit.ScriptModule):
+        return "scripted"
     if issubclass(cls, nn.RNNBase):
         return "recurrent"
     if issubclass(cls, _PARALLEL):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from enum import Enum, auto
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,11 +17,15 @@ from .stand_ins import StandIns
 _MOST_RETRIES = 3
 
 
-class _Owner(Enum):
-    CALLER = auto()
-    """An argument of the function, or a module's tensor."""
-    UNKNOWN = auto()
-    """A module's input, which the function may have closed over or computed."""
+class _Watch(NamedTuple):
+    """Why a storage must not be written to."""
+
+    tensor: Tensor
+    """It keeps the storage alive, whose id could otherwise pass to another."""
+    turns: list[int]
+    """If it is the user's: which calls of `protect` it came to. Addresses differ between runs."""
+    frozen: list[str]
+    """If no copy would do: what it is. With neither, it is a module's input."""
 
 
 class Mutation:
@@ -33,22 +36,20 @@ class Mutation:
     def reset(self, batch: Batch | None) -> None:
         """Drop all that belongs to one run of the function."""
         self._batch = batch
-        self._watched: dict[int, _Owner | tuple[Tensor, str]] = {}
-        """By storage: whose it is, or a frozen tensor and what that is."""
-        self._unlisted: list[Tensor] = []
-        """The caller's tensors. Most functions never write, so their storages are found late."""
+        self._watched: dict[int, _Watch] = {}
+        self._turn = 0
+        self._unlisted: list[tuple[int, Tensor]] = []
+        """Most functions never write, so the storages of these are looked up late."""
         self._exported: list[tuple[Tensor, Tensor]] = []
         self.shared: tuple[str, list[Tensor]] | None = None
         """While a custom Function runs for each sample in turn: its name, and what they all see."""
 
     def protect(self, tensor: Tensor) -> Tensor:
         """The tensor, watched for writes; or a copy, if the function is known to write to it."""
-        flags = self._flags
-        if flags.writes_anywhere or (
-            flags.written and torch_private.storage_id(tensor) in flags.written
-        ):
+        self._turn += 1
+        if self._flags.writes_anywhere or self._turn in self._flags.written:
             return self.copy(tensor)
-        self._unlisted.append(tensor)
+        self._unlisted.append((self._turn, tensor))
         return tensor
 
     def protect_inputs(self, inputs: Iterable[Any]) -> None:
@@ -61,11 +62,12 @@ class Mutation:
                 if self._flags.writes_inputs:
                     self._stand_ins.redirect(tensor, self.copy(tensor))
                 else:
-                    self._watched.setdefault(torch_private.storage_id(tensor), _Owner.UNKNOWN)
+                    self._watch(tensor)
 
     def freeze(self, tensors: Iterable[Tensor], what: str) -> None:
         """Give this route up if any of these is written to."""
-        self._watched.update({torch_private.storage_id(t): (t, what) for t in tensors})
+        for tensor in tensors:
+            self._watch(tensor).frozen.append(what)
 
     def copy(self, tensor: Tensor) -> Tensor:
         batch = self._batch
@@ -75,14 +77,14 @@ class Mutation:
 
     def before_write(self, target: Tensor) -> None:
         storage = torch_private.storage_id(target)
-        owner = self._owner(storage)
-        if isinstance(owner, tuple):
-            raise Unsupported(f"`fn` writes to {owner[1]}")
-        if storage and owner is _Owner.CALLER:
-            self._copy_from_now_on(storage)
-            raise Again
-        if storage and owner is _Owner.UNKNOWN:
-            self._flags.require("writes_inputs")
+        if (watch := self._watch_on(storage)) is not None:
+            if watch.frozen:
+                raise Unsupported(f"`fn` writes to {watch.frozen[-1]}")
+            if storage and watch.turns:
+                self._copy_from_now_on(watch)
+                raise Again
+            if storage:
+                self._flags.require("writes_inputs")
         if self.shared and storage in map(torch_private.storage_id, self.shared[1]):
             self.spread(target, self.shared[0])
 
@@ -96,7 +98,7 @@ class Mutation:
     def before_export(self, tensor: Tensor) -> None:
         """NumPy is about to get a tensor's memory, and may write to it unseen."""
         storage = torch_private.storage_id(tensor) if torch_private.level_of(tensor) == -1 else 0
-        if storage and self._owner(storage) is _Owner.CALLER:
+        if storage and (watch := self._watch_on(storage)) is not None and watch.turns:
             self._exported.append((tensor.detach(), tensor.detach().clone()))
 
     def undo_unseen_writes(self) -> bool:
@@ -106,18 +108,22 @@ class Mutation:
             tensor, before = self._exported[-1]
             if not torch.allclose(tensor, before, rtol=0, atol=0, equal_nan=True):
                 tensor.data.copy_(before)
-                self._copy_from_now_on(torch_private.storage_id(tensor))
+                self._copy_from_now_on(self._watch(tensor))
                 written = True
             self._exported.pop()
         return written
 
-    def _owner(self, storage: int) -> _Owner | tuple[Tensor, str] | None:
-        for own in map(torch_private.storage_id, self._unlisted):
-            if not isinstance(self._watched.get(own), tuple):
-                self._watched[own] = _Owner.CALLER
-        self._unlisted.clear()
+    def _watch(self, tensor: Tensor) -> _Watch:
+        return self._watched.setdefault(torch_private.storage_id(tensor), _Watch(tensor, [], []))
+
+    def _watch_on(self, storage: int) -> _Watch | None:
+        while self._unlisted:
+            turn, tensor = self._unlisted.pop()
+            self._watch(tensor).turns.append(turn)
         return self._watched.get(storage)
 
-    def _copy_from_now_on(self, storage: int) -> None:
-        self._flags.written.add(storage)
-        self._flags.writes_anywhere |= len(self._flags.written) > _MOST_RETRIES
+    def _copy_from_now_on(self, watch: _Watch) -> None:
+        flags = self._flags
+        flags.written.update(watch.turns)
+        flags.retries_for_writes += 1
+        flags.writes_anywhere |= flags.retries_for_writes > _MOST_RETRIES

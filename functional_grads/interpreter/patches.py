@@ -60,14 +60,14 @@ class _Shared:
 
     def use(self) -> None:
         """Until the journal is undone."""
-        journal.record(self._leave, user := object())
+        journal.record(self.remove, user := object())
         with claims.lock:
             first = not self._users
             self._users.add(user)
             if first:
                 self._install(self._undos)
 
-    def _leave(self, user: object) -> None:
+    def remove(self, user: object) -> None:
         with claims.lock:
             self._users.discard(user)
             while self._undos and not self._users:

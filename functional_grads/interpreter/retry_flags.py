@@ -15,7 +15,8 @@ class RetryFlags:
     """The passes of one call share these, so they learn each need only once."""
 
     written: set[int] = field(default_factory=set)
-    """The storages of the user's that it writes to, which it gets copies of."""
+    """The user's tensors that it writes to and gets copies of, numbered as they are met."""
+    retries_for_writes: int = 0
     writes_anywhere: bool = False
     writes_inputs: bool = False
     """Whether a module writes to its input, which may be a tensor that the function closes over."""

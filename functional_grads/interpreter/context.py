@@ -276,9 +276,9 @@ class Context:
             return None
         if batch is not None:
             masks = replay.masks(batch.samples, like, p)
-            return None if masks is None else batch.wrap(masks)
+            return None if masks is None else batch.wrap(masks).to(like.dtype)
         masks = None if replay.sample is None else replay.masks([replay.sample], like, p)
-        return None if masks is None else masks[0]
+        return None if masks is None else masks[0].to(like.dtype)
 
     def batch_statistics(
         self, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, affine: bool

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
-from ..errors import Again
+from ..errors import Again, Unsupported
 from . import scripts, wrappers
 from .batch import Batch
 from .mode import Interpreted
@@ -25,6 +25,8 @@ class Interceptor:
         """Start a module's call."""
         context, split = self.context, self.context.statistics is not None
         context.modules.open(scope, fills_parameters)
+        if context.vmap_safe and any(type(t).__name__ == "DTensor" for t in scope.replaced):
+            raise Unsupported("its weights are DTensors, whose layers cannot run under `vmap`")
         for script in scope.scripts:
             context.scripted = context.flags.patches = True
             context.flags.require("writes_anywhere")  # its writes cannot be seen

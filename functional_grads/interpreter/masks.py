@@ -18,7 +18,7 @@ def mix(number: int) -> int:
 
 
 def keep_masks(key: Tensor, samples: Tensor, like: Tensor, p: float) -> Tensor:
-    """`(samples, *like.shape)`: ones and, with probability `p`, zeros.
+    """`(samples, *like.shape)`: True and, with probability `p`, False.
 
     Each sample reads its own stretch of the stream that `key` starts, 32 bits for each entry.
     """
@@ -31,7 +31,7 @@ def keep_masks(key: Tensor, samples: Tensor, like: Tensor, p: float) -> Tensor:
             words *= _signed(factor)
     lowest_kept = min(round(p * 2**32), 2**32 - 1) - 2**31
     kept = words.view(torch.int32)[:, :count] >= lowest_kept
-    return kept.to(like.dtype).reshape(len(samples), *like.shape)
+    return kept.reshape(len(samples), *like.shape)
 
 
 def _signed(word: int) -> int:

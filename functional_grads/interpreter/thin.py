@@ -36,7 +36,7 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class ThinCall:
-    """Each step raises `Again` if the call needs a context. All lasts until the journal is undone."""
+    """Each step raises `Again` if the call needs a context. The journal holds the way back."""
 
     def __init__(self, root: nn.Module) -> None:
         self._members, self._stock = [("", root)], True

@@ -120,6 +120,14 @@ def storage_id(tensor: Tensor) -> int:
         return 0
 
 
+def shares_storage(a: Tensor, b: Tensor) -> bool:
+    """For tensors that no transform wraps. Those with no single storage all count as sharing."""
+    try:
+        return bool(_C._storage_id(a) == _C._storage_id(b))
+    except RuntimeError:
+        return True
+
+
 def is_lent(tensor: Tensor) -> bool:
     """Whether its memory came from NumPy or has gone to it, where a write leaves no trace."""
     return tensor.layout == torch.strided and not innermost(tensor).untyped_storage().resizable()
@@ -363,9 +371,8 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
-def has_added_code(module: nn.Module) -> bool:
-    """Whether a module's call runs more than its class's `forward`."""
-    state = module.__dict__
+def has_added_code(state: dict[str, Any]) -> bool:
+    """From a module's `vars`: whether its call runs more than its class's `forward`."""
     return bool(
         state["_forward_pre_hooks"]
         or state["_forward_hooks"]

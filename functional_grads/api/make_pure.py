@@ -19,6 +19,7 @@ from ..interpreter import Context, RetryFlags, claims, current, journal, restori
 from ..interpreter.pure import Method, held, pure_call
 from ..interpreter.scope import members_of
 from ..interpreter.thin import ThinCall
+from ..torch_private import shares_storage, storage_id
 
 Select = str | Sequence[str] | Callable[[str], bool] | None
 
@@ -150,14 +151,14 @@ class PureFunction:
     def _thin(self, params: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
         mark = journal.mark()
         try:
-            call = ThinCall(self.module)
-            slots = call.slots(params)
+            call = ThinCall(self.module, params)
             self._caution_if_stale(self._flags, call.tensors, params)
             args, kwargs = call.inputs(args, kwargs)
-            with call.watching(self._flags, (args, kwargs)):
-                return torch.func.functional_call(
-                    self.module, slots, args, kwargs, tie_weights=False
-                )
+            run = torch.func.functional_call
+            if (tripwire := call.tripwire(self._flags, (args, kwargs))) is None:
+                return run(self.module, call.slots, args, kwargs, tie_weights=False)
+            with restoring(), tripwire:
+                return run(self.module, call.slots, args, kwargs, tie_weights=False)
         finally:
             journal.undo_to(mark)
 
@@ -218,13 +219,11 @@ class PureFunction:
         self, flags: RetryFlags, own: Mapping[str, Tensor], params: Mapping[str, Tensor]
     ) -> None:
         """`module.to(...)` and `p.data = ...` give a Parameter a new storage, and `params` none."""
-        storage_id = torch_private.storage_id
         for name, reference in self._handed_out.items():
-            if (first := reference()) is None or name not in params:
+            first, now = reference(), own.get(name)
+            if first is None or type(now) is not nn.Parameter or shares_storage(first, now):
                 continue
-            storage = storage_id(first)
-            moved = type(own[name]) is nn.Parameter and storage_id(own[name]) != storage
-            if moved and storage_id(params[name]) == storage:
+            if name in params and storage_id(params[name]) == storage_id(first):
                 flags.caution(
                     f"{self}: params[{name!r}] no longer shares the module's storage, so it holds "
                     "old weights. Call make_pure again, or clone `params` if those are meant.",

@@ -43,14 +43,18 @@ def claim(resources: Iterable[Hashable]) -> None:
     while True:
         with lock:
             own = _held.get(me, [])
-            others = [held for thread, all_ in _held.items() if thread != me for held in all_]
-            if all(map(wanted.isdisjoint, others)):
+            if not _held or _are_free(wanted, me):
                 journal.record(_release, me, len(own))
                 _held[me] = [*own, wanted]
                 return
         if _thread.retrying and len(own) > _thread.retrying[0]:
             raise Contended(wanted.union(*own))
         time.sleep(_POLL_SECONDS)  # an interrupt cannot lose a poll, as it can a notification
+
+
+def _are_free(wanted: set[Hashable], me: int) -> bool:
+    others = (held for thread, claims in _held.items() if thread != me for held in claims)
+    return all(map(wanted.isdisjoint, others))
 
 
 def may_start_over() -> None:

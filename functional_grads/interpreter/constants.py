@@ -23,20 +23,25 @@ FACTORIES = frozenset(spellings(_NAMES + "empty_like"))
 class Constants:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._candidates: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._candidates: dict[int, weakref.ref[Tensor]] = {}
+        """With no callbacks, inside which Python would swallow an interrupt."""
 
     def note(self, func: Any, args: Any, result: Any) -> None:
         """After an operation. Its result may be constant unless a positional argument is not."""
         holds, known = self._batch.holds, self._candidates
         operands = args[0] if args and type(args[0]) in (list, tuple) else args
-        if func in FACTORIES or all(id(own) in known for own in operands if holds(own)):
+        if func in FACTORIES or all(map(self._is_candidate, filter(holds, operands))):
             for tensor in result if type(result) in (list, tuple) else (result,):
                 if holds(tensor):
-                    known[id(tensor)] = tensor
+                    known[id(tensor)] = weakref.ref(tensor)
+
+    def _is_candidate(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._candidates and self._candidates[id(tensor)]() is tensor
 
     def make_plain(self) -> None:
         with torch_private.without_function_modes():
-            for tensor in list(self._candidates.values()):
+            alive = [reference() for reference in self._candidates.values()]
+            for tensor in (tensor for tensor in alive if tensor is not None):
                 physical = self._batch.unwrap(tensor)
                 plain = torch_private.level_of(physical) == -1 and physical.layout == torch.strided
                 if plain and not physical.requires_grad and not physical.is_meta:

@@ -8,25 +8,26 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from .. import torch_private
 
+Undo = tuple[Callable[..., Any], tuple[Any, ...]]
+
 
 class _Journal(threading.local):
     def __init__(self) -> None:
-        self.undos: list[Callable[[], Any]] = []
+        self.undos: list[Undo] = []
         _of_threads[threading.current_thread()] = self.undos
 
 
-_of_threads: WeakKeyDictionary[threading.Thread, list[Callable[[], Any]]] = WeakKeyDictionary()
+_of_threads: WeakKeyDictionary[threading.Thread, list[Undo]] = WeakKeyDictionary()
 _journal = _Journal()
 
 
 def record(undo: Callable[..., Any], *args: Any) -> None:
-    _journal.undos.append(partial(undo, *args))
+    _journal.undos.append((undo, args))
 
 
 def mark() -> int:
@@ -38,7 +39,8 @@ def undo_to(mark: int) -> None:
     undos = _journal.undos
     while len(undos) > mark:
         try:
-            undos[-1]()
+            undo, args = undos[-1]
+            undo(*args)
         except Exception:  # it would fail again, and the earlier ones must still run
             undos.pop()
             undo_to(mark)
@@ -88,4 +90,5 @@ def undo_other_threads() -> None:
     """In a forked child, where they no longer run: give their models and switches back."""
     for undos in list(_of_threads.values()):
         while undos and undos is not _journal.undos:
-            undos.pop()()
+            undo, args = undos.pop()
+            undo(*args)

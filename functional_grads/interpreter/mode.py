@@ -63,7 +63,7 @@ class Mode(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         context = self.context
-        if func in _METADATA and id(args[0]) not in context.stand_ins.aliases:
+        if func in METADATA and id(args[0]) not in context.stand_ins.aliases:
             return func(*args, **kwargs) if kwargs else func(*args)
         try:
             self.look_for_unseen_calls()
@@ -240,7 +240,7 @@ def _spread_if_new(context: Interpreted, result: Any, arguments: Any) -> Any:
     return batch.spread(result)
 
 
-_METADATA = frozenset(
+METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
 )

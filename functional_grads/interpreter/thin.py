@@ -8,7 +8,6 @@ then starts over in a context. Torch's own layers do none of that, and go unwatc
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -19,11 +18,12 @@ from .. import torch_private, trees
 from ..errors import Again
 from ..ops import writes
 from . import claims, generators, journal, patches, wrappers
+from .mode import METADATA
 from .retry_flags import RetryFlags
 from .snapshot import PLAIN, SMALL, Snapshot
 
 _FAMILIES = "activation batchnorm container conv dropout flatten linear normalization padding "
-_FAMILIES += "pixelshuffle pooling upsampling"
+_FAMILIES += "instancenorm pixelshuffle pooling sparse transformer upsampling"
 _STOCK = frozenset(
     kind
     for family in _FAMILIES.split()
@@ -31,55 +31,41 @@ _STOCK = frozenset(
     if isinstance(kind, type) and kind.__module__ == f"torch.nn.modules.{family}"
     if not name.startswith(("Lazy", "Sync"))
 )
+_ACTIVATIONS = (None, nn.functional.relu, nn.functional.gelu)
 _ORDINARY = (Tensor, nn.Parameter)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class ThinCall:
-    """Each step raises `Again` if the call needs a context. The journal holds the way back."""
+    """It raises `Again` if the call needs a context. The journal holds the way back."""
 
-    def __init__(self, root: nn.Module) -> None:
-        self._members, self._stock = [("", root)], True
-        seen = {id(root)}
-        for prefix, module in self._members:
-            if type(module) not in _STOCK or torch_private.has_added_code(module):
+    def __init__(self, root: nn.Module, params: Mapping[str, Tensor]) -> None:
+        members, seen, self._stock, self._in_place = [("", root)], {id(root)}, True, False
+        for prefix, module in members:
+            state = module.__dict__
+            if self._stock and not (type(module) in _STOCK and _runs_as_shipped(state)):
                 self._stock = False
+            if state.get("inplace"):
+                self._in_place = True
             for name, child in torch_private.children(module).items():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
-                    self._members.append((f"{prefix}{name}.", child))
+                    members.append((f"{prefix}{name}.", child))
         claims.claim(seen)
-        self._snapshot = Snapshot()
-        journal.record(self._snapshot.restore)
         self.tensors: dict[str, Tensor] = {}
         """The module's own, under one name for each slot."""
-        self._state: list[str] = []
-        """The names of those that a kernel may update unseen."""
-        self._watched: list[Tensor] = []
-        self._in_place = False
-        for prefix, module in self._members:
-            self._record(prefix, module)
-        if self._snapshot.keyed or self._snapshot.modules:
-            raise Again
-
-    def slots(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """What `functional_call` is to put in: `params`, and copies of the small buffers."""
+        updated = self._list_tensors(members)
         own, given = self.tensors, {}
         for name, tensor in params.items():
             if name not in own or type(tensor) not in _ORDINARY or tensor.is_inference():
                 raise Again
             given[id(own[name])] = tensor
-            if not self._stock:
-                self._disguise(tensor, own[name])
-        self._watched += given.values()
-        for tensor in map(own.__getitem__, self._state):
-            if tensor.numel() <= SMALL and not tensor.requires_grad:
-                given[id(tensor)] = given.get(id(tensor), tensor).clone()
-        self._replaced = {id(t) for t in own.values() if given.get(id(t), t) is not t}
-        for tensor in own.values():
-            if (base := torch_private.base_of(tensor)) is not None and id(base) in given:
-                raise Again
-        return {name: given[id(t)] for name, t in own.items() if id(t) in given}
+        if not self._stock:
+            self._record(members, given)
+        for tensor in updated:
+            given[id(tensor)] = given.get(id(tensor), tensor).clone()
+        self.slots = {name: given[id(t)] for name, t in own.items() if id(t) in given}
+        """What `functional_call` is to put in: `params`, and copies of the small buffers."""
 
     def inputs(self, args: Any, kwargs: Any) -> Any:
         """The arguments; copies, where a layer that goes unwatched works in place."""
@@ -87,49 +73,87 @@ class ThinCall:
             return trees.map_operands(Tensor.clone, (args, kwargs))
         return args, kwargs
 
-    def watching(self, flags: RetryFlags, inputs: Any) -> AbstractContextManager[Any]:
+    def tripwire(self, flags: RetryFlags, inputs: Any) -> TorchFunctionMode | None:
         if self._stock:
-            return nullcontext()
+            return None
+        own = self.tensors
+        replaced = {id(own[name]) for name, new in self.slots.items() if new is not own[name]}
+        if not replaced.isdisjoint(map(id, map(torch_private.base_of, own.values()))):
+            raise Again
         patches.run_compiled_code_eagerly()
-        return _Tripwire(flags, self._replaced, (self._watched, self.tensors, inputs))
+        return _Tripwire(flags, replaced, (self._watched, own, inputs))
 
-    def _record(self, prefix: str, module: nn.Module) -> None:
-        state, snapshot = module.__dict__, self._snapshot
-        parameters, buffers = torch_private.tensor_slots(module)
-        if not self._stock:
+    def _list_tensors(self, members: list[tuple[str, nn.Module]]) -> list[Tensor]:
+        """It returns the buffers that a kernel may update unseen."""
+        updated: list[Tensor] = []
+        saved: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        for prefix, module in members:
+            parameters, buffers = torch_private.tensor_slots(module)
+            for slots in (parameters, buffers):
+                if type(slots) is not dict:  # as a script's are not
+                    raise Again
+                if slots or not self._stock:
+                    saved.append((slots, slots.copy()))
+                for name, tensor in slots.items():
+                    if tensor is not None:
+                        if type(tensor) not in _ORDINARY or tensor.is_inference():
+                            raise Again
+                        self.tensors[prefix + name] = tensor
+            if buffers and (module.training or type(module) not in _STOCK):
+                own = (buffer for buffer in buffers.values() if buffer is not None)
+                updated += [b for b in own if self._stock or b.numel() <= SMALL]
+        journal.record(_put_back, saved)
+        return updated
+
+    def _record(self, members: list[tuple[str, nn.Module]], given: dict[int, Tensor]) -> None:
+        """The rest of the state, which only code of the user's changes."""
+        self._watched = list(given.values())
+        snapshot, dicts = Snapshot(), []
+        for _, module in members:
             if wrappers.is_special(module):
                 raise Again
-            snapshot.save(state)
-            snapshot.save(torch_private.children(module))
-            for hooks in torch_private.forward_hooks(module):
-                snapshot.save(hooks)
+            state = module.__dict__
+            dicts += state, torch_private.children(module), *torch_private.forward_hooks(module)
             for name in state.keys() - _OF_EVERY_MODULE:
                 if type(value := state[name]) not in PLAIN:
                     snapshot.walk(value, self._watch)
-        elif state.get("inplace"):
-            self._in_place = True
-        for slots in (parameters, buffers):
-            snapshot.save(slots)
-            for name, tensor in slots.items():
-                if tensor is None:
-                    continue
-                if type(tensor) not in _ORDINARY or tensor.is_inference():
-                    raise Again
-                self.tensors[prefix + name] = tensor
-                if slots is buffers and (module.training or type(module) not in _STOCK):
-                    self._state.append(prefix + name)
+        if snapshot.keyed or snapshot.modules:
+            raise Again
+        # A model may ask whether its weight is a Parameter, or keep attributes on it.
+        pairs = [
+            (given[id(t)], t)
+            for t in self.tensors.values()
+            if type(t) is nn.Parameter and type(given.get(id(t))) is Tensor
+        ]
+        dicts += [vars(new) for new, _ in pairs]
+        snapshot.empty += [own for own in dicts if not own]
+        journal.record(snapshot.restore)
+        journal.record(_put_back, [(own, dict(own)) for own in dicts if own])
+        for new, old in pairs:
+            torch_private.pass_for_parameter(new)
+            vars(new).update(vars(old))
 
     def _watch(self, tensor: Tensor) -> None:
         if tensor.grad_fn is not None:  # perhaps a view or a cache of a weight
             raise Again
         self._watched.append(tensor)
 
-    def _disguise(self, given: Tensor, own: Tensor) -> None:
-        """A model may ask whether its weight is a Parameter, or keep attributes on it."""
-        if type(given) is Tensor and type(own) is nn.Parameter:
-            self._snapshot.save(vars(given))
-            vars(given).update(vars(own))
-            torch_private.pass_for_parameter(given)
+
+def _runs_as_shipped(state: dict[str, Any]) -> bool:
+    """From a stock layer's `vars`: whether it runs only torch's code, and writes to no weight."""
+    return not (
+        torch_private.has_added_code(state)
+        or state.get("max_norm") is not None
+        or state.get("activation") not in _ACTIVATIONS
+    )
+
+
+def _put_back(saved: list[tuple[dict[Any, Any], dict[Any, Any]]]) -> None:
+    for container, contents in saved:
+        container.update(contents)
+        if len(container) != len(contents):
+            for key in container.keys() - contents.keys():
+                del container[key]
 
 
 class _Tripwire(TorchFunctionMode):
@@ -142,24 +166,29 @@ class _Tripwire(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func in METADATA:
+            return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
-        self._look_for_unseen_calls()
+        unseen = torch_private.next_node_number() != self._nodes
+        if unseen or torch_private.saved_tensors_packer() == "torch.utils.checkpoint":
+            self._flags.patches = True
+            raise Again
         if func in _NEEDS_A_CONTEXT or self._has_replaced((*args, *kwargs.values())):
             raise Again
-        if targets := writes(func, args, kwargs) or _updated(func, args, kwargs):
+        if targets := writes(func, args, kwargs) or (kwargs and _updated(func, args, kwargs)):
             if self._storages is None:
                 self._storages = set(map(torch_private.storage_id, trees.tensors(self._users)))
             if not self._storages.isdisjoint(map(torch_private.storage_id, targets)):
                 raise Again
-        if self._before_draws is None and (name := generators.random_name(func)):  # noqa: SIM102
-            if generators.draws(name, args, kwargs):
-                self._before_draws = torch.get_rng_state()
+        name = generators.random_name(func)
+        if name and self._before_draws is None and generators.draws(name, args, kwargs):
+            self._before_draws = torch.get_rng_state()
         try:
             return func(*args, **kwargs)
         finally:
             self._nodes = torch_private.next_node_number()
 
-    def __exit__(self, kind: Any, *details: Any) -> None:
+    def __exit__(self, kind: Any, *details: Any) -> None:  # type: ignore[override]
         super().__exit__(kind, *details)
         if kind is None and torch_private.next_node_number() != self._nodes:
             self._flags.patches, kind = True, Again
@@ -168,16 +197,13 @@ class _Tripwire(TorchFunctionMode):
                 torch.set_rng_state(self._before_draws)
             raise Again
 
-    def _look_for_unseen_calls(self) -> None:
-        unseen = torch_private.next_node_number() != self._nodes
-        if unseen or torch_private.saved_tensors_packer() == "torch.utils.checkpoint":
-            self._flags.patches = True
-            raise Again
-
     def _has_replaced(self, values: Any) -> bool:
-        if not self._replaced.isdisjoint(map(id, values)):
-            return True
-        return any(self._has_replaced(own) for own in values if type(own) in (list, tuple))
+        for value in values:
+            if id(value) in self._replaced:
+                return True
+            if type(value) in (list, tuple) and self._has_replaced(value):
+                return True
+        return False
 
 
 def _updated(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

@@ -5,6 +5,7 @@ Public is what `functional_grads`, `functional_grads.reduce` and `functional_gra
 """
 
 from . import plot, reduce
+from .api import saved  # noqa: F401
 from .api.cross_gram import cross_gram
 from .api.input_patch_grad import input_patch_grad
 from .api.make_pure import make_pure
@@ -12,11 +13,23 @@ from .api.over_batches import over_batches
 from .api.per_sample_grad import per_sample_grad
 from .api.pixel_jacobian import pixel_jacobian
 from .api.receptive_field import receptive_field
-from .api.receptive_field_grad import receptive_field_grad
+from .api.receptive_field_grad import FieldGradients, receptive_field_grad
 from .api.tools import check, explain, stream
+from .api.transform import Transform
+from .engine.reports import Check, Plan
 from .indexing import at
+from .locality.geometry import ReceptiveField
+from .reduce.estimate import Estimate
+from .reduce.totals import Moments
 
 __all__ = [
+    "Check",
+    "Estimate",
+    "FieldGradients",
+    "Moments",
+    "Plan",
+    "ReceptiveField",
+    "Transform",
     "at",
     "check",
     "cross_gram",

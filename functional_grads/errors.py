@@ -56,7 +56,8 @@ def why_not(error: BaseException) -> str | None:
         return str(error)
     if not isinstance(error, Exception) or isinstance(error, Warning) or is_out_of_memory(error):
         return None
-    modules = [_module(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [_module(f) for f in frames if f.f_code.co_name != "__torch_dispatch__"]  # a meter's
     package, folder, *_ = next((m for m in reversed(modules) if m[0] not in _LIBRARIES), ("", ""))
     if package == _PACKAGE and not isinstance(error, _RAISED_BY_TORCH.get(folder, ())):
         return None

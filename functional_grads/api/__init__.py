@@ -1,1 +1,1 @@
-"""One file for each public transform: its arguments, its reference and its choice of route."""
+"""One file for each public function: its options, its reference and its choice of route."""

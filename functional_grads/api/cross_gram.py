@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from ..engine.heap import trimming
-from .base import Applied, Transform
+from ..engine.call import Call
+from ..reduce.pairs import Gram
 from .merging import products
-from .row_call import RowCall
-from .tools import require_transform
+from .per_sample_grad import PerSampleGrad
+from .pixel_jacobian import PixelJacobian
+from .transform import Applied, Transform
 
 
-def cross_gram(transform: Transform) -> Callable[[Sequence[Any], Sequence[Any]], Tensor]:
+def cross_gram(transform: Transform[..., Any]) -> Callable[[Sequence[Any], Sequence[Any]], Tensor]:
     """Inner products of two sets of rows, such as training against test gradients:
 
         flat_rows(*args_a) @ flat_rows(*args_b).T
@@ -32,29 +34,27 @@ def cross_gram(transform: Transform) -> Callable[[Sequence[Any], Sequence[Any]],
     Args:
         transform: What `per_sample_grad` or `pixel_jacobian` returned.
     """
-    require_transform(transform, "cross_gram")
 
-    def bound(args: Sequence[Any], name: str) -> RowCall:
+    def bound(args: Sequence[Any], name: str) -> Call:
         if not isinstance(args, (tuple, list)):
             raise TypeError(
                 f"cross_gram: `{name}` is a {type(args).__name__}. Pass two tuples of arguments, "
                 "as in cross_gram(transform)((params, x_a, y_a), (params, x_b, y_b))."
             )
-        call = transform.bind(tuple(args), {})
-        if not isinstance(call, RowCall):
+        if not isinstance(transform, (PerSampleGrad, PixelJacobian)):
             raise TypeError(
-                f"cross_gram: `transform` is {transform.settings.owner}, which makes no rows to "
-                "pair. Pass a per_sample_grad or a pixel_jacobian."
+                f"cross_gram: `transform` is {transform.__name__}, which makes no rows to pair. "
+                "Pass a per_sample_grad or a pixel_jacobian."
             )
-        call.problem.independent = False
-        return call
+        return replace(transform._bind(tuple(args), {}), reduce=Gram())
 
     def inner(args_a: Sequence[Any], args_b: Sequence[Any]) -> Tensor:
         a, b = bound(args_a, "args_a"), bound(args_b, "args_b")
-        b.problem.rng.offset = a.problem.arguments.count or 0
-        with trimming(transform.settings.memory, args_a):
-            result = products([a], [b], "cross_gram")
-        a.problem.rng.commit()
+        b.rng.offset = a.arguments.count or 0
+        result = products([a], [b], "cross_gram")
+        for call in (a, b) if result.numel() else ():
+            call.require_reached()
+        a.rng.commit()
         return result
 
     return Applied("cross_gram", transform, inner)

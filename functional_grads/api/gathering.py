@@ -9,65 +9,64 @@ import torch
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..engine.attach import wants_graph
+from ..engine import driver
+from ..engine.call import Call
 from ..engine.distributed import Ranks, without_derivatives
-from ..reduce.base import Reduction, repack, unpack
+from ..reduce.base import Reduction
+from ..reduce.option import repack
 from ..reduce.totals import Sum
-from .base import Call, Transform
 from .merging import Total, in_leaf_order, joined, joined_aux, products
-from .row_call import RowCall
 
 
 class Gathering:
     def __init__(
-        self, transform: Transform, ranks: Ranks | None, call_on: Callable[[Any], Call]
+        self,
+        reductions: list[Reduction],
+        has_aux: bool,
+        ranks: Ranks | None,
+        call_on: Callable[[Any], Call],
     ) -> None:
-        self.transform, self.ranks, self.call_on = transform, ranks, call_on
-        self.reduce = getattr(transform, "reduce", None)
-        self.has_aux = getattr(transform, "has_aux", False)
-        self.reductions = unpack(self.reduce, "over_batches")
-        self.kept: list[Any] = [Total(r) if r.kind == "total" else [] for r in self.reductions]
+        self.reductions, self.has_aux, self.ranks, self.call_on = (
+            reductions,
+            has_aux,
+            ranks,
+            call_on,
+        )
+        self.kept: list[Any] = [Total(r) if r.kind == "total" else [] for r in reductions]
         self.aux: list[Any] = []
-        self.paired: list[tuple[Any, RowCall]] = []
+        self.paired: list[tuple[Any, Call]] = []
         """For `gram`, the batches are kept: their rows are made again for the blocks between."""
         self.versions: list[tuple[Tensor, int]] = []
         self.last: Call | None = None
         self.reached, self.rows = False, 0
-        self.depends_on: dict[int, Tensor] = {}
+        self.depends_on: list[Tensor] = []
 
     def add(self, batch: Any, call: Call) -> None:
-        self.last = call
-        if not isinstance(call, RowCall):
-            result = call.run()
-            self.kept[0].append(result[0] if self.has_aux else result)
-            self.aux += map(_copied, result[1:]) if self.has_aux else ()
-            return
-        problem = call.problem
-        own = [
-            (r, kept)
-            for r, kept in zip(self.reductions, self.kept, strict=True)
-            if r.kind != "pairs"
-        ]
+        self.last, pairs = call, zip(call.reductions, self.kept, strict=True)
+        own = [(reduction, kept) for reduction, kept in pairs if reduction.kind != "pairs"]
         if len(own) < len(self.reductions):
             self.paired.append((batch, call))
             tensors = [t for t in trees.tensors(batch) if not t.is_inference()]
             self.versions += [(tensor, torch_private.version_of(tensor)) for tensor in tensors]
-        runner = call.runner([reduction for reduction, _ in own])
+        runner = driver.runner_for(call, [reduction for reduction, _ in own])
         if own:
-            runner, values = call.values(runner)
+            runner, values = driver.values_of(runner)
             for bound, (_, kept), part in zip(runner.reductions, own, values, strict=True):
                 if isinstance(kept, Total):
-                    kept.add(part, runner.layout.count)
+                    kept.add(part, call.layout.count)
                 else:
-                    kept.append(bound.finish(runner.layout, part))
+                    kept.append(call.finish(bound.finish(call.layout, part), None))
         if self.has_aux:
-            self.aux.append(_copied(call.aux(runner, range(problem.arguments.count or 0))))
+            self.aux.append(_copied(driver.aux_of(runner, range(call.arguments.count or 0))))
         if own:
-            problem.require_reached(finished=False)
-        self.reached, self.rows = self.reached or problem.reached, self.rows + problem.layout.count
-        if self.ranks is not None and wants_graph(problem) and not self.depends_on:
-            tensors = [*problem.closed.values(), *problem.inputs]
-            self.depends_on = {id(tensor): tensor for tensor in tensors if tensor.requires_grad}
+            call.require_reached(finished=False)
+        self.reached, self.rows = (
+            self.reached or call.findings.reached,
+            self.rows + call.layout.count,
+        )
+        if self.ranks is not None and call.wants_graph and not self.depends_on:
+            tensors = [*call.findings.closed.values(), *call.inputs]
+            self.depends_on = [tensor for tensor in dict.fromkeys(tensors) if tensor.requires_grad]
 
     def result(self) -> Any:
         ranks = self.ranks
@@ -98,7 +97,7 @@ class Gathering:
         (result,), _ = ranks.together(lambda: [self.last and self._finished(gram)])
         if not all(working):  # a rank with no batch does not know the result's structure
             result = ranks.sent_by(working.index(True), result)
-        return without_derivatives(result, list(self.depends_on.values()))
+        return without_derivatives(result, self.depends_on)
 
     def _require_complete(self) -> None:
         if self.last is None:
@@ -106,26 +105,27 @@ class Gathering:
                 "over_batches: `batches` is empty. If it is a generator, an earlier call has used "
                 "it up; pass a list or a DataLoader."
             )
-        if isinstance(self.last, RowCall) and not (self.reached or self.paired):
-            self.last.problem.require_reached(finished=True)
+        if not (self.reached or self.paired):
+            self.last.require_reached()
         if any(torch_private.version_of(tensor) != seen for tensor, seen in self.versions):
             raise ValueError(
                 "over_batches: `batches` has overwritten an earlier batch, which gram() still "
                 "needs. Yield a clone of each tensor."
             )
         for reduction in self.reductions:
-            if isinstance(reduction, Sum) and isinstance(self.last, RowCall):
-                reduction.require_length(self.last.problem.layout, self.rows)
+            if isinstance(reduction, Sum):
+                reduction.require_length(self.last.layout, self.rows)
 
     def _finished(self, gram: Tensor | None) -> Any:
-        def finish(reduction: Reduction, kept: Any) -> Any:
-            if not isinstance(self.last, RowCall):
-                return self.transform.join_batches(kept, joined)
-            if isinstance(kept, Total):
-                return kept.result(self.last.problem.layout)
-            return gram if reduction.kind == "pairs" else joined(kept)
+        last = self.last
+        assert last is not None
 
-        result = repack(self.reduce, list(map(finish, self.reductions, self.kept)))
+        def finish(reduction: Reduction, kept: Any) -> Any:
+            if isinstance(kept, Total):
+                return kept.result(last.layout)
+            return gram if reduction.kind == "pairs" else last.join(kept, joined)
+
+        result = repack(last.reduce, list(map(finish, self.reductions, self.kept)))
         return (result, joined_aux(self.aux)) if self.has_aux else result
 
     def _gram(self) -> Tensor:
@@ -134,26 +134,25 @@ class Gathering:
             gram, every = products(mine, None, "over_batches"), mine
         else:
             # Batches are far smaller than their rows, so each rank gets them all.
-            own = [(b, c.problem.rng.origin(), c.problem.rng.offset) for b, c in self.paired]
+            own = [(b, c.rng.origin(), c.rng.offset) for b, c in self.paired]
             batches = [entry for entries in ranks.gathered(own) for entry in entries]
 
             def block() -> list[Tensor]:
-                every.extend(self._call_with_draws(*entry) for entry in batches)
+                every.extend(self._call_with_rng(*entry) for entry in batches)
                 return [products(mine, every, "over_batches").detach()] if mine else []
 
             every = []
             blocks, _ = ranks.together(block)
             gram = torch.cat([block for blocks in ranks.gathered(blocks) for block in blocks])
-        if mine and not any(call.problem.reached for call in (*mine, *every)):
-            mine[0].problem.require_reached(finished=True)
+        if mine and not any(call.findings.reached for call in (*mine, *every)):
+            mine[0].require_reached()
         for call in mine[:1]:
-            call.problem.rng.commit()
-        return in_leaf_order(gram, [call.problem.layout for call in every])
+            call.rng.commit()
+        return in_leaf_order(gram, [call.layout for call in every])
 
-    def _call_with_draws(self, batch: Any, origin: Any, offset: int) -> RowCall:
+    def _call_with_rng(self, batch: Any, origin: Any, offset: int) -> Call:
         call = self.call_on(batch)
-        assert isinstance(call, RowCall)
-        call.problem.rng.follow(origin, offset)
+        call.rng.follow(origin, offset)
         return call
 
 

@@ -1,38 +1,37 @@
-"""The gradient for a patch of the input, at the patch's cost."""
+"""The gradient for a patch of the input, at the patch's cost: the `vjp` of the function of the
+patch alone (`locality/patch_function.py`), or of the whole function (`routes/patches.py`).
+"""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import trees
-from ..engine import Fallback, Settings, chunks, nested, recomputed
-from ..engine.budget import ChunkSize, Memory
-from ..engine.recompute import pairing
-from ..engine.rehearsal import rehearsed
-from ..interpreter import Neutral
-from ..locality.patch import Patch, is_several, locate
-from ..ops.footprints.windows import volume
-from ..routes.cone_function import LocalFunction, WholePass, kind_of
-from ..routes.cone_patches import Cones, Crop, PatchRoute, TracedCrop
-from .base import Call, Transform
-from .binding import Argnums, bind, checked_argnums
-from .make_pure import are_parameters
-from .reports import Check, Plan, relative_error, tolerance_for
-
-T = TypeVar("T")
+from ..engine.budget import Cost
+from ..engine.call import Call
+from ..engine.recompute import has_derivatives
+from ..engine.route import Route
+from ..engine.settings import ChunkSize, Memory, Settings
+from ..locality.patch import is_several, locate
+from ..reduce.base import Reduction
+from ..reduce.ragged import Ragged
+from ..routes.patch_cones import Cones
+from ..routes.patches import Crop, PatchCall
+from ..rows import Layout
+from .arguments import Argnums, checked_argnums, flattened, refuse_parameters
+from .transform import Args, Kwargs, P, Transform
 
 _NAME = "input_patch_grad"
-_CHECKED_PATCHES = 4
 
 
 def input_patch_grad(
-    fn: Callable[..., Any],
+    fn: Callable[P, Any],
     patch: Any,
     argnums: Argnums = 0,
     *,
@@ -41,7 +40,7 @@ def input_patch_grad(
     chunk_size: ChunkSize = "auto",
     memory: Memory = None,
     progress: bool | None = None,
-) -> Transform:
+) -> Transform[P, Any]:
     """The gradient of a function for a patch of its input, without paying for the rest.
 
     It equals
@@ -73,221 +72,104 @@ def input_patch_grad(
         progress: Show a bar; by default, once the work runs long.
     """
     settings = Settings.checked(_NAME, chunk_size, memory, progress)
-    return InputPatchGrad(fn, settings, patch, checked_argnums(argnums, _NAME), cotangent, has_aux)
+    argnums = checked_argnums(argnums, _NAME)
+    options = {"patch": patch, "argnums": argnums, "cotangent": cotangent, "has_aux": has_aux}
+    return InputPatchGrad(input_patch_grad, fn, settings, **options)
 
 
-class InputPatchGrad(Transform):
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        settings: Settings,
-        patch: Any,
-        argnums: Argnums,
-        cotangent: Any,
-        has_aux: bool,
-    ) -> None:
-        options = {"argnums": argnums or None, "cotangent": cotangent, "has_aux": has_aux}
-        super().__init__(fn, settings, patch=patch, **options)
-        self.patch, self.argnums, self.cotangent, self.has_aux = patch, argnums, cotangent, has_aux
-
-    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> PatchCall:
-        arguments = bind(_NAME, args, kwargs, self.argnums)
-        refuse_parameters(_NAME, args, self.argnums)
-        function = LocalFunction(self.fn, arguments, self.settings, self.memo, self.has_aux)
-        several = is_several(self.patch)
-        named = [(f"patch[{n}]", one) for n, one in enumerate(self.patch)] if several else []
+class InputPatchGrad(Transform[P, Any]):
+    def _bind(self, args: Args, kwargs: Kwargs, shared: int | None = None) -> Call:
+        options = dict(self._options)
+        patch, argnums = options.pop("patch"), options.pop("argnums")
+        arguments = flattened(_NAME, args, kwargs, argnums)
+        refuse_parameters(_NAME, args, argnums)
+        several, images = is_several(patch), arguments.differentiated
+        named = {f"patch[{n}]": one for n, one in enumerate(patch)} if several else {"patch": patch}
         try:
-            patches = [
-                [locate(index, image.shape, name) for image in function.images]
-                for name, index in named or [("patch", self.patch)]
-            ]
+            patches = [[locate(one, x.shape, name) for x in images] for name, one in named.items()]
         except (IndexError, TypeError, ValueError) as error:
             hint = " If another argument is the image, set `argnums`." if len(args) > 1 else ""
             raise type(error)(f"{_NAME}: {error}{hint}") from None
-        return PatchCall(function, patches, several, self.cotangent)
+        options.update(patches=patches, several=several, reduce=Ragged(len(images)))
+        return Patches.of(self._fn, arguments, settings=self._settings, **options)
 
 
-def refuse_parameters(owner: str, args: Sequence[Any], argnums: Argnums) -> None:
-    for number in [argnums] if isinstance(argnums, int) else argnums:
-        tree = args[number]
-        if isinstance(tree, Tensor):
-            continue
-        if are_parameters(tree) or all(isinstance(t, nn.Parameter) for t in trees.tensors(tree)):
-            raise TypeError(
-                f"{owner}: argument {number} holds a module's parameters, but it should be the "
-                "image. Say which argument that is: argnums=1 for f(params, x)."
-            )
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Patches(PatchCall):
+    cotangent: Any
+    several: bool
 
+    unit = "patch"
+    unreached = "Check `argnums`, and look for a detach() or no_grad on the way."
 
-class PatchCall(Call):
-    """`patches[n][i]` is patch `n` of image `i`."""
+    def reference(self) -> Route:
+        return Crop(self, plain=True)
 
-    def __init__(
-        self, function: LocalFunction, patches: list[list[Patch]], several: bool, cotangent: Any
-    ) -> None:
-        self.function, self.patches, self.several = function, patches, several
-        self.cotangent, self.create_graph = cotangent, nested()
+    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> list[Route]:
+        if create_graph:
+            return [Crop(self, create_graph, plain=True)]
+        x, *others = self.arguments.differentiated
+        dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
+        local = dense and not others and x.is_floating_point() and x.numel() and x.ndim
+        return [Cones(self), Crop(self)] if local else [Crop(self)]
 
-    def seeds(self, result: Any) -> list[tuple[Tensor, Tensor, bool]]:
-        leaves, given = trees.flatten(result)[0], self.cotangent is not None
+    @cached_property
+    def layout(self) -> Layout:
+        return self.layout_of([torch.Size([len(self.patches)])])
+
+    def outputs(self, result: Any) -> list[Tensor]:
+        outputs, self.findings.outputs = zip(*self.weighed(result), strict=True)
+        return list(outputs)
+
+    def weighed(self, result: Any) -> list[tuple[Tensor, Any]]:
+        leaves, cotangent = trees.flatten(result)[0], self.cotangent
         try:
-            weights = (
-                trees.mirror(self.cotangent, result, "cotangent") if given else [1] * len(leaves)
-            )
-            seeds = [
-                (leaf, _seed(leaf, weight), isinstance(weight, Tensor))
-                for leaf, weight in zip(leaves, weights, strict=True)
-                if weight is not None and _is_differentiable(leaf)
-            ]
-        except (TypeError, ValueError) as error:
-            raise self.function.refusal(type(error), str(error)) from None
-        if not seeds:
-            problem = f"`fn` returned a {kind_of(result)} with no floating-point tensor"
-            raise self.function.refusal(TypeError, f"{problem} that `cotangent` weighs.")
-        return seeds
-
-    def fallback(self) -> Fallback[PatchRoute]:
-        function = self.function
-        x, *others = function.images
-        plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
-        local = plain and not others and x.is_floating_point() and x.numel() and x.ndim
-        kinds = [TracedCrop] if self.create_graph else [Cones, Crop] if local else [Crop]
-        routes = (kind(function, self.patches, self.seeds) for kind in kinds)
-        return Fallback(routes, _NAME, function.memo)
-
-    def climbed(self, then: Callable[[PatchRoute], T]) -> T:
-        """`then` of the first route that opens and gets through it."""
-        fallback = self.fallback()
-
-        def work(route: PatchRoute) -> T:
-            with Neutral(self.function.autograd_state.grad or not self.create_graph):
-                route.open()
-            return then(route)
-
-        found = fallback.climb(work)
-        fallback.warn("computes the whole gradient and crops it, which is slow for a small patch")
-        self.function.rng.commit()
+            weights = trees.mirror(1 if cotangent is None else cotangent, result, "cotangent")
+        except ValueError as error:
+            self.refuse(ValueError, str(error))
+        pairs = zip(leaves, weights, strict=True)
+        if not (found := [(y, w) for y, w in pairs if w is not None and has_derivatives(y)]):
+            problem = f"`fn` returned a {type(result).__name__} with no floating-point tensor"
+            self.refuse(TypeError, f"{problem} that `cotangent` weighs.")
         return found
 
-    def gradients(self, route: PatchRoute, numbers: Sequence[int]) -> list[list[Tensor]]:
-        with Neutral(self.function.autograd_state.grad and self.create_graph):
-            return route.gradients(numbers)
+    def seed(self, output: Tensor, weight: Any) -> Tensor:
+        if output.dtype.is_complex:
+            self.refuse(
+                TypeError, "`fn` returned a complex tensor. Return torch.view_as_real of it."
+            )
+        if isinstance(weight, (int, float)):
+            weight = torch.full((), weight, dtype=output.dtype, device=output.device)
+        elif not isinstance(weight, Tensor):
+            problem = f"`cotangent` holds a {type(weight).__name__}."
+            self.refuse(TypeError, f"{problem} Pass a tensor or a number.")
+        weight = weight.to_dense() if weight.is_sparse else weight
+        try:  # broadcasting takes no memory
+            return weight.to(output.device, output.dtype).expand(output.shape)
+        except RuntimeError:
+            self.refuse(
+                ValueError,
+                f"`cotangent` has the shape {tuple(weight.shape)}, but the output that it weighs "
+                f"has {tuple(output.shape)}. Pass that shape, or one that broadcasts to it.",
+            )
 
-    def run(self) -> Any:
-        return self.climbed(self.everything)
+    def dense_rows(self) -> Reduction:
+        return self.reduce
 
-    def everything(self, route: PatchRoute) -> Any:
-        found: dict[int, list[Tensor]] = {}
-        for span, grads in chunks(
-            range(len(self.patches)),
-            route.size,
-            lambda span: self.gradients(route, route.order[span]),
-            self.function.settings,
-            "patch",
-        ):
-            found.update(zip(route.order[span], grads, strict=True))
-        numbers = range(len(self.patches))
-        return self.result(route, numbers, [found[number] for number in numbers])
+    def finish(self, result: Any, span: slice | None) -> Any:
+        return result if self.several else result[0]
 
-    def stream(self) -> Iterator[tuple[slice, Any]]:
-        route, numbers = self.climbed(lambda route: route), range(len(self.patches))
+    # The backward pass of a result is one ordinary double backward, for the cotangent too.
 
-        def work(span: slice) -> Any:
-            return self.result(route, numbers[span], self.gradients(route, numbers[span]))
+    def cost_with_graph(self, cost: Cost | None) -> Cost:
+        return Cost(0, 0)
 
-        yield from chunks(numbers, route.size, work, self.function.settings, "patch")
+    @property
+    def inputs(self) -> list[Tensor]:
+        return super().inputs + trees.tensors(self.cotangent)
 
-    def result(self, route: PatchRoute, numbers: range, grads: list[list[Tensor]]) -> Any:
-        function, aux = self.function, route.aux
-        values = [grad for own in grads for grad in own]
-        if not self.create_graph:
-            values = self.differentiable(values, partial(self.share, numbers))
-            extras = [tensor.detach() for tensor in trees.tensors(aux)]
-            own = iter(self.differentiable(extras, self.aux_share) if extras else ())
-            aux = trees.map_tensors(lambda _: next(own), aux)
-        count = len(function.images)
-        each = [
-            function.arguments.tree(values[n : n + count]) for n in range(0, len(values), count)
-        ]
-        result = each if self.several else each[0]
-        return (result, aux) if function.has_aux else result
-
-    # The backward pass of a result is an ordinary double backward, made only if it is asked for.
-
-    def differentiable(self, values: list[Tensor], share: Callable[..., Tensor]) -> list[Tensor]:
-        function = self.function
-        if not function.autograd_state.grad or not any(map(_is_differentiable, values)):
-            return values
-        inputs = function.arguments.tensors() + trees.tensors(self.cotangent)
-        closed = list(function.closed.values())
-        return recomputed(values, inputs, closed, lambda: [share], [function.autograd_state])
-
-    def with_inputs(self, inputs: list[Tensor]) -> PatchCall:
-        twin, count = copy.copy(self), len(self.function.arguments.tensors())
-        twin.function, weights = self.function.with_inputs(inputs[:count]), iter(inputs[count:])
-        twin.cotangent = trees.map_tensors(lambda _: next(weights), self.cotangent)
-        return twin
-
-    def share(self, numbers: range, inputs: list[Tensor], cotangents: list[Tensor]) -> Tensor:
-        twin = self.with_inputs(inputs)
-        route = TracedCrop(twin.function, twin.patches, twin.seeds)
-        route.open()
-        return pairing([grad for own in route.gradients(numbers) for grad in own], cotangents)
-
-    def aux_share(self, inputs: list[Tensor], cotangents: list[Tensor]) -> Tensor:
-        twin = self.with_inputs(inputs)
-        whole = WholePass(
-            twin.function, lambda out: [o for o, _, _ in twin.seeds(out)], create_graph=True
-        )
-        pairs = zip(trees.tensors(whole.aux), cotangents, strict=True)
-        return pairing(*zip(*[pair for pair in pairs if _is_differentiable(pair[0])], strict=True))
-
-    def plan(self) -> Plan:
-        fallback = self.fallback()
-
-        def largest_batch(route: PatchRoute) -> list[list[Tensor]]:
-            with Neutral():
-                route.open()
-            sizes = [volume(self.patches[number][0].box) for number in route.order]
-            first = max(0, min(sizes.index(max(sizes)), len(sizes) - route.size))
-            return self.gradients(route, route.order[first : first + route.size])
-
-        peak = rehearsed(lambda: fallback.climb(largest_batch), self.function.images[0].device)
-        route = fallback.route
-        return Plan(route.label, route.size, peak, "\n".join(route.notes() + fallback.reasons()))
-
-    def check(self) -> Check:
-        function, fallback = self.function, self.fallback()
-        numbers = range(0, len(self.patches), -(-len(self.patches) // _CHECKED_PATCHES))
-        reference = Crop(function.without_budget(), self.patches, self.seeds)
-        with Neutral():
-            fallback.climb(lambda route: route.open())
-            reference.open()
-        ours, theirs = (self.gradients(route, numbers) for route in (fallback.route, reference))
-        dtypes = [x.dtype for x in function.images] + list(
-            function.autograd_state.autocast.values()
-        )
-        error = max(map(relative_error, ours, theirs))
-        return Check(error, tolerance_for(dtypes), fallback.route.label, len(numbers))
-
-
-def _is_differentiable(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and (leaf.dtype.is_floating_point or leaf.dtype.is_complex)
-
-
-def _seed(output: Tensor, weight: Any) -> Tensor:
-    """A cotangent in the output's shape, dtype and device. Broadcasting takes no memory."""
-    if output.dtype.is_complex:
-        raise TypeError("`fn` returned a complex tensor. Return torch.view_as_real of it.")
-    if isinstance(weight, (int, float)):
-        weight = torch.full((), weight, dtype=output.dtype, device=output.device)
-    elif not isinstance(weight, Tensor):
-        raise TypeError(f"`cotangent` holds a {kind_of(weight)}. Pass a tensor or a number.")
-    weight = weight.to_dense() if weight.is_sparse else weight
-    try:
-        return weight.to(output.device, output.dtype).expand(output.shape)
-    except RuntimeError:
-        raise ValueError(
-            f"`cotangent` has the shape {tuple(weight.shape)}, but the output that it weighs has "
-            f"{tuple(output.shape)}. Pass that shape, or one that broadcasts to it."
-        ) from None
+    def with_inputs(self, inputs: Sequence[Tensor]) -> Patches:
+        count = len(super().inputs)
+        weights = iter(inputs[count:])
+        cotangent = trees.map_tensors(lambda _: next(weights), self.cotangent)
+        return replace(super().with_inputs(inputs[:count]), cotangent=cotangent)

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from ..engine import nested
 from ..engine.attach import attached_products
+from ..engine.call import Call
+from ..engine.driver import runner_for
 from ..engine.panels import inner_products
+from ..engine.recompute import nested
 from ..engine.runner import real_rows
 from ..reduce.base import Reduction
 from ..reduce.pairs import Gram
 from ..reduce.whole import Flat
 from ..rows import Layout, is_traced
-from .row_call import RowCall
 
 
 def joined(parts: list[Any]) -> Any:
@@ -86,32 +87,30 @@ class Total:
         return self.reduction.finish(replace(layout.flat(self.count), offset=None), self.values)
 
 
-def products(left: Sequence[RowCall], right: Sequence[RowCall] | None, owner: str) -> Tensor:
+def products(left: Sequence[Call], right: Sequence[Call] | None, owner: str) -> Tensor:
     """The inner products of two lists of calls' rows, or of one list's with themselves."""
     calls = [*left, *(right or ())]
-    orders = {tuple(trees.paths(call.problem.layout_of([]).template)) for call in calls}
+    orders = {tuple(trees.paths(call.layout_of([]).template)) for call in calls}
     if len(orders) > len(set(map(frozenset, orders))):
         raise ValueError(
             f"{owner}: the differentiated dicts have the same keys in different orders. Put them "
             "in one order, as in {name: other[name] for name in params}."
         )
-    shapes = {tuple(leaf.shape for leaf in call.problem.leaves) for call in calls}
+    shapes = {tuple(leaf.shape for leaf in call.leaves) for call in calls}
     if len(shapes) > 1:
         a, b = ([tuple(shape) for shape in own[:4]] for own in list(shapes)[:2])
         raise ValueError(
             f"{owner}: some rows have leaves of the shapes {a} and others {b}, so they have no "
             "inner product. Differentiate the same parameters on both sides."
         )
-    runners = [call.runner([Gram()]) for call in calls]
+    runners = [runner_for(call, [Gram()], keeps=False) for call in calls]
     down, across = runners[: len(left)], runners[len(left) :] if right is not None else None
     with runners[0].working():
         if runners[0].create_graph:
-            rows = [real_rows(call.runner([Flat()]).values()[0][0]) for call in calls]
+            rows = [real_rows(runner_for(call, [Flat()]).values()[0][0]) for call in calls]
             out = torch.cat(rows[: len(left)]) @ torch.cat(rows[len(left) :] or rows).T
         else:
             out = attached_products(inner_products(down, across), down, across or down)
-    for call in calls if owner == "cross_gram" and out.numel() else ():
-        call.problem.require_reached(finished=True)
     return out
 
 

@@ -11,16 +11,14 @@ import torch
 from torch import Tensor
 
 from .. import torch_private, trees
+from ..engine import driver
+from ..engine.call import Call
 from ..engine.distributed import Ranks
-from ..engine.heap import trimming
 from ..engine.progress import Progress
-from ..interpreter import restoring
-from ..reduce.base import unpack
-from .base import Call, Transform
+from ..engine.settings import Settings
+from ..reduce.option import unpack
 from .gathering import Gathering
-from .reports import Check, Plan
-from .row_call import RowCall
-from .tools import require_transform
+from .transform import Args, Kwargs, R, Transform, require_transform
 
 _NAME = "over_batches"
 _SAMPLES_PER_RANK = 2**24
@@ -28,8 +26,12 @@ _SAMPLES_PER_RANK = 2**24
 
 
 def over_batches(
-    transform: Transform, batches: Iterable[Any], *, group: Any = None, progress: bool | None = None
-) -> Transform:
+    transform: Transform[..., R],
+    batches: Iterable[Any],
+    *,
+    group: Any = None,
+    progress: bool | None = None,
+) -> Transform[..., R]:
     """A transform over all of a data set. `over_batches(transform, loader)(params)` merges
 
         [transform(params, *batch) for batch in loader]
@@ -60,122 +62,101 @@ def over_batches(
         )
     if isinstance(transform, OverBatches):
         raise TypeError(f"{_NAME}: `transform` already runs over batches. Chain the iterables.")
-    return OverBatches(transform, batches, group, progress)
+    settings = Settings.checked(_NAME, "auto", transform._settings.memory, progress)
+    return OverBatches(transform, batches, group, settings)
 
 
-class OverBatches(Transform):
+class OverBatches(Transform[..., Any]):
     def __init__(
-        self, transform: Transform, batches: Iterable[Any], group: Any, progress: bool | None
+        self, transform: Transform[..., Any], batches: Iterable[Any], group: Any, settings: Settings
     ) -> None:
-        settings = transform.settings.checked(_NAME, "auto", transform.settings.memory, progress)
-        super().__init__(transform, settings)
-        self.transform, self.batches, self.group = transform, batches, group
+        super().__init__(over_batches, transform, settings)
+        self._transform, self._batches, self._group = transform, batches, group
 
     def __repr__(self) -> str:
-        return f"{_NAME}({self.transform!r}, <{type(self.batches).__name__}>)"
+        return f"{_NAME}({self._transform!r}, <{type(self._batches).__name__}>)"
 
-    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        """Not under the lock: the batches may come from a thread that needs it."""
-        with trimming(self.settings.memory, args):
-            return self.bind(args, kwargs).run()
+    def _bind(self, args: Args, kwargs: Kwargs, shared: int | None = None) -> Call:
+        """The first batch's call, for `explain` and `check`."""
+        for batch, call in Batches(self._transform, args, kwargs).calls(self._batches):
+            if isinstance(self._batches, Iterator):  # it gives each batch only once
+                self._batches = chain([batch], self._batches)
+            return call
+        raise ValueError(f"{_NAME}: `batches` is empty.")
 
-    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-        return BatchesCall(self, args, kwargs)
-
-
-class BatchesCall(Call):
-    def __init__(self, over: OverBatches, shared: tuple[Any, ...], kwargs: Mapping[str, Any]):
-        self.over, self.shared, self.kwargs = over, shared, kwargs
-        fn = over.transform.fn
-        weights = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
-        self.device = next((t.device for t in [*trees.tensors(shared), *weights]), None)
-        self.measured: set[Any] = set()
-
-    def call_on(self, batch: Any) -> Call:
-        if self.device is not None:
-            batch = trees.map_tensors(lambda tensor: tensor.to(self.device), batch)
-        args = (*self.shared, *batch) if isinstance(batch, (tuple, list)) else (*self.shared, batch)
-        call = self.over.transform.bind_batch(args, self.kwargs, len(self.shared))
-        if isinstance(call, RowCall):
-            call.problem.measured = self.measured
-            call.problem.settings = replace(call.problem.settings, progress=False)
-        return call
-
-    def calls(self, first_sample: int = 0) -> Iterator[tuple[Any, Call]]:
-        """Each batch and its call. A sample draws what it would in one call on all of them."""
-        rows, samples = 0, first_sample
-        origin: bytes | None = None
-        drawn = None
-        reductions = unpack(getattr(self.over.transform, "reduce", None), _NAME)
-        kept = any(reduction.kind == "pairs" for reduction in reductions)
-        for batch in self.over.batches:
-            if kept:  # a loader may fill an array again, and we would not know
-                batch = trees.map_tensors(
-                    lambda t: t.clone() if torch_private.is_lent(t) else t, batch
-                )
-            call = self.call_on(batch)
-            if isinstance(call, RowCall):
-                problem = call.problem
-                if problem.split:
-                    origin = origin or problem.rng.origin()
-                    problem.rng.follow(origin, samples)
-                problem.offset = rows
-            yield batch, call
-            if isinstance(call, RowCall):
-                if not call.problem.split:
-                    call.problem.rng.commit()
-                elif call.problem.rng.used:
-                    drawn = drawn or call.problem.rng
-                rows += call.problem.layout.count
-                samples += call.problem.arguments.count or 0
-        if drawn is not None:
-            drawn.commit()
-
-    def run(self) -> Any:
-        group = self.over.group
-        ranks = None if group is None else Ranks.of(group, self.device)
-        gathering = Gathering(self.over.transform, ranks, self.call_on)
-        calls = self.calls(ranks.rank * _SAMPLES_PER_RANK if ranks else 0)
-        wanted = self.over.settings.progress if ranks is None or ranks.rank == 0 else False
-        total, unit = _amount(self.over.batches)
+    def _run(self, args: Args, kwargs: Kwargs) -> Any:
+        batches = Batches(self._transform, args, kwargs)
+        ranks = None if self._group is None else Ranks.of(self._group, batches.device)
+        has_aux = self._transform._options.get("has_aux", False)
+        gathering = Gathering(batches.reductions, has_aux, ranks, batches.call_on)
+        calls = batches.calls(self._batches, ranks.rank * _SAMPLES_PER_RANK if ranks else 0)
+        wanted = self._settings.progress if ranks is None or ranks.rank == 0 else False
+        total, unit = _amount(self._batches)
 
         with Progress(_NAME, total, wanted, unit=unit) as progress:
 
             def advance() -> bool:
                 batch, call = next(calls, (None, None))
                 if call is not None:
-                    with restoring():
-                        gathering.add(batch, call)
-                    samples = call.problem.arguments.count if isinstance(call, RowCall) else None
-                    progress.advance((samples or _length(batch)) if unit == "row" else 1)
+                    gathering.add(batch, call)
+                    progress.advance(call.arguments.count or _length(batch) if unit == "row" else 1)
                 return call is not None
 
             while ranks.together(advance)[1] if ranks else advance():
                 pass
         return gathering.result()
 
-    def _first(self) -> Call:
-        over = self.over
-        for batch, call in self.calls():
-            if isinstance(over.batches, Iterator):  # it gives each batch only once
-                over.batches = chain([batch], over.batches)
-            return call
-        raise ValueError(f"{_NAME}: `batches` is empty.")
-
-    def plan(self) -> Plan:
-        return self._first().plan()
-
-    def check(self) -> Check:
-        return self._first().check()
-
-    def stream(self) -> Iterator[tuple[slice, Any]]:
+    def _stream(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[slice, Any]]:
         """This rank's rows only."""
-        first = 0
-        for _, call in self.calls():
-            rows = slice(0, 0)
-            for rows, result in call.stream():
+        for _, call in Batches(self._transform, args, kwargs).calls(self._batches):
+            first = call.offset or 0
+            for rows, result in driver.stream(call):
                 yield slice(first + rows.start, first + rows.stop), result
-            first += rows.stop
+
+
+class Batches:
+    """A transform and the arguments that all batches share."""
+
+    def __init__(self, transform: Transform[..., Any], shared: Args, kwargs: Kwargs) -> None:
+        self.transform, self.shared, self.kwargs = transform, shared, kwargs
+        self.reductions = unpack(transform._options.get("reduce"), _NAME)
+        fn = transform._fn
+        weights = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
+        self.device = next((t.device for t in [*trees.tensors(shared), *weights]), None)
+        self.measured: set[Any] = set()
+
+    def call_on(self, batch: Any, offset: int | None = None) -> Call:
+        if self.device is not None:
+            batch = trees.map_tensors(lambda tensor: tensor.to(self.device), batch)
+        args = (*self.shared, *batch) if isinstance(batch, (tuple, list)) else (*self.shared, batch)
+        call = self.transform._bind(args, self.kwargs, len(self.shared))
+        settings = replace(call.settings, progress=False)
+        return replace(call, settings=settings, offset=offset, measured=self.measured)
+
+    def calls(self, batches: Iterable[Any], first_sample: int = 0) -> Iterator[tuple[Any, Call]]:
+        """Each batch and its call. A sample draws what it would in one call on all of them."""
+        rows, samples = 0, first_sample
+        origin, drawn = None, None
+        for batch in batches:
+            if any(reduction.kind == "pairs" for reduction in self.reductions):
+                batch = trees.map_tensors(_safe_to_keep, batch)
+            call = self.call_on(batch, rows)
+            if call.split:
+                origin = origin or call.rng.origin()
+                call.rng.follow(origin, samples)
+            yield batch, call
+            if not call.split:
+                call.rng.commit()
+            elif call.rng.used:
+                drawn = drawn or call.rng
+            rows, samples = rows + call.layout.count, samples + (call.arguments.count or 0)
+        if drawn is not None:
+            drawn.commit()
+
+
+def _safe_to_keep(tensor: Tensor) -> Tensor:
+    """A loader may fill an array again, and we would not know."""
+    return tensor.clone() if torch_private.is_lent(tensor) else tensor
 
 
 def _is_iterable(batches: Any) -> bool:

@@ -1,45 +1,43 @@
-"""One gradient for each sample."""
+"""One gradient for each sample: a `vmap` of one sample's loss (`routes/samples.py`)."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ..engine import Settings
-from ..engine.budget import ChunkSize, Memory
-from ..engine.job import Route
+from ..engine.call import Call
+from ..engine.check import relative_error
+from ..engine.route import Route
 from ..engine.runner import Runner
-from ..reduce.base import Reduction, unpack
+from ..engine.settings import ChunkSize, Memory, Settings
+from ..reduce.base import Reduction
+from ..reduce.option import Reduce, unpack
 from ..reduce.whole import Whole
-from ..routes.call import Problem
 from ..routes.loop import Loop
-from ..routes.passes import own_values
 from ..routes.samples import AcrossSamples
 from ..rows import Layout
-from .base import Transform
-from .binding import Argnums, bind, checked_argnums
-from .reports import relative_error
-from .row_call import RowCall
+from .arguments import Argnums, checked_argnums, flattened
+from .transform import Args, Kwargs, P, Transform
 
 _NAME = "per_sample_grad"
 
 
 def per_sample_grad(
-    fn: Callable[..., Any],
+    fn: Callable[P, Any],
     argnums: Argnums = 0,
     *,
     in_dims: Any = ...,
-    reduce: Reduction | Mapping[Any, Any] | None = None,
+    reduce: Reduce = None,
     has_aux: bool = False,
     randomness: Literal["different", "same", "error"] = "different",
     chunk_size: ChunkSize = "auto",
     memory: Memory = None,
     progress: bool | None = None,
-) -> Transform:
+) -> Transform[P, Any]:
     """Each sample's gradient. `per_sample_grad(fn)(params, x, y)` is the loop
 
         [grad(fn)(params, x[i : i + 1], y[i : i + 1]) for i in range(len(x))]
@@ -79,59 +77,35 @@ def per_sample_grad(
             f'{_NAME}: `randomness` is {randomness!r}. Pass "different", "same" or "error".'
         )
     unpack(reduce, _NAME)
-    return PerSampleGrad(
-        fn, settings, checked_argnums(argnums, _NAME), in_dims, reduce, has_aux, randomness
-    )
+    argnums = checked_argnums(argnums, _NAME)
+    options = {"in_dims": in_dims, "reduce": reduce, "has_aux": has_aux, "randomness": randomness}
+    return PerSampleGrad(per_sample_grad, fn, settings, argnums=argnums, **options)
 
 
-class PerSampleGrad(Transform):
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        settings: Settings,
-        argnums: Argnums,
-        in_dims: Any,
-        reduce: Any,
-        has_aux: bool,
-        randomness: str,
-    ) -> None:
-        super().__init__(
-            fn,
-            settings,
-            argnums=argnums or None,
-            in_dims=None if in_dims is ... else in_dims,
-            reduce=reduce,
-            has_aux=has_aux,
-            randomness=None if randomness == "different" else randomness,
-        )
-        self.argnums, self.in_dims, self.reduce = argnums, in_dims, reduce
-        self.has_aux, self.randomness = has_aux, randomness
-
-    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> RowCall:
-        return self.bind_batch(args, kwargs, None)
-
-    def bind_batch(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], shared: int | None
-    ) -> RowCall:
-        arguments = bind(_NAME, args, kwargs, self.argnums, self.in_dims, True, shared)
-        problem = Losses(
-            self.fn, arguments, self.settings, self.memo, self.has_aux, self.randomness
-        )
-        return LossCall(problem, self.reduce)
+class PerSampleGrad(Transform[P, Any]):
+    def _bind(self, args: Args, kwargs: Kwargs, shared: int | None = None) -> Call:
+        options = dict(self._options)
+        argnums, in_dims = options.pop("argnums"), options.pop("in_dims")
+        arguments = flattened(_NAME, args, kwargs, argnums, in_dims, split=True, shared=shared)
+        return Losses.of(self._fn, arguments, settings=self._settings, **options)
 
 
-class Losses(Problem):
-    @cached_property
-    def layout(self) -> Layout:
-        return self.layout_of([torch.Size([self.arguments.count or 0])])
+class Losses(Call):
+    """A row for each sample's loss."""
+
+    def reference(self) -> Route:
+        return Loop(self)
 
     def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
-        obstacle = self.arguments.obstacle()
-        if obstacle is None:
+        if (obstacle := self.arguments.obstacle()) is None:
             if not create_graph:
                 yield AcrossSamples(self, taps=True)
             yield AcrossSamples(self, taps=False, create_graph=create_graph)
         yield Loop(self, create_graph, obstacle)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.layout_of([torch.Size([self.arguments.count or 0])])
 
     def outputs(self, result: Any) -> list[Tensor]:
         if not isinstance(result, Tensor):
@@ -139,39 +113,35 @@ class Losses(Problem):
             remedy = "For (loss, aux), pass has_aux=True." if pair else "Return the loss alone."
             if isinstance(result, float):
                 remedy = "Drop the .item() or float(), which cuts the graph."
-            problem = f"`fn` returned a {type(result).__name__}, not a tensor. {remedy}"
-            raise TypeError(f"{_NAME}: {problem}")
+            problem = f"`fn` returned a {type(result).__name__}, not a tensor."
+            self.refuse(TypeError, f"{problem} {remedy}")
         if result.numel() != 1:
-            raise ValueError(
-                f"{_NAME}: `fn` returned the shape {tuple(result.shape)} for a one-sample "
-                "batch, but a gradient needs one element. Sum or average it; for a gradient of "
-                "each element, use pixel_jacobian with `in_dims`."
+            self.refuse(
+                ValueError,
+                f"`fn` returned the shape {tuple(result.shape)} for a one-sample batch, but a "
+                "gradient needs one element. Sum or average it; for a gradient of each element, "
+                "use pixel_jacobian with `in_dims`.",
             )
         if not result.is_floating_point():
-            problem = (
-                f"`fn` returned a tensor of {result.dtype}. Return a real floating-point loss."
-            )
-            raise TypeError(f"{_NAME}: {problem}")
+            problem = f"`fn` returned a tensor of {result.dtype}."
+            self.refuse(TypeError, f"{problem} Return a real floating-point loss.")
         return [result]
 
-
-class LossCall(RowCall):
     def adds_up(self, tolerance: float) -> bool | None:
         """Whether the first few rows add up to the gradient of `fn` on those samples together."""
-        problem, arguments = self.problem, self.problem.arguments
-        count = min(arguments.count or 0, 4)
-        if count < 2 or problem.rng.used:
+        arguments, count = self.arguments, min(self.arguments.count or 0, 4)
+        if count < 2 or self.rng.used:
             return None
-        runner = Runner(problem, [Whole()])
-        with runner.working(), problem.context() as context:
-            values = own_values(problem, range(count), batch=False, create_graph=False)
-            leaves = [values[place].requires_grad_() for place in arguments.wrt]
-            try:
-                total = problem.evaluate(context, values)[0].sum()
-            except (RuntimeError, ValueError, TypeError, IndexError):  # `fn` takes one sample only
-                return None
-            whole = torch.autograd.grad(total, leaves, materialize_grads=True)
+        runner = Runner(self, [Whole()], keeps=False)
         with runner.working():
+            with self.context() as context:
+                values = arguments.of_samples(range(count), detach=True)
+                leaves = [values[place].requires_grad_() for place in arguments.wrt]
+                try:
+                    total = self.evaluate(context, values)[0].sum()
+                except (RuntimeError, ValueError, TypeError, IndexError):  # it takes only one
+                    return None
+                whole = torch.autograd.grad(total, leaves, materialize_grads=True)
             (rows,) = runner.values_of(slice(0, count))
         axes = [arguments.axes[place] for place in arguments.wrt]
         sums = [

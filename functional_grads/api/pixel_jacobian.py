@@ -1,51 +1,54 @@
-"""One gradient for each output element."""
+"""One gradient for each output element: `jacrev` (`routes/pixels.py`) or `jacfwd`
+(`routes/forward/jacfwd.py`).
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
-from .. import trees
-from ..engine import Settings, nested
-from ..engine.budget import ChunkSize, Memory
-from ..engine.job import Route
-from ..indexing import positions
+from ..engine.call import Call
+from ..engine.passes import Pass
+from ..engine.recompute import nested
+from ..engine.route import Route
+from ..engine.settings import ChunkSize, Memory, Settings
 from ..interpreter import Neutral
-from ..reduce.base import Reduction, unpack
+from ..reduce.base import Reduction
+from ..reduce.option import Reduce, unpack
 from ..reduce.totals import Sum
-from ..routes.arguments import Arguments
 from ..routes.cone_pixels import PixelCones
 from ..routes.forward import Dual, Forward, columns_needed
 from ..routes.loop import Loop
 from ..routes.narrow import Narrow
-from ..routes.passes import Pass
-from ..routes.pixels import AcrossPixels, PixelProblem
+from ..routes.pixels import AcrossPixels, Jacrev, PixelCall
 from ..routes.samples import AcrossSamples
 from ..routes.summed import Summed
 from ..rows import Layout
-from .base import Transform
-from .binding import Argnums, bind, checked_argnums
-from .pixel_call import PixelCall
+from .arguments import Argnums, checked_argnums, flattened
+from .make_pure import are_parameters
+from .pixel_choice import Choice
+from .transform import Args, Kwargs, P, Transform
 
 _NAME = "pixel_jacobian"
 
 
 def pixel_jacobian(
-    fn: Callable[..., Any],
+    fn: Callable[P, Any],
     argnums: Argnums = 0,
     *,
     pixels: Any = None,
     in_dims: Any = None,
     mode: Literal["auto", "forward", "reverse"] = "auto",
-    reduce: Reduction | Mapping[Any, Any] | None = None,
+    reduce: Reduce = None,
     has_aux: bool = False,
     chunk_size: ChunkSize = "auto",
     memory: Memory = None,
     progress: bool | None = None,
-) -> Transform:
+) -> Transform[P, Any]:
     """Each output element's gradient. `pixel_jacobian(fn, pixels=index)(x)` is the loop
 
         [torch.autograd.grad(pixel, x, retain_graph=True) for pixel in fn(x)[index].flatten()]
@@ -83,56 +86,26 @@ def pixel_jacobian(
         raise ValueError(f'{_NAME}: `mode` is {mode!r}. Pass "auto", "forward" or "reverse".')
     unpack(reduce, _NAME)
     argnums = checked_argnums(argnums, _NAME)
-    return PixelJacobian(fn, settings, argnums, pixels, in_dims, mode, reduce, has_aux)
+    options = {"pixels": pixels, "in_dims": in_dims, "mode": mode, "reduce": reduce}
+    return PixelJacobian(pixel_jacobian, fn, settings, argnums=argnums, **options, has_aux=has_aux)
 
 
-class PixelJacobian(Transform):
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        settings: Settings,
-        argnums: Argnums,
-        pixels: Any,
-        in_dims: Any,
-        mode: str,
-        reduce: Any,
-        has_aux: bool,
-    ) -> None:
-        super().__init__(
-            fn,
-            settings,
-            argnums=argnums or None,
-            pixels=pixels,
-            in_dims=in_dims,
-            mode=None if mode == "auto" else mode,
-            reduce=reduce,
-            has_aux=has_aux,
-        )
-        self.argnums, self.pixels, self.in_dims = argnums, pixels, in_dims
-        self.mode, self.reduce, self.has_aux = mode, reduce, has_aux
-
-    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> PixelCall:
-        split = self.in_dims is not None
-        arguments = bind(_NAME, args, kwargs, self.argnums, self.in_dims, split)
-        return PixelCall(Pixels(self, arguments), self.reduce)
+class PixelJacobian(Transform[P, Any]):
+    def _bind(self, args: Args, kwargs: Kwargs, shared: int | None = None) -> Call:
+        options = dict(self._options)
+        argnums, in_dims = options.pop("argnums"), options.pop("in_dims")
+        arguments = flattened(_NAME, args, kwargs, argnums, in_dims, split=in_dims is not None)
+        return Pixels.of(self._fn, arguments, settings=self._settings, **options)
 
 
-class Pixels(PixelProblem):
-    """The layout is found by whichever pass first evaluates `fn`."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pixels(PixelCall):
+    """A row for each chosen element. Whichever pass first evaluates `fn` shows which they are."""
 
-    def __init__(self, transform: PixelJacobian, arguments: Arguments) -> None:
-        settings, memo = transform.settings, transform.memo
-        super().__init__(transform.fn, arguments, settings, memo, transform.has_aux, "different")
-        self.pixels, self.mode = transform.pixels, transform.mode
-        self._layout: Layout | None = None
+    pixels: Any
 
-    @property
-    def layout(self) -> Layout:
-        if self._layout is None:
-            with Neutral():
-                Pass(self, [0], create_graph=nested(), differentiates=False)
-        assert self._layout is not None
-        return self._layout
+    def reference(self) -> Route:
+        return Loop(self)
 
     def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
         if reductions and all(isinstance(reduction, Sum) for reduction in reductions):
@@ -144,9 +117,12 @@ class Pixels(PixelProblem):
                 yield Dual(self, reductions)
             yield Forward(self, reductions, create_graph)
         if PixelCones.serves(self, reductions) and not create_graph:
-            yield PixelCones(self, reductions, lambda: self._picks)
+            yield PixelCones(self, reductions)
         if Narrow.serves(reductions) and not create_graph:
             yield Narrow(self, reductions)
+        one_chunk = self.settings.chunk_size is None and not self.split
+        if one_chunk and (create_graph or not are_parameters(self.layout_of([]).template)):
+            yield Jacrev(self, create_graph)
         across: type[AcrossPixels] | type[AcrossSamples] = AcrossPixels
         if self.split and self.arguments.obstacle() is None:
             most = max(shape[1:].numel() for shape in self.layout.shapes)
@@ -154,104 +130,25 @@ class Pixels(PixelProblem):
         if not create_graph:
             yield across(self, taps=True)
         yield across(self, taps=False, create_graph=create_graph)
-        self.aux.forget(self.samples[:1])
-        self.spare, loop = None, Loop(self, create_graph)
-        if self.warned:
-            loop.warning = None  # type: ignore[assignment]
-        yield loop
+        self.findings.aux.forget([0])
+        self.forget_evaluations()
+        yield Loop(self, create_graph, warns=not self.findings.warned)
+
+    @cached_property
+    def layout(self) -> Layout:
+        if self.findings.outputs is None:
+            with Neutral():
+                Pass(self, [0], create_graph=nested())
+        return self.layout_of(self.findings.outputs.shapes, self.findings.outputs.by_output)
+
+    @property
+    def picks(self) -> dict[int, Tensor | None]:
+        return self.findings.outputs.picks
+
+    def outputs(self, result: Any) -> list[Tensor]:
+        if self.findings.outputs is None:
+            self.findings.outputs = Choice(self.pixels, result, self.arguments.count)
+        return self.findings.outputs.of(result)
 
     def signature(self) -> Hashable:
         return super().signature(), _NAME, repr(self.pixels)
-
-    def outputs(self, result: Any) -> list[Tensor]:
-        leaves, spec = trees.flatten(result)
-        shapes = [leaf.shape if isinstance(leaf, Tensor) else None for leaf in leaves]
-        if self._layout is None:
-            self._choose(result, leaves, spec)
-            self._shapes = shapes
-        if len(shapes) != len(self._shapes) or any(
-            shapes[p] != self._shapes[p] for p in self._picks
-        ):
-            raise ValueError(
-                f"{_NAME}: `fn` returned the shapes {self._shapes} once and {shapes} another "
-                "time, so its rows do not stack. Pad its outputs to one shape."
-            )
-        return [
-            leaves[place].reshape(-1) if picked is None else leaves[place].reshape(-1)[picked]
-            for place, picked in self._picks.items()
-        ]
-
-    def _choose(self, result: Any, leaves: list[Any], spec: trees.Spec) -> None:
-        """Which elements of which leaves have rows."""
-        everything = self.pixels is None
-        try:
-            indices = [...] * len(leaves) if everything else _mirrored(self.pixels, result)
-        except ValueError as error:
-            raise ValueError(f"{_NAME}: {error}") from None
-        self._picks: dict[int, Tensor | None] = {}
-        shapes = []
-        for place, (leaf, index) in enumerate(zip(leaves, indices, strict=True)):
-            if isinstance(leaf, Tensor) and leaf.is_complex() and index is not None:
-                problem = "`fn` returned a complex tensor. Return torch.view_as_real of it."
-                raise TypeError(f"{_NAME}: {problem}")
-            if isinstance(leaf, Tensor) and leaf.is_floating_point() and index is not None:
-                shape, picked = self._pick(leaf.shape, index)
-                self._picks[place] = None if picked is None else picked.to(leaf.device)
-                shapes.append(shape)
-        if not shapes:
-            problem = f"`fn` returned a {type(result).__name__} with no floating-point tensor"
-            raise TypeError(f"{_NAME}: {problem} that `pixels` picks, so it has no rows.")
-        places = list(self._picks)
-
-        def by_output(parts: list[Any]) -> Any:
-            return spec.unflatten(
-                map(dict(zip(places, parts, strict=True)).get, range(spec.num_leaves))
-            )
-
-        self._layout = self.layout_of(shapes, by_output)
-
-    def _pick(self, shape: torch.Size, index: Any) -> tuple[torch.Size, Tensor | None]:
-        """The rows' shape, and their places in one evaluation's flattened output."""
-        count = self.arguments.count
-        if count is not None:
-            if shape and shape[0] != 1:
-                raise ValueError(
-                    f"{_NAME}: with `in_dims`, `fn` sees one-sample batches, but it returned "
-                    f"the shape {tuple(shape)}. Keep a batch axis of length one in front."
-                )
-            shape = torch.Size([count, *shape[1:]])
-        if index is ...:
-            return shape, None
-        picked = positions(index, shape, "pixels")
-        if count is None:
-            return picked.shape, picked.flatten()
-        starts = torch.arange(count, device="cpu").view(-1, 1) * shape[1:].numel()
-        own = (
-            picked.reshape(count, picked.shape[1:].numel()) - starts
-            if picked.shape[:1] == (count,)
-            else None
-        )
-        if own is None or not (own == own[:1]).all():
-            raise ValueError(
-                f"{_NAME}: with `in_dims`, `pixels` must leave the batch axis whole and first, "
-                "as fg.at[:, 3, 7] does. To choose samples, index the inputs."
-            )
-        return picked.shape, own[0] if count else own.new_zeros(own.shape[1])
-
-
-def _mirrored(pixels: Any, result: Any) -> list[Any]:
-    """An index for each leaf. A tuple mirrors a tuple of outputs, and is an index into a tensor."""
-    if isinstance(result, Tensor):
-        return [pixels]
-    branches = trees.children(result) or []
-
-    def is_index(option: Any) -> bool:
-        keyed = isinstance(result, Mapping) and isinstance(option, (tuple, list))
-        return keyed or (isinstance(option, (tuple, list)) and len(option) != len(branches))
-
-    if pixels is None or is_index(pixels) or trees.children(pixels) is None:
-        return [pixels] * len(trees.flatten(result)[0])
-    own = trees.mirror(pixels, trees.one_level(result), "pixels")
-    return [
-        i for index, (_, child) in zip(own, branches, strict=True) for i in _mirrored(index, child)
-    ]

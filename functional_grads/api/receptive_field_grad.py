@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..engine import Fallback, Settings, chunks, nested, recomputed
-from ..engine import refuse_if_too_large as require_room
-from ..engine.budget import ChunkSize, Memory
+from ..engine.call import Call
 from ..engine.recompute import Part, pairing
-from ..engine.rehearsal import rehearsed
+from ..engine.route import Route
+from ..engine.settings import ChunkSize, Memory, Settings
 from ..interpreter import Neutral
 from ..locality.geometry import AxisField
 from ..ops.footprints.windows import indices
-from ..routes.cone_fields import FieldCones, FieldLoop, Grid, Sight, look
-from ..routes.cone_function import LocalFunction
-from .base import Call, Transform
-from .receptive_field import of_an_image, require_one
-from .reports import Check, Plan, relative_error, tolerance_for
-
-T = TypeVar("T")
+from ..reduce.base import Reduction
+from ..routes.field_grid import Grid, Sight, look
+from ..routes.fields import FieldCones, FieldLoop
+from ..rows import Layout, Leaf
+from .arguments import flattened, refuse_parameters
+from .transform import Args, Kwargs, P, Transform
 
 _NAME = "receptive_field_grad"
-_CHUNK = 2**13
-_CHUNK_BYTES = {"cpu": 2**25}
 _PASSES_IN_A_GRAPH = 4
-
-Route = FieldCones | FieldLoop
 
 
 class FieldGradients(NamedTuple):
@@ -47,14 +41,14 @@ class FieldGradients(NamedTuple):
 
 
 def receptive_field_grad(
-    fn: Callable[..., Any],
+    fn: Callable[P, Any],
     argnums: int = 0,
     *,
     channels: Literal["sum", "each"] = "sum",
     chunk_size: ChunkSize = "auto",
     memory: Memory = None,
     progress: bool | None = None,
-) -> Transform:
+) -> Transform[P, FieldGradients]:
     """The gradient of each output position, cut to that position's receptive field.
 
     With `top, left = origins[i, j]` and the input padded with zeros, `values[b, i, j]` equals
@@ -87,32 +81,129 @@ def receptive_field_grad(
     if channels not in ("sum", "each"):
         raise ValueError(f'{_NAME}: `channels` is {channels!r}. Pass "sum" or "each".')
     settings = Settings.checked(_NAME, chunk_size, memory, progress)
-    return ReceptiveFieldGrad(fn, settings, argnums, channels == "each")
+    options = {"argnums": argnums, "channels": channels}
+    return ReceptiveFieldGrad(receptive_field_grad, fn, settings, **options)
 
 
-class ReceptiveFieldGrad(Transform):
-    def __init__(
-        self, fn: Callable[..., Any], settings: Settings, argnums: int, each_channel: bool
-    ) -> None:
-        super().__init__(fn, settings, argnums=argnums or None, channels=each_channel and "each")
-        self.argnums, self.each_channel = argnums, each_channel
+class ReceptiveFieldGrad(Transform[P, FieldGradients]):
+    def _bind(self, args: Args, kwargs: Kwargs, shared: int | None = None) -> Call:
+        call = of_an_image(self._fn, self._settings, self._options["argnums"], args, kwargs)
+        with Neutral():
+            sight = look(call)
+        grid = Grid(sight, _local_fields(call, sight), self._options["channels"] == "each")
+        call.findings.outputs = sight, grid
+        return call
 
-    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> FieldCall:
-        function = of_an_image(self.fn, self.settings, self.argnums, args, kwargs)
-        return FieldCall(function, self.each_channel, empty=not len(args[self.argnums]))
 
-    def join_batches(self, results: list[Any], join: Callable[[list[Any]], Any]) -> FieldGradients:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fields(Call):
+    """A row for each output position. Its one leaf is a window of the input."""
+
+    empty: bool
+    """Whether the batch has no samples, and a blank one stands in to show the shapes."""
+
+    unreached = "Check `argnums`, and look for a detach() or no_grad on the way."
+
+    def reference(self) -> Route:
+        return FieldLoop(self, self.grid)
+
+    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> list[Route]:
+        if create_graph:
+            return [self._with_graph()]
+        return [FieldCones(self, self.grid, self.findings.outputs[0]), self.reference()]
+
+    def _with_graph(self) -> FieldLoop:
+        sight, grid = self.findings.outputs
+        return FieldLoop(self, grid, create_graph=True, shared=sight.doubt is None)
+
+    @property
+    def grid(self) -> Grid:
+        return self.findings.outputs[1]
+
+    @cached_property
+    def leaves(self) -> list[Leaf]:
+        (x,) = self.arguments.differentiated
+        return [Leaf(torch.Size(self.grid.row_shape), x.dtype, x.device)]
+
+    @cached_property
+    def layout(self) -> Layout:
+        samples, *rest = self.grid.shape
+        return self.layout_of([torch.Size([0 if self.empty else samples, *rest])])
+
+    def outputs(self, result: Any) -> list[Tensor]:
+        if not isinstance(result, Tensor):
+            problem = f"`fn` returned a {type(result).__name__}, but it must return one tensor."
+            self.refuse(TypeError, f"{problem} Wrap it, as in lambda x: fn(x)[0].")
+        return [result]
+
+    def finish(self, result: Any, span: slice | None) -> FieldGradients:
+        origins = self.grid.origins(self.device)
+        if span is not None:
+            origins, rows = origins.flatten(0, -2), torch.arange(span.start, span.stop)
+            origins = origins[rows.to(self.device) % len(origins)]
+        return FieldGradients(result, origins)
+
+    def join(self, results: list[Any], join: Callable[[list[Any]], Any]) -> FieldGradients:
         """Inputs of one size have the same origins."""
         origins = results[0].origins
         return FieldGradients(join([results.pop(0).values for _ in results[:]]), origins)
 
+    def backward_parts(self, span: slice) -> Iterator[Part]:
+        """Positions that share a backward pass lie all over the image, and in no one chunk."""
+        positions = self.grid.positions(span)
 
-def _local_fields(function: LocalFunction, sight: Sight) -> list[AxisField]:
-    (x,), (samples, _, *spatial) = function.images, sight.fields
+        def share(groups: list[list[int]], inputs: list[Tensor], seeds: list[Tensor]) -> Tensor:
+            route = self.with_inputs(inputs)._with_graph()
+            route.prepare()
+            found = (route.gradients([positions[n] for n in group]) for group in groups)
+            return pairing(found, [seeds[0][indices(group, self.device)] for group in groups])
+
+        groups = self._with_graph().groups(positions)
+        for start in range(0, len(groups), _PASSES_IN_A_GRAPH):
+            yield partial(share, groups[start : start + _PASSES_IN_A_GRAPH])
+
+
+def require_one(owner: str, argnums: Any) -> None:
+    if not isinstance(argnums, int) or isinstance(argnums, bool):
+        raise TypeError(
+            f"{owner}: `argnums` is a {type(argnums).__name__}. Pass one int, since a field is of "
+            f"one input; the input goes in a second call, as in {owner}(fn)(x)."
+        )
+
+
+def of_an_image(
+    fn: Callable[..., Any],
+    settings: Settings,
+    argnums: int,
+    args: Args,
+    kwargs: Kwargs,
+) -> Fields:
+    """`fn` on these arguments, one of which is a batch of signals, images or volumes."""
+    owner = settings.owner
+    arguments = flattened(owner, args, kwargs, argnums)
+    refuse_parameters(owner, args, argnums)
+    x = args[argnums]
+    if not isinstance(x, Tensor) or x.is_complex():
+        kind = "complex tensor" if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(
+            f"{owner}: argument {argnums} is a {kind}. Point `argnums` at one real tensor."
+        )
+    if x.ndim < 3 or 0 in x.shape[1:]:
+        raise ValueError(
+            f"{owner}: the input has the shape {tuple(x.shape)}. Pass a channels-first batch: "
+            "(B, C, L), (B, C, H, W) or (B, C, D, H, W)."
+        )
+    if not len(x):  # a blank sample shows the shapes of an empty result
+        arguments.values[arguments.wrt[0]] = x.new_zeros(1, *x.shape[1:])
+    return Fields.of(fn, arguments, settings=settings, empty=not len(x))
+
+
+def _local_fields(call: Call, sight: Sight) -> list[AxisField]:
+    (x,), (samples, _, *spatial) = call.arguments.differentiated, sight.fields
     fields = []
     for axis, field in enumerate(spatial, 2):
         if isinstance(field, str):
-            raise function.refusal(
+            call.refuse(
                 ValueError,
                 f"`{field}` makes the receptive field global, or wraps it around, along axis "
                 f"{axis}. Cut the network before it, or use pixel_jacobian for whole gradients.",
@@ -120,149 +211,9 @@ def _local_fields(function: LocalFunction, sight: Sight) -> list[AxisField]:
         fields.append(field)
     if len(sight.shape) != x.ndim or [field.axis for field in fields] != [*range(2, x.ndim)]:
         problem = f"`fn` maps {tuple(x.shape)} to {tuple(sight.shape)}, and moves a spatial axis"
-        raise function.refusal(ValueError, f"{problem}. Return a channels-first tensor.")
+        call.refuse(ValueError, f"{problem}. Return a channels-first tensor.")
     if sight.shape[0] != len(x) or (len(x) > 1 and samples[:4] != (0, 1, 1, 0)):
         cause = f"`{samples}`" if isinstance(samples, str) else "`fn`"
         problem = f"{cause} mixes or moves the samples, so a field is not one window of one sample"
-        raise function.refusal(ValueError, f"{problem}. Pass one sample at a time.")
+        call.refuse(ValueError, f"{problem}. Pass one sample at a time.")
     return fields
-
-
-class FieldCall(Call):
-    def __init__(self, function: LocalFunction, each_channel: bool, empty: bool) -> None:
-        self.function, self.create_graph, (self.x,) = function, nested(), function.images
-        with Neutral():
-            self.sight = look(function)
-        self.grid = grid = Grid(self.sight, _local_fields(function, self.sight), each_channel)
-        self.shape = (0 if empty else grid.shape[0], *grid.shape[1:])
-        self.count = math.prod(self.shape)
-        self.row_bytes = math.prod(grid.row_shape) * self.x.element_size()
-        routes: list[Route] = [FieldCones(function, self.sight, grid), FieldLoop(function, grid)]
-        self.fallback = Fallback(
-            [self.with_graph(function)] if self.create_graph else routes, _NAME, function.memo
-        )
-
-    def with_graph(self, function: LocalFunction) -> FieldLoop:
-        return FieldLoop(function, self.grid, create_graph=True, shared=self.sight.doubt is None)
-
-    def open(self) -> Route:
-        with Neutral(self.function.autograd_state.grad or not self.create_graph):
-            self.fallback.climb(lambda route: route.open())
-        return self.fallback.route
-
-    def climbed(self, then: Callable[[Route], T]) -> T:
-        """`then` of the first route that opens and gets through it."""
-
-        def work(route: Route) -> T:
-            with Neutral(self.function.autograd_state.grad or not self.create_graph):
-                route.open()
-            self.fallback.warn("runs the loop, one backward pass for each position, which is slow")
-            return then(route)
-
-        found = self.fallback.climb(work)
-        self.function.rng.commit()
-        return found
-
-    def size(self, held: bool = False) -> int:
-        """Many rows share a forward pass; the route makes its own batches among them.
-
-        `held` says that a chunk has a result of its own, and is not written into the whole.
-        """
-        settings = self.function.settings
-        if not settings.automatic or self.create_graph:
-            return settings.fixed_size(self.count)
-        most = _CHUNK_BYTES.get(self.x.device.type, 2**29)
-        rows = (
-            min(most, self.function.room_for(8 * most) // 8) // self.row_bytes if held else _CHUNK
-        )
-        if isinstance(self.fallback.route, FieldLoop):  # so that a progress bar moves
-            rows = min(rows, 64)
-        return max(1, min(self.count, rows, _CHUNK))
-
-    def blank(self, rows: int) -> Tensor:
-        return self.x.new_empty(rows, *self.grid.row_shape, requires_grad=False)
-
-    def rows(self, route: Route, span: slice, out: Tensor | None = None) -> Tensor:
-        with Neutral(self.function.autograd_state.grad and self.create_graph):
-            if self.create_graph and isinstance(route, FieldLoop):
-                return route.rows(span)
-            out = self.blank(span.stop - span.start) if out is None else out[span]
-            route.fill(span, out)
-            return out
-
-    def run(self) -> FieldGradients:
-        require_room(_NAME, self.count * self.row_bytes, self.x.device)
-        return self.climbed(self.everything)
-
-    def everything(self, route: Route) -> FieldGradients:
-        settings = self.function.settings
-        with Neutral():
-            out = None if self.create_graph and self.count else self.blank(self.count)
-        work = partial(self.rows, route, out=out)
-        parts = [part for _, part in chunks(range(self.count), self.size(), work, settings)]
-        values = torch.cat(parts) if out is None else out
-        values = values.view(*self.shape, *self.grid.row_shape)
-        return FieldGradients(self.attached(values, 0), self.grid.origins(self.x.device))
-
-    def stream(self) -> Iterator[tuple[slice, Any]]:
-        route = self.climbed(lambda route: route)
-        origins = self.grid.origins(self.x.device).flatten(0, -2)
-
-        def work(span: slice) -> FieldGradients:
-            places = torch.arange(span.start, span.stop, device=origins.device) % len(origins)
-            return FieldGradients(
-                self.attached(self.rows(route, span), span.start), origins[places]
-            )
-
-        yield from chunks(range(self.count), self.size(held=True), work, self.function.settings)
-
-    def attached(self, values: Tensor, first: int) -> Tensor:
-        """Rows from `first` on, differentiable: a backward pass makes them again, with a graph."""
-        function, grid = self.function, self.grid
-        if self.create_graph or not function.autograd_state.grad or not self.count:
-            return values
-        count, route = values.numel() // math.prod(grid.row_shape), self.with_graph
-
-        def share(
-            groups: list[list[int]], inputs: list[Tensor], cotangents: list[Tensor]
-        ) -> Tensor:
-            again, weights = route(function.with_inputs(inputs)), cotangents[0]
-            again.open()
-            weights = weights.reshape(count, *grid.row_shape)
-            rows = [[grid.positions(slice(first + n, first + n + 1))[0] for n in g] for g in groups]
-            picked = [weights[indices(group, weights.device)] for group in groups]
-            return pairing(map(again.gradients, rows), picked)
-
-        def parts() -> Iterator[Part]:
-            groups = route(function).groups(grid.positions(slice(first, first + count)))
-            for start in range(0, len(groups), _PASSES_IN_A_GRAPH):
-                yield partial(share, groups[start : start + _PASSES_IN_A_GRAPH])
-
-        closed = list(function.closed.values())
-        return recomputed(
-            [values], function.arguments.tensors(), closed, parts, [function.autograd_state]
-        )[0]
-
-    def plan(self) -> Plan:
-        def middle_chunk() -> Tensor:
-            route = self.open()
-            rows = 1 if isinstance(route, FieldLoop) else min(self.size(), self.count)
-            first = (self.count - rows) // 2
-            return self.rows(route, slice(first, first + rows)) if rows else self.blank(0)
-
-        peak, route = rehearsed(middle_chunk, self.x.device), self.fallback.route
-        return Plan(
-            route.name, self.size(), peak, "\n".join([route.note, *self.fallback.reasons()])
-        )
-
-    def check(self) -> Check:
-        route, reference = self.open(), FieldLoop(self.function.without_budget(), self.grid)
-        with Neutral():
-            reference.open()
-        middle = self.count // 2 + self.shape[-1] // 2
-        starts = {start for start in (0, middle, self.count - 3) if 0 <= start < self.count}
-        spans = [slice(start, min(start + 3, self.count)) for start in starts]
-        ours, theirs = ([self.rows(own, span) for span in spans] for own in (route, reference))
-        dtypes = [self.x.dtype, *self.function.autograd_state.autocast.values()]
-        rows = sum(map(len, ours))
-        return Check(relative_error(ours, theirs), tolerance_for(dtypes), route.name, rows)

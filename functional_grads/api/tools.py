@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
-from ..engine.heap import trimming
-from ..interpreter import restoring
-from .base import Applied, Call, Transform
-from .reports import Check, Plan
-
-T = TypeVar("T")
+from ..engine.check import check as check_call
+from ..engine.explain import explain as explain_call
+from ..engine.reports import Check, Plan
+from .transform import Applied, P, Transform, entered
 
 
-def explain(transform: Transform) -> Callable[..., Plan]:
+def explain(transform: Transform[P, Any]) -> Callable[P, Plan]:
     """How a transform would run on some arguments, found by making its first rows.
 
     The plan has `.route`, of which `"loop"` is the last resort; `.chunk_size`; `.peak_bytes`, the
@@ -30,10 +28,10 @@ def explain(transform: Transform) -> Callable[..., Plan]:
     Args:
         transform: What `per_sample_grad` or another transform returned.
     """
-    return _applied("explain", transform, lambda call: call.plan())
+    return Applied("explain", transform, lambda *a, **k: explain_call(transform._bind(a, k)))
 
 
-def check(transform: Transform) -> Callable[..., Check]:
+def check(transform: Transform[P, Any]) -> Callable[P, Check]:
     """Compare a few rows of a transform with its plain-autograd loop.
 
     The report has `.ok` and `.max_error`, relative to the loop's largest value. For
@@ -50,10 +48,10 @@ def check(transform: Transform) -> Callable[..., Check]:
     Args:
         transform: What `per_sample_grad` or another transform returned.
     """
-    return _applied("check", transform, lambda call: call.check())
+    return Applied("check", transform, lambda *a, **k: check_call(transform._bind(a, k)))
 
 
-def stream(transform: Transform) -> Callable[..., Iterator[tuple[slice, Any]]]:
+def stream(transform: Transform[P, Any]) -> Callable[P, Iterator[tuple[slice, Any]]]:
     """A transform's result chunk by chunk, for results that are too large to hold.
 
     It yields `(rows, result)`. `rows` is a slice of the flattened rows, and `result` has those
@@ -69,31 +67,9 @@ def stream(transform: Transform) -> Callable[..., Iterator[tuple[slice, Any]]]:
     Args:
         transform: What `per_sample_grad` or another transform returned.
     """
-    require_transform(transform, "stream")
 
-    def streamed(*args: Any, **kwargs: Any) -> Iterator[tuple[slice, Any]]:
-        return _trimmed(transform.bind(args, kwargs).stream(), transform.settings.memory, args)
+    def entering(parts: Iterator[tuple[slice, Any]], args: Any) -> Iterator[tuple[slice, Any]]:
+        while found := entered(transform, args, lambda: list(islice(parts, 1))):
+            yield found.pop()  # no name holds it while the next chunk is made
 
-    return Applied("stream", transform, streamed)
-
-
-def _trimmed(parts: Iterator[T], memory: int | None, args: Any) -> Iterator[T]:
-    while True:
-        with restoring(), trimming(memory, args):
-            found = list(islice(parts, 1))
-        if not found:
-            return
-        yield found.pop()  # no name holds it while the next chunk is made
-
-
-def _applied(name: str, transform: Transform, use: Callable[[Call], Any]) -> Applied:
-    require_transform(transform, name)
-    return Applied(name, transform, lambda *args, **kwargs: use(transform.bind(args, kwargs)))
-
-
-def require_transform(transform: Any, owner: str) -> None:
-    if not isinstance(transform, Transform):
-        raise TypeError(
-            f"{owner}: `transform` is a {type(transform).__name__}. Pass a transform before it is "
-            f"called, as in fg.{owner}(fg.per_sample_grad(loss))."
-        )
+    return Applied("stream", transform, lambda *a, **k: entering(transform._stream(a, k), a))

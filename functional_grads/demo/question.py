@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..api.base import Transform
+from ..api.transform import Transform
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .. import trees
-from ..api.reports import relative_error
 from ..api.tools import explain
+from ..engine.check import relative_error
 from .problems import PROBLEMS
 from .question import Question
 

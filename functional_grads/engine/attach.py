@@ -1,118 +1,136 @@
-"""Making a job's values differentiable, by recomputing its rows chunk by chunk."""
+"""Making a call's values differentiable, by recomputing its rows chunk by chunk."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 from torch import Tensor
 
+from ..interpreter import Neutral
 from ..reduce.base import Reduction
 from ..reduce.whole import Flat
-from .collect import shifted
-from .job import Job
+from .budget import Budget, Cost
+from .call import Call
+from .passes import Pass
 from .recompute import Part, pairing, recomputed
+from .route import Values
 from .runner import Runner, real_rows
 
 
-def wants_graph(job: Job) -> bool:
-    return job.autograd_state.grad and bool(job.closed or any(t.requires_grad for t in job.inputs))
+def differentiable(
+    call: Call, values: Sequence[Tensor], parts: Callable[[], Iterable[Part]], verify: bool = True
+) -> list[Tensor]:
+    """`values`, whose backward pass runs `parts` on stand-ins for the call's inputs."""
+    closed = list(call.findings.closed.values())
+    return recomputed(values, call.inputs, closed, parts, [call.autograd_state], verify)
 
 
-def attached(runner: Runner, values: list[list[Tensor]], span: slice) -> list[list[Tensor]]:
+def attached(runner: Runner, values: Values, span: slice) -> Values:
     """Each reduction's `values` for `span`, differentiable if they depend on anything that is."""
-    if runner.create_graph or not wants_graph(runner.job):
+    if runner.create_graph or not runner.call.wants_graph:
         return values
     if (own_way := runner.fallback.route.attach(runner)) is not None:
         return own_way
     return [
         [attached_products(own[0], [runner], [runner])]
         if reduction.kind == "pairs"
-        else _attached(runner, reduction, own, span)
+        else _attached(runner.call, runner.cost, reduction, own, span)
         for reduction, own in zip(runner.reductions, values, strict=True)
     ]
 
 
 def _attached(
-    runner: Runner, reduction: Reduction, values: list[Tensor], span: slice
+    call: Call, cost: Cost | None, reduction: Reduction, values: list[Tensor], span: slice
 ) -> list[Tensor]:
-    job, carrying = runner.job, reduction.additive(values)
+    carrying = reduction.additive(values)
 
     def share(rows: slice, inputs: list[Tensor], cotangents: list[Tensor]) -> Tensor:
-        found = _traced(job.with_inputs(inputs), reduction, rows)[:carrying]
+        found = _with_graph(call.with_inputs(inputs), reduction, rows)[:carrying]
         if reduction.kind == "rows":
-            cotangents = [cotangent[shifted(rows, -span.start)] for cotangent in cotangents]
+            own = slice(rows.start - span.start, rows.stop - span.start)
+            cotangents = reduction.select(cotangents, own)
         return pairing(found, cotangents)
 
-    spans = _Spans(runner, span)
+    def parts() -> Iterable[Part]:
+        return call.backward_parts(span) or (partial(share, s) for s in _spans(call, cost, span))
 
-    def parts() -> Iterator[Part]:
-        return (partial(share, rows) for rows in spans)
-
-    closed = list(job.closed.values())
-    carried = recomputed(values[:carrying], job.inputs, closed, parts, [job.autograd_state])
-    return carried + values[carrying:]
+    return differentiable(call, values[:carrying], parts) + values[carrying:]
 
 
 def attached_products(products: Tensor, left: Sequence[Runner], right: Sequence[Runner]) -> Tensor:
     """`rows(left) @ rows(right).T`, differentiable if the rows are."""
-    jobs = list({id(runner.job): runner.job for runner in (*left, *right)}.values())
-    if not any(map(wants_graph, jobs)):
+    calls = list(dict.fromkeys(runner.call for runner in (*left, *right)))
+    if not any(call.wants_graph for call in calls):
         return products
-    starts = dict(zip(map(id, jobs), [0, *accumulate(len(j.inputs) for j in jobs)], strict=False))
+    starts = dict(zip(calls, [0, *accumulate(len(call.inputs) for call in calls)], strict=False))
+    sides = [[(runner.call, runner.cost) for runner in side] for side in (left, right)]
 
-    def pieces(runners: Sequence[Runner]) -> list[tuple[Job, slice, slice]]:
-        firsts = [0, *accumulate(runner.layout.count for runner in runners)]
+    def pieces(side: list[tuple[Call, Cost | None]]) -> list[tuple[Call, slice, slice]]:
+        firsts = [0, *accumulate(call.layout.count for call, _ in side)]
         return [
-            (runner.job, rows, slice(first + rows.start, first + rows.stop))
-            for runner, first in zip(runners, firsts, strict=False)
-            for rows in _Spans(runner, slice(0, runner.layout.count))
+            (call, rows, slice(first + rows.start, first + rows.stop))
+            for (call, cost), first in zip(side, firsts, strict=False)
+            for rows in _spans(call, cost, slice(0, call.layout.count))
         ]
 
     def share(
-        pair: tuple[tuple[Job, slice, slice], ...], inputs: list[Tensor], cotangents: list[Tensor]
+        pair: tuple[tuple[Call, slice, slice], ...], inputs: list[Tensor], cotangents: list[Tensor]
     ) -> Tensor:
-        a, b = (
-            real_rows(
-                _traced(
-                    job.with_inputs(inputs[starts[id(job)] :][: len(job.inputs)]), Flat(), rows
-                )[0]
-            )
-            for job, rows, _ in pair
-        )
+        def flat(call: Call, rows: slice) -> Tensor:
+            twin = call.with_inputs(inputs[starts[call] :][: len(call.inputs)])
+            return real_rows(_with_graph(twin, Flat(), rows)[0])
+
+        a, b = (flat(call, rows) for call, rows, _ in pair)
         return pairing([a @ b.T], [cotangents[0][pair[0][2], pair[1][2]]])
 
-    downs, acrosses = pieces(left), pieces(right)
-
     def parts() -> Iterator[Part]:
+        downs, acrosses = map(pieces, sides)
         return (partial(share, (a, b)) for a in downs for b in acrosses)
 
-    inputs = [tensor for job in jobs for tensor in job.inputs]
-    closed = list({key: t for job in jobs for key, t in job.closed.items()}.values())
-    return recomputed([products], inputs, closed, parts, [job.autograd_state for job in jobs])[0]
+    inputs = [tensor for call in calls for tensor in call.inputs]
+    closed = list({key: t for call in calls for key, t in call.findings.closed.items()}.values())
+    return recomputed([products], inputs, closed, parts, [c.autograd_state for c in calls])[0]
 
 
-class _Spans:
+def attached_aux(call: Call, leaves: list[Any], samples: range) -> list[Any]:
+    """An aux value such as the loss may be trained on too, so it must not lose its gradient."""
+    places = [n for n in call.findings.aux.differentiable if isinstance(leaves[n], Tensor)]
+
+    def share(sample: int, inputs: list[Tensor], cotangents: list[Tensor]) -> Tensor:
+        twin = call.with_inputs(inputs)
+        with Neutral():
+            Pass(twin, [sample], create_graph=True)
+        found = twin.findings.aux.leaves([sample])
+        if call.split:
+            row = slice(sample - samples.start, sample - samples.start + 1)
+            cotangents = [cotangent[row] for cotangent in cotangents]
+        return pairing([found[place] for place in places], cotangents)
+
+    if not places or call.arguments.count == 0:
+        return leaves
+    values = differentiable(
+        call, [leaves[n] for n in places], lambda: (partial(share, sample) for sample in samples)
+    )
+    by_place = dict(zip(places, values, strict=True))
+    return [by_place.get(place, leaf) for place, leaf in enumerate(leaves)]
+
+
+def _spans(call: Call, cost: Cost | None, span: slice) -> Iterator[slice]:
     """The backward pass's chunks. Their size is chosen when it comes, from what is free then."""
-
-    def __init__(self, runner: Runner, span: slice) -> None:
-        self.job, self.span = runner.job, span
-        self.cost = runner.job.traced_cost(runner.cost)
-
-    def __iter__(self) -> Iterator[slice]:
-        start, stop = self.span.start, self.span.stop
-        settings = replace(self.job.settings, memory=None)
-        size = settings.size(stop - start, self.cost, self.job.device)
-        if settings.automatic and (memory := self.job.settings.memory):
-            size = max(1, min(size, memory // 2 // self.cost.peak(1, self.job.device)))
-        return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+    settings, cost = call.settings, call.cost_with_graph(cost)
+    size = Budget(replace(settings, memory=None), call.device).size(span.stop - span.start, cost)
+    if settings.automatic and settings.memory:
+        size = max(1, min(size, settings.memory // 2 // max(1, cost.peak(1, call.device))))
+    return (slice(n, min(n + size, span.stop)) for n in range(span.start, span.stop, size))
 
 
-def _traced(job: Job, reduction: Reduction, rows: slice) -> list[Tensor]:
-    job.settings = replace(job.settings, chunk_size=None, progress=False)
-    runner = Runner(job, [reduction], create_graph=True)
-    runner.reductions = [reduction]  # it is bound already
+def _with_graph(call: Call, bound: Reduction, rows: slice) -> list[Tensor]:
+    settings = replace(call.settings, chunk_size=None, memory=None, progress=False)
+    runner = Runner(replace(call, settings=settings), [bound], create_graph=True)
+    runner.reductions = [bound]
     with runner.working():
         return runner.values_of(rows)[0]

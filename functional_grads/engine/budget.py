@@ -1,17 +1,15 @@
-"""The options that every transform has, and the chunk size that follows from them."""
+"""The memory that a call may take, and the chunk size that follows from it."""
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 
 from .free_memory import free_bytes
-
-ChunkSize = int | Literal["auto"] | None
-Memory = int | str | None
+from .meter import Meter
+from .settings import Settings
 
 _SHARE_OF_FREE = 0.5
 _AIM = {"cpu": 0.72, "cuda": 0.85}
@@ -24,6 +22,10 @@ _CPU_TENSOR = 16 * 2**20
 """Allocators reuse blocks of this size; much larger ones come fresh from the system each time."""
 _UNSEEN = {"cpu": 1.3, "cuda": 1.1}
 """Real peak over the tensors' bytes: kernels' own buffers, and what the allocator cannot reuse."""
+_ADVICE = {
+    "per_sample_grad": "keep less with `reduce=`, ",
+    "pixel_jacobian": "choose fewer `pixels=`, keep less with `reduce=`, ",
+}
 
 
 class Cost(NamedTuple):
@@ -39,6 +41,8 @@ class Cost(NamedTuple):
     """What a row takes in a panel, for its inner products with later chunks."""
     largest_per_row: int = 0
     """A row's part of the largest single tensor."""
+    uneven: bool = False
+    """Whether other rows may cost more than those that were measured."""
 
     def peak(self, rows: int, device: torch.device, workspace: int = 0, alone: bool = False) -> int:
         scratch = min((rows - 1) * self.scratch_per_row, 2 * workspace) if rows else 0
@@ -55,81 +59,78 @@ def _on(device: torch.device, figures: dict[str, float]) -> float:
     return figures.get(device.type, figures["cpu"])
 
 
-@dataclass(frozen=True)
-class Settings:
-    owner: str
-    """The transform's name, for messages."""
-    chunk_size: ChunkSize = "auto"
-    memory: int | None = None
-    progress: bool | None = None
+class Budget:
+    """What a call may take of one device, above its inputs and its result."""
 
-    @staticmethod
-    def checked(owner: str, chunk_size: Any, memory: Any, progress: Any) -> Settings:
-        if chunk_size is not None and chunk_size != "auto":
-            is_integer = hasattr(chunk_size, "__index__") and not isinstance(chunk_size, bool)
-            if not is_integer or chunk_size < 1:
-                raise (ValueError if is_integer or isinstance(chunk_size, str) else TypeError)(
-                    f"{owner}: `chunk_size` is {chunk_size!r}. Pass an integer of at least 1, "
-                    'None for all rows at once, or "auto".'
-                )
-            chunk_size = int(chunk_size)
-        if progress not in (None, True, False):
-            raise TypeError(f"{owner}: `progress` is {progress!r}. Pass True, False or None.")
-        return Settings(owner, chunk_size, _parsed(memory, owner), progress)
-
-    @property
-    def automatic(self) -> bool:
-        return self.chunk_size == "auto"
-
-    def budget(self, device: torch.device) -> int:
-        return self.memory or max(SURELY_FREE, int(free_bytes(device) * _SHARE_OF_FREE))
-
-    def room_beside(self, peak: int, device: torch.device) -> int:
-        """The bytes of tensors that may be kept while chunks with this peak are made."""
-        return int((self.budget(device) * _on(device, _AIM) - peak) / _on(device, _UNSEEN))
-
-    def workspace(self, device: torch.device) -> int:
-        """The bytes for one temporary of a reduction."""
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.settings, self.memory, self.device = settings, settings.memory, device
         fastest = 2**23 if device.type == "cpu" else 2**28
-        return min(fastest, self.memory // 32) if self.memory else fastest
+        self.workspace = min(fastest, self.memory // 32) if self.memory else fastest
+        """The bytes for one temporary of a reduction."""
 
-    def fixed_size(self, count: int) -> int:
-        """The chunk size where it is not automatic."""
-        return max(1, min(count, self.chunk_size) if isinstance(self.chunk_size, int) else count)
+    def total(self) -> int:
+        return self.memory or max(SURELY_FREE, int(free_bytes(self.device) * _SHARE_OF_FREE))
 
-    def size(self, count: int, cost: Cost, device: torch.device, share: float = 1.0) -> int:
-        """Rows in a chunk: the fastest number that fits in `share` of the budget."""
-        if not self.automatic:
-            return self.fixed_size(count)
-        count, workspace = max(count, 1), self.workspace(device)
-        if self.memory is None and cost.peak(count, device, workspace) <= SURELY_FREE:
-            return count
-        budget, one = self.budget(device), cost.peak(1, device, workspace, count == 1)
-        if self.memory is not None and one > budget * 1.1:
+    def room_for(self, nbytes: int) -> int:
+        """The total. Asking the system what is free takes time, so small work does not."""
+        return SURELY_FREE if self.memory is None and nbytes <= SURELY_FREE else self.total()
+
+    def room_beside(self, peak: int) -> int:
+        """The bytes of tensors that may be kept while chunks with this peak are made."""
+        return int((self.total() * _on(self.device, _AIM) - peak) / _on(self.device, _UNSEEN))
+
+    def require(self, nbytes: int, what: str) -> None:
+        if self.memory is not None and nbytes > 1.1 * self.memory:
             raise MemoryError(
-                f"{self.owner}: one row needs about {spelled(one)}, but `memory` is "
-                f"{spelled(budget)}. Raise `memory`, or use a smaller input."
+                f"{self.settings.owner}: {what} needs about {spelled(nbytes)}, but `memory` is "
+                f"{spelled(self.memory)}. Raise `memory`, or use a smaller input."
             )
-        low, high, aim = 1, count, budget * _on(device, _AIM)
-        if device.type == "cpu":
+
+    def meter(self, what: str) -> Meter:
+        """A meter that stops `what` as soon as it is over the budget."""
+        # Kernels have buffers of their own.
+        return Meter(lambda live: self.require(int(1.1 * live), what))
+
+    def limited(self, what: str) -> AbstractContextManager[Any]:
+        """For work whose cost is not known beforehand: stop it at the budget."""
+        return nullcontext() if self.memory is None else self.meter(f"{what}, so far,")
+
+    def peak(self, cost: Cost, rows: int, alone: bool = False) -> int:
+        return cost.peak(rows, self.device, self.workspace, alone)
+
+    def size(self, count: int, cost: Cost, share: float = 1.0) -> int:
+        """Rows in a chunk: the fastest number that fits in `share` of the budget."""
+        if not self.settings.automatic:
+            return self.settings.fixed_size(count)
+        count = max(count, 1)
+        if self.memory is None and self.peak(cost, count) <= SURELY_FREE:
+            return count
+        self.require(self.peak(cost, 1, alone=count == 1), "one row")
+        low, high, aim = 1, count, self.total() * _on(self.device, _AIM)
+        if self.device.type == "cpu":
             reused = max(16, _CPU_TENSOR // max(1, cost.largest_per_row))
             high = min(count, reused, max(4, _CPU_WORKING_SET // max(1, cost.per_row)))
-        if high == count and cost.peak(count, device, workspace, alone=True) <= aim:
+        if high == count and self.peak(cost, count, alone=True) <= aim:
             return count
         while low < high:
             middle = (low + high + 1) // 2
-            fits = cost.peak(middle, device, workspace) <= aim * share
+            fits = self.peak(cost, middle) <= aim * share
             low, high = (middle, high) if fits else (low, middle - 1)
         return -(-count // -(-count // low))  # chunks of even size
 
-
-def refuse_if_too_large(owner: str, nbytes: int, device: torch.device) -> None:
-    if nbytes > 4 * SURELY_FREE and nbytes > (free := free_bytes(device)):
-        fewer = "choose fewer `pixels=`, " if owner == "pixel_jacobian" else ""
+    def require_result(self, nbytes: int, pairs: bool = False) -> None:
+        """Refuse a result that the device cannot hold. `pairs` says that it is a Gram matrix."""
+        if nbytes <= 4 * SURELY_FREE or nbytes <= (free := free_bytes(self.device)):
+            return
+        owner = self.settings.owner
+        advice = _ADVICE.get(owner, "use a smaller input, ")
+        if pairs:
+            advice += "or take it block by block with `fg.cross_gram` on fewer rows"
+        else:
+            advice += "or write it out chunk by chunk with `fg.stream`"
         raise MemoryError(
             f"{owner}: the result would take {spelled(nbytes)}, and {spelled(free)} are free. "
-            f"To need less, {fewer}keep less with `reduce=`, or write it out chunk by chunk "
-            "with `fg.stream`."
+            f"To need less, {advice}."
         )
 
 
@@ -139,22 +140,3 @@ def spelled(nbytes: float) -> str:
             return f"{nbytes:.3g} {unit}"
         nbytes /= 1000
     return f"{nbytes:.3g} PB"
-
-
-def _parsed(memory: Any, owner: str) -> int | None:
-    """`"2GB"` is 2·10⁹ bytes, and `"2GiB"` is 2·2³⁰."""
-    if memory is None:
-        return None
-    pattern = r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)\s*"
-    if isinstance(memory, str) and (match := re.fullmatch(pattern, memory.lower())):
-        number, prefix, binary = match.groups()
-        value = float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
-    elif isinstance(memory, (int, float)) and not isinstance(memory, bool):
-        value = memory
-    else:
-        value = 0
-    if not 1 <= value < float("inf"):
-        raise (ValueError if isinstance(memory, (str, int, float)) else TypeError)(
-            f'{owner}: `memory` is {memory!r}. Pass a number of bytes, or a size such as "2GB".'
-        )
-    return int(value)

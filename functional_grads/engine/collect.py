@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..reduce.base import Chunk, Index, Reduction
 from ..rows import Layout, Rows, assemble
+from .route import Fill
 
 
 def index_of(numbers: Sequence[int]) -> Index:
@@ -31,10 +32,8 @@ def shifted(index: Index, by: int) -> Index:
     return slice(index.start + by, index.stop + by) if isinstance(index, slice) else index + by
 
 
-def numbers_of(index: Index) -> Tensor:
-    return (
-        torch.arange(index.start, index.stop, device="cpu") if isinstance(index, slice) else index
-    )
+def numbers_of(index: Index) -> Sequence[int]:
+    return range(index.start, index.stop) if isinstance(index, slice) else index.tolist()
 
 
 class Collector(Protocol):
@@ -61,6 +60,18 @@ class Fan:
         return _Folds([(collector, collector.open(index)) for collector in self.collectors])
 
 
+def fill_chunk(fill: Fill, span: slice, collectors: Sequence[Collector]) -> None:
+    """Make one chunk's rows and hand them on."""
+    for collector in collectors:
+        collector.begin(span)
+    fill(span, Fan(collectors))
+    try:
+        for collector in collectors:
+            collector.commit()
+    except (RuntimeError, MemoryError) as error:  # no smaller chunk may follow: some has been added
+        raise RuntimeError("Could not add a chunk to the result.") from error
+
+
 class _Folds:
     def __init__(self, pairs: list[tuple[Collector, Chunk]]) -> None:
         self.pairs = pairs
@@ -75,23 +86,18 @@ class _Folds:
             collector.close(chunk)
 
 
-class Values:
-    """Collects a reduction over a span of a job's rows."""
+class Accumulator:
+    """Collects a reduction over a span of a call's rows."""
 
     def __init__(
         self, reduction: Reduction, layout: Layout, span: slice, create_graph: bool
     ) -> None:
-        self.reduction, self.layout, self.span, self.create_graph = (
-            reduction,
-            layout,
-            span,
-            create_graph,
-        )
+        self.reduction, self.layout, self.span = reduction, layout, span
         self.step = reduction.step
         self.is_total = reduction.kind == "total"
-        self.out = (
-            None if create_graph or self.is_total else reduction.allocate(layout, length(span))
-        )
+        self.joins = create_graph or reduction.ragged
+        """Whether the chunks' values are kept until the end, and not written into one result."""
+        self.out = None if self.joins or self.is_total else reduction.allocate(layout, length(span))
         self.direct = self.out is not None
         self._done: list[tuple[Index, list[Tensor]]] = []
         self._pending: list[tuple[Index, list[Tensor]]] = []
@@ -107,7 +113,7 @@ class Values:
         values = self.reduction.close(chunk)
         if self.is_total:
             self._pending = self._merged([*self._pending, (slice(0, chunk.count), values)])
-        elif self.create_graph:
+        elif self.joins:
             self._pending.append((chunk.place, values))
         elif not self.direct:
             count = length(self.span)
@@ -139,10 +145,8 @@ class Values:
         if len(self._done) == 1:
             return self._done[0][1]
         places, parts = zip(*self._done, strict=True)
-        values = [torch.cat(column) for column in zip(*parts, strict=True)]
-        numbers = torch.cat([numbers_of(place) for place in places])
-        order = sorted(range(len(numbers)), key=numbers.tolist().__getitem__)
-        return values if order == list(range(len(order))) else [value[order] for value in values]
+        numbers = [number for place in places for number in numbers_of(place)]
+        return self.reduction.join(parts, sorted(range(len(numbers)), key=numbers.__getitem__))
 
     def _of_no_rows(self) -> list[Tensor]:
         """One row of zeros shows the values' shapes."""

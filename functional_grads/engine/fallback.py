@@ -2,77 +2,56 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TypeVar
 
 from ..errors import Unsupported, warn, why_not
+from .call import Call
+from .route import Route
 
-_memos: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
-
-
-def memo_for(fn: Any) -> dict[Any, Any]:
-    """Notes on a function that outlive a transform of it: costs measured and warnings given.
-
-    Nothing in it may decide a value.
-    """
-    try:
-        return _memos.setdefault(fn, {})
-    except TypeError:  # not hashable, or no weak references
-        return {}
-
-
-class Named(Protocol):
-    @property
-    def name(self) -> str: ...
-
-
-R = TypeVar("R", bound=Named)
 T = TypeVar("T")
 
 
-class Fallback(Generic[R]):
-    """Routes from the fastest to the surest. A failure moves to the next, for good.
+class Fallback:
+    """Routes from the fastest to the surest. One that cannot run gives way to the next, for good.
 
     The last route's errors surface as they are, so the user's own do too.
     """
 
-    def __init__(self, routes: Iterable[R], owner: str, memo: dict[Any, Any]) -> None:
-        self._rest, self.owner, self.memo = iter(routes), owner, memo
+    def __init__(self, call: Call, routes: Iterable[Route]) -> None:
+        self.call, self._rest = call, iter(routes)
         self.route = next(self._rest)
         self.steps: list[tuple[str, str]] = []
-        """Each route that failed, and why."""
+        """Each route that could not run, and why."""
 
     @contextmanager
-    def rung(self) -> Iterator[R]:
-        """The current route. If the block fails and another route remains, it ends quietly."""
+    def attempt(self) -> Iterator[Route]:
+        """The current route. If it cannot run and another remains, the block ends quietly."""
         try:
             yield self.route
         except (Exception, Unsupported) as error:
             if (reason := why_not(error)) is None:
                 raise
-            following = next(self._rest, None)
-            if following is None:
+            if (following := next(self._rest, None)) is None:
                 if isinstance(error, Unsupported):
-                    raise RuntimeError(
-                        f"{self.owner}: {error}, which cannot be done here."
-                    ) from None
+                    self.call.refuse(RuntimeError, f"{reason}, which cannot be done here.")
                 raise
             self.steps.append((self.route.name, reason))
             self.route = following
 
-    def climb(self, work: Callable[[R], T]) -> T:
-        """`work` of the first route on which it succeeds."""
+    def first(self, work: Callable[[Route], T]) -> T:
+        """`work` of the first route that can do it."""
         while True:
-            with self.rung() as route:
+            with self.attempt() as route:
                 return work(route)
 
     def reasons(self) -> list[str]:
         return [f"not {name}: {reason}" for name, reason in dict(self.steps).items()]
 
-    def warn(self, cost: str) -> None:
+    def warn(self) -> None:
         """Say once that a step down costs much. Call it when the lower route has worked."""
-        if self.steps and (key := ("warned", self.owner, self.steps[-1][1])) not in self.memo:
-            self.memo[key] = True
-            warn(f"{self.owner} {cost}, because {self.steps[-1][1]}.")
+        owner, cost, memo = self.call.settings.owner, self.route.warning, self.call.memo
+        if cost and self.steps and (key := ("warned", owner, self.steps[-1][1])) not in memo:
+            memo[key] = True
+            warn(f"{owner} {cost}, because {self.steps[-1][1]}.")

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
 import torch
 
-_UNKNOWN = 4 * 2**30
-# For each version of control groups: where it is mounted, and its limit, usage and cache fields.
+# For each version of control groups: where it is mounted, and its files and its fields' prefix.
 _GROUPS = (
-    ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    (
-        "sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ),
+    ("sys/fs/cgroup", "memory.max", "memory.current", ""),
+    ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
 
@@ -33,26 +27,20 @@ def free_bytes(device: torch.device) -> int:
 
 def free_on_host(root: Path = Path("/")) -> int:
     """What the system can give without swapping, or less if a container's limit says so."""
-    available = _fields(root / "proc/meminfo").get("MemAvailable:")
-    return min([_installed() // 2 if available is None else available * 1024, *_headrooms(root)])
+    return min([psutil.virtual_memory().available, *_headrooms(root)])
 
 
 def _headrooms(root: Path) -> Iterator[int]:
     lines = _text(root / "proc/self/cgroup").splitlines()
     own = {Path(line.split(":", 2)[2].lstrip("/")) for line in lines if line.count(":") > 1}
     for group in {Path(), *own, *(parent for path in own for parent in path.parents)}:
-        for mount, limit_file, usage_file, reclaimable in _GROUPS:
+        for mount, limit_file, usage_file, prefix in _GROUPS:
             folder = root / mount / group
             limit = _text(folder / limit_file).strip()
             if limit.isdigit() and (usage := _text(folder / usage_file).strip()).isdigit():
-                yield int(limit) - int(usage) + _fields(folder / "memory.stat").get(reclaimable, 0)
-
-
-def _installed() -> int:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return 2 * _UNKNOWN
+                fields = _fields(folder / "memory.stat")  # the page cache gives way when asked
+                cache = sum(fields.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
+                yield int(limit) - int(usage) + cache
 
 
 def _fields(path: Path) -> dict[str, int]:

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .. import torch_private
+from .. import torch_private, trees
 from .workspaces import workspace_of
 
 
@@ -27,12 +26,16 @@ class Meter(torch_private.DispatchMode):
 
     The allocators' own statistics would not do: the CPU has none, and resetting CUDA's peak would
     change the caller's state.
+
+    Args:
+        check: Called with the live bytes after each operation. It may raise.
     """
 
     supports_higher_order_operators = True  # such as flex_attention
 
-    def __init__(self) -> None:
+    def __init__(self, check: Callable[[int], None] | None = None) -> None:
         super().__init__()
+        self.check = check
         self.main, self.side = Gauge(), Gauge()
         self._gauge = self.main
         self._counted: dict[int, Any] = {}
@@ -57,6 +60,8 @@ class Meter(torch_private.DispatchMode):
                     self._count(storage)
             gauge = self._gauge
             gauge.peak = max(gauge.peak, gauge.live + workspace_of(func, args, result))
+        if self.check is not None:
+            self.check(self.main.live)
         return result
 
     def _count(self, storage: torch.UntypedStorage) -> None:
@@ -72,8 +77,6 @@ class Meter(torch_private.DispatchMode):
 
 
 def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
-    for value in values:
-        if isinstance(value, (list, tuple)):
-            yield from _storages(value)
-        elif isinstance(value, Tensor) and torch_private.storage_id(value) and not value.is_meta:
-            yield torch_private.innermost(value).untyped_storage()
+    for tensor in trees.operands(values):
+        if torch_private.storage_id(tensor) and not tensor.is_meta:
+            yield torch_private.innermost(tensor).untyped_storage()

@@ -6,22 +6,32 @@ When the panel cannot hold every row, the rows after it are made again for the n
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..reduce.base import Chunk, Index
 from ..rows import Layout, Rows
-from .budget import refuse_if_too_large
+from .budget import Budget
 from .collect import Collector, length, numbers_of, shifted
 
-if TYPE_CHECKING:
-    from .runner import Runner
-
 _Held = tuple[Index, list[Rows]]
+
+
+class Side(Protocol):
+    """One call's rows."""
+
+    budget: Budget
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def sweep(self, collectors: Sequence[Collector], rows: range) -> Iterator[slice]: ...
+
+    def room_to_hold(self) -> int: ...
 
 
 class Panel:
@@ -33,7 +43,7 @@ class Panel:
         """The held rows are those from `start` to here."""
         self.filling = True
         self.offset = 0
-        """The number, among all rows, of the passing job's first."""
+        """The number, among all rows, of the passing call's first."""
         self.held: list[_Held] = []
         self._pending: list[_Held] = []
         self._bytes = self._latest = 0
@@ -92,39 +102,40 @@ class Panel:
 
     def _write(self, rows: Index, columns: Index, block: Tensor) -> None:
         if not (isinstance(rows, slice) and isinstance(columns, slice)):
-            rows, columns = numbers_of(rows).unsqueeze(1), numbers_of(columns)
+            rows, columns = (torch.tensor(numbers_of(i), device="cpu") for i in (rows, columns))
+            rows = rows.unsqueeze(1)
         self.out[rows, columns] = block
 
 
 def inner_products(
-    left: Sequence[Runner], right: Sequence[Runner] | None = None, also: Sequence[Collector] = ()
+    left: Sequence[Side], right: Sequence[Side] | None = None, also: Sequence[Collector] = ()
 ) -> Tensor:
-    """`rows(left) @ rows(right).T`, or with themselves. `also` share a lone job's first pass."""
+    """`rows(left) @ rows(right).T`, or with themselves. `also` share a lone call's first pass."""
     layout, symmetric = left[0].layout, right is None
-    starts = [0, *accumulate(runner.layout.count for runner in left)]
+    starts = [0, *accumulate(side.layout.count for side in left)]
     columns = starts if right is None else [0, *accumulate(r.layout.count for r in right)]
     shape = starts[-1], columns[-1]
-    refuse_if_too_large(left[0].settings.owner, shape[0] * shape[1] * 4, layout.device)
+    left[0].budget.require_result(shape[0] * shape[1] * layout.wide.itemsize, pairs=True)
     out = torch.empty(shape, dtype=layout.wide, device=layout.device)
 
     done = room = 0
     while done < len(out) and out.numel():
         panel = Panel(layout, out, done, symmetric)
-        for runner, first in zip(left, starts, strict=False):
+        for side, first in zip(left, starts, strict=False):
             if not (symmetric or panel.filling):
                 break
             panel.offset = first
-            rows = range(max(done - first, 0), runner.layout.count)
-            for span in runner.sweep([panel, *also], rows):
+            rows = range(max(done - first, 0), side.layout.count)
+            for span in side.sweep([panel, *also], rows):
                 if panel.filling and (left_over := len(out) - first - span.stop):
-                    room = room or runner.room_to_hold()  # before the panel has taken any of it
+                    room = room or side.room_to_hold()  # before the panel has taken any of it
                     panel.stop_if_full(room, left_over <= length(span))
                 if not (symmetric or panel.filling):
                     break
         panel.filling = False
-        for runner, first in zip(right or (), columns, strict=False):
+        for side, first in zip(right or (), columns, strict=False):
             panel.offset = first
-            for _ in runner.sweep([panel], range(runner.layout.count)):
+            for _ in side.sweep([panel], range(side.layout.count)):
                 pass
         done, also = panel.end, ()
     return out

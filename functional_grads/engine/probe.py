@@ -2,48 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from ..reduce.base import Chunk, Index, Reduction
 from ..rows import Layout, Rows
 from .budget import Cost
 from .collect import length
-from .job import Route
 from .meter import Meter
+from .route import Route, Run
+
+Trials = Callable[[], Iterable[tuple[int, Callable[[], Any]]]]
+"""Pieces of work, each with the number of rows that it makes."""
 
 
-def measure(route: Route, job_parts: Callable[[], tuple[Layout, Sequence[Reduction]]]) -> Cost:
-    """`job_parts` is asked once the route has prepared, since that may be what finds the layout."""
-    with Meter() as meter:
-        route.prepare()
-    shared, preparing = meter.main.live, meter.main.peak
-    layout, reductions = job_parts()
-    per_row, largest, sink = 0, 0, _Sink(meter, layout, reductions)
-    for rows, _ in layout.groups():
-        if count := min(route.probe_rows, length(rows)):
-            meter.main.peak, meter.main.largest = meter.main.live, 0
-            with meter:
-                route.fill(slice(rows.start, rows.start + count), sink)
-            per_row = max(per_row, (meter.main.peak - shared) // count)
-            largest = max(largest, meter.main.largest // count // route.rows_per_pass)
+def measure(prepare: Callable[[], Any], trials: Trials = list, meter: Meter | None = None) -> Cost:
+    """The cost of work whose chunks share what `prepare` leaves. `trials` is asked after that."""
+    meter = meter or Meter()
+    with meter:
+        prepare()
+    gauge = meter.main
+    shared, preparing, per_row, largest = gauge.live, gauge.peak, 0, 0
+    for count, work in trials():
+        gauge.peak, gauge.largest = gauge.live, 0
+        with meter:
+            work()
+        per_row = max(per_row, (gauge.peak - shared) // count)
+        largest = max(largest, gauge.largest // count)
+    return Cost(max(shared, preparing - per_row), per_row, largest_per_row=largest)
 
-    fixed, scratch = max(shared, preparing - per_row), max(0, meter.side.peak - sink.share)
+
+def cost_of_rows(route: Route, run: Run, meter: Meter, first: int | None = None) -> Cost:
+    """What a route's rows cost with their reductions: each output's first ones, or row `first`."""
+    sink = _Sink(meter)
+
+    def trials() -> Iterable[tuple[int, Callable[[], Any]]]:
+        run.require_room()
+        sink.layout, sink.reductions = run.layout, run.reductions
+        groups = [rows for rows, _ in run.layout.groups()]
+        for rows in groups if first is None else [slice(first, first + 1)]:
+            if count := min(route.probe_rows, length(rows)):
+                yield count, partial(route.fill, slice(rows.start, rows.start + count), sink)
+
+    fixed, per_row, *_, largest, _ = measure(route.prepare, trials, meter)
+    layout, scratch = run.layout, max(0, meter.side.peak - sink.share)
     if route.rows_per_pass > 1:
         fixed, per_row = fixed + per_row, per_row // route.rows_per_pass
     # A chunk's values, a leaf's share of them and that share's parts exist side by side.
-    values = [r.result_bytes(layout) for r in reductions if r.kind == "rows" and not r.writes_rows]
-    per_row, growing = per_row + 3 * sum(values) // max(layout.count, 1), scratch
+    small = [r for r in run.reductions if r.kind == "rows" and not r.writes_rows]
+    per_row += 3 * sum(r.result_bytes(layout) for r in small) // max(layout.count, 1)
+    growing = scratch
     if sink.held_per_row:  # inner products also make bands of dense rows, a workspace at a time
         per_row, growing = per_row + sink.explicit_per_row, max(scratch, layout.row_bytes)
-    return Cost(fixed + scratch, per_row, growing, sink.share, sink.held_per_row, largest)
+    largest //= route.rows_per_pass
+    return Cost(
+        fixed + scratch, per_row, growing, sink.share, sink.held_per_row, largest, route.uneven
+    )
 
 
 class _Sink:
     """Runs the reductions on the meter's side gauge, since their memory is not a cost per row."""
 
-    def __init__(self, meter: Meter, layout: Layout, reductions: Sequence[Reduction]) -> None:
-        self.meter, self.layout, self.reductions = meter, layout, reductions
+    layout: Layout
+    reductions: Sequence[Reduction]
+
+    def __init__(self, meter: Meter) -> None:
+        self.meter = meter
         self.share = self.held_per_row = self.explicit_per_row = 0
 
     def open(self, index: Index) -> _Sink:

@@ -24,13 +24,14 @@ Part = Callable[[list[Tensor], list[Tensor]], Tensor]
 """`(inputs, cotangents) ->` one chunk's share of `Σ ⟨cotangent, value⟩`, with its graph."""
 
 
+def under_transform() -> bool:
+    """Whether a transform of torch's is following this call."""
+    return torch_private.transform_level() is not None or torch_private.forward_ad_active()
+
+
 def nested() -> bool:
-    """Whether another transform is following this call, which must then keep its graph."""
-    return (
-        torch_private.transform_level() is not None
-        or torch_private.forward_ad_active()
-        or current() is not None
-    )
+    """Whether any transform is following this call, which must then keep its graph."""
+    return under_transform() or current() is not None
 
 
 def pairing(values: Iterable[Tensor], cotangents: Iterable[Tensor]) -> Tensor:
@@ -50,28 +51,28 @@ def recomputed(
     """`values`, made differentiable for `inputs` and the `closed`-over tensors.
 
     A backward pass, if one comes, runs the parts one at a time. They get stand-ins for `inputs` as
-    an argument, and those for `closed` through any sandbox that they open. They find the modules
-    of `ambients` as those are now. With `verify`, they must add up to what `values` give, or the
-    function has changed in between.
+    an argument, and those for `closed` through any context that they open. They find the modules
+    of `autograd_states` as those are now. With `verify`, they must add up to what `values` give, or
+    the function has changed in between.
     """
     if not closed and not any(tensor.requires_grad for tensor in inputs):
         return list(values)
     with Neutral():
-        earlier = ModuleState(
+        modules = ModuleState(
             module for autograd_state in autograd_states for module in autograd_state.modules()
         )
 
         def as_then() -> Iterable[Part]:
-            return (partial(_within, earlier, part) for part in parts())
+            return (partial(_within, modules, part) for part in parts())
 
         note = list(values), len(inputs), as_then, verify
         return list(_Recomputed.apply(note, *inputs, *closed))
 
 
 def _within(
-    earlier: ModuleState, part: Part, inputs: list[Tensor], cotangents: list[Tensor]
+    modules: ModuleState, part: Part, inputs: list[Tensor], cotangents: list[Tensor]
 ) -> Tensor:
-    with earlier.restored():
+    with modules.restored():
         return part(inputs, cotangents)
 
 
@@ -104,7 +105,7 @@ class _Recomputed(torch.autograd.Function):
         # Not saved in the usual way: the user may change a result in place, and then we only
         # lose the check.
         ctx.values = [(v, torch_private.version_of(v)) for v in values] if verify else None
-        ctx.mark_non_differentiable(*(o for o in outputs if not _has_derivatives(o)))
+        ctx.mark_non_differentiable(*(o for o in outputs if not has_derivatives(o)))
         return outputs
 
     @staticmethod
@@ -119,7 +120,7 @@ class _Recomputed(torch.autograd.Function):
         with Neutral():
             stand_ins = [t.detach().requires_grad_(t.requires_grad) for t in tensors]
             seeds = [cotangent.detach() for cotangent in cotangents]
-            # A use that no sandbox sees reaches the closed-over tensor itself.
+            # A use that no context sees reaches the closed-over tensor itself.
             targets = [stand_ins[place] for place in wanted] + closed
             places = wanted + list(range(explicit, len(tensors)))
             for part in parts():
@@ -161,14 +162,14 @@ def _gradients(value: Tensor, targets: list[Tensor], keep_graph: bool) -> Sequen
     )
 
 
-def _has_derivatives(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+def has_derivatives(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex)
 
 
 def _verify(values: list[tuple[Tensor, int]] | None, seeds: list[Tensor], measured: Any) -> None:
     if values is None or any(torch_private.version_of(v) != version for v, version in values):
         return
-    pairs = [(v, c) for (v, _), c in zip(values, seeds, strict=True) if _has_derivatives(v)]
+    pairs = [(v, c) for (v, _), c in zip(values, seeds, strict=True) if has_derivatives(v)]
     expected = pairing(*zip(*pairs, strict=True))
     eps = max(torch.finfo(v.dtype).eps for v, _ in pairs)
     relative = 1e-4 if eps < 1e-10 else 0.05 if eps < 1e-4 else 0.25

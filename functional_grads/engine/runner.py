@@ -1,11 +1,12 @@
-"""Running a job: a route, a chunk size, and the chunks through the reductions."""
+"""Running a call: a route, a chunk size, and the chunks through the reductions."""
 
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -14,94 +15,95 @@ from ..interpreter import Neutral
 from ..reduce.base import Reduction
 from ..reduce.whole import Flat
 from ..rows import Layout, workspace
-from .budget import Cost, refuse_if_too_large, with_unseen
+from .budget import Cost
+from .call import Call
 from .chunks import chunks
-from .collect import Collector, Fan, Values
+from .collect import Accumulator, Collector, fill_chunk
 from .fallback import Fallback
-from .free_memory import free_bytes
-from .job import Job, Route
+from .meter import Meter
 from .panels import inner_products
-from .probe import measure
-from .rehearsal import rehearsed
+from .probe import cost_of_rows
+from .route import Fill, Route, Values
 
 _HELD_BESIDE_A_FIXED_CHUNK = 2**28
 _SMALL_BLOCK = 256
+_LONGEST_MEMO = 64
 
 
 class Runner:
-    """A `traced` runner keeps the graph of what it computes."""
+    """Takes a call's rows through some reductions.
+
+    Args:
+        create_graph: Keep the graph of the values, so that they can be differentiated.
+        keeps: Whether the values of all the rows are to be held at once.
+        streams: Whether each chunk's values are handed out in turn.
+    """
 
     def __init__(
-        self, job: Job, reductions: Sequence[Reduction], create_graph: bool = False
+        self,
+        call: Call,
+        reductions: Sequence[Reduction],
+        create_graph: bool = False,
+        *,
+        keeps: bool = True,
+        streams: bool = False,
     ) -> None:
-        self.job, self.settings, self.asked, self.create_graph = (
-            job,
-            job.settings,
-            reductions,
-            create_graph,
-        )
-        self.fallback = Fallback(
-            job.routes(reductions, create_graph), self.settings.owner, job.memo
-        )
+        self.call, self.settings, self.budget = call, call.settings, call.budget
+        self.asked, self.create_graph = reductions, create_graph
+        self.keeps, self.streams = keeps, streams
+        self.pairs = any(reduction.kind == "pairs" for reduction in reductions)
+        self.fallback = Fallback(call, call.routes(reductions, create_graph))
         self.cost: Cost | None = None
-        self.keeps_rows = False
-        """Whether each chunk has a result of its own, which then counts against the budget."""
         self._sizes: dict[Route, int] = {}
 
     @property
     def layout(self) -> Layout:
-        return self.job.layout
+        return self.call.layout
 
     @cached_property
     def reductions(self) -> list[Reduction]:
-        """The reductions, bound to this job."""
-        try:
-            return [reduction.bind(self.layout) for reduction in self.asked]
-        except (ValueError, TypeError) as error:
-            raise error from None
+        """The reductions, bound to this call."""
+        return [reduction.bind(self.layout) for reduction in self.asked]
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """The switches that routes and reductions run under."""
-        token = workspace.set(self.settings.workspace(self.job.device))
+        token = workspace.set(self.budget.workspace)
         try:
-            with Neutral(self.job.autograd_state.grad or not self.create_graph):
+            with Neutral(self.call.autograd_state.grad or not self.create_graph):
                 yield
         finally:
             workspace.reset(token)
 
-    def values(self) -> list[list[Tensor]]:
-        """Each reduction's values for all the rows."""
-        with self.working():
-            whole = self.fallback.climb(self._start)
-            if whole is not None:
-                return whole
-            return self.values_of(slice(0, self.layout.count))
+    # Values
 
-    def _start(self, route: Route) -> list[list[Tensor]] | None:
-        if (whole := route.whole(self)) is None:
-            self.size(route, before_probe=self.require_room)
-            self.require_room()
+    def values(self) -> Values:
+        """Each reduction's values for all the rows."""
+
+        def start(route: Route) -> Values | None:
+            if (whole := route.whole(self)) is None:
+                self.size(route)
+                self.require_room()
+            return whole
+
+        with self.working():
+            if (whole := self.fallback.first(start)) is None:
+                return self.values_of(slice(0, self.layout.count))
+        self.fallback.warn()
         return whole
 
-    def require_room(self) -> None:
-        nbytes = sum(reduction.result_bytes(self.layout) for reduction in self.reductions)
-        refuse_if_too_large(self.settings.owner, nbytes, self.layout.device)
-
-    def values_of(self, span: slice) -> list[list[Tensor]]:
+    def values_of(self, span: slice) -> Values:
         """Each reduction's values for a span of rows; pairs only for all of them."""
-        pairs = any(reduction.kind == "pairs" for reduction in self.reductions)
         own = [reduction for reduction in self.reductions if reduction.kind != "pairs"]
-        if pairs and self.create_graph:
-            own.append(Flat())
-        collectors = [Values(reduction, self.layout, span, self.create_graph) for reduction in own]
-        if pairs and not self.create_graph:
+        from_flat = self.pairs and self.create_graph
+        collectors = self.accumulators(span, [*own, Flat()] if from_flat else own)
+        if self.pairs and not from_flat:
             gram = inner_products([self], also=collectors)
         else:
             for _ in self.sweep(collectors, range(span.start, span.stop)):
                 pass
         found = [collector.values() for collector in collectors]
-        if pairs and self.create_graph:
+        if from_flat:
             rows = real_rows(found.pop()[0])
             gram = rows @ rows.T
         return [[gram] if r.kind == "pairs" else found.pop(0) for r in self.reductions]
@@ -109,123 +111,110 @@ class Runner:
     def sweep(
         self, collectors: Sequence[Collector] | Callable[[slice], Sequence[Collector]], rows: range
     ) -> Iterator[slice]:
-        """Make `rows` chunk by chunk, and yield each chunk's span once the collectors have it."""
+        """Make `rows` chunk by chunk, and yield each chunk's span once the collectors have it.
+
+        If a route cannot go on, the next takes over at that chunk.
+        """
 
         def work(span: slice) -> None:
             with self.working():
                 chosen = collectors(span) if callable(collectors) else collectors
-                for collector in chosen:
-                    collector.begin(span)
-                self.fallback.route.fill(span, Fan(chosen))
-                try:
-                    for collector in chosen:
-                        collector.commit()
-                except Exception as error:  # it cannot be done again: some of it has been added
-                    raise RuntimeError("Could not add a chunk to the result.") from error
+                fill_chunk(self.fallback.route.fill, span, chosen)
 
         while rows:
-            with self.fallback.rung() as route:
+            with self.fallback.attempt() as route:
                 with self.working():
                     size = self.size(route)
-                for span, _ in chunks(rows, size, work, self.settings):
+                for span, _ in chunks(rows, size, work, self.settings, self.call.unit):
                     rows = range(span.stop, rows.stop)
-                    if route.warning and self.layout.count > 1:
-                        final_warning(self.fallback, route.warning)
+                    self.fallback.warn()
                     yield span
 
-    def size(self, route: Route, before_probe: Callable[[], None] = lambda: None) -> int:
+    def collect(self, fill: Fill, size: int, span: slice | None = None) -> Values:
+        span = span or slice(0, self.layout.count)
+        collectors = self.accumulators(span, self.reductions)
+        work = partial(fill_chunk, fill, collectors=collectors)
+        for _ in chunks(range(span.start, span.stop), size, work, self.settings, self.call.unit):
+            pass
+        return [collector.values() for collector in collectors]
+
+    def accumulators(self, span: slice, reductions: Sequence[Reduction]) -> list[Accumulator]:
+        return [Accumulator(r, self.layout, span, self.create_graph) for r in reductions]
+
+    # Memory
+
+    def result_bytes(self) -> int:
+        return sum(reduction.result_bytes(self.layout) for reduction in self.reductions)
+
+    def require_room(self) -> None:
+        if self.keeps:
+            self.budget.require_result(self.result_bytes(), self.pairs)
+
+    def size(self, route: Route) -> int:
         """Rows in a chunk of this route."""
         if route not in self._sizes:
-            if self.settings.automatic:
-                cost = self.cost_of(route, before_probe)
-                if self.keeps_rows and self.layout.count:
-                    results = sum(r.result_bytes(self.layout) for r in self.reductions)
-                    # The caller still has one chunk while the next is made.
-                    cost = cost._replace(per_row=cost.per_row + 2 * results // self.layout.count)
-                pairs = any(r.kind == "pairs" for r in self.asked)
-                share = 0.4 if pairs else 1.0
-                size = self.settings.size(self.layout.count, cost, self.job.device, share)
-                size = min(size, route.fastest_rows(cost) or size)
-                if pairs and size > _SMALL_BLOCK:
-                    size = min(size, self._widest_block())
-                if size < self.layout.count and size > route.rows_per_pass:
-                    size -= size % route.rows_per_pass
-            else:
+            if not self.settings.automatic:
                 route.prepare()
-                size = self.settings.fixed_size(self.layout.count)
-            self._sizes[route] = size
+                self._sizes[route] = self.settings.fixed_size(self.layout.count)
+            elif (own := route.own_size(self)) is not None:
+                self._sizes[route] = own
+            else:
+                cost = self.cost_of(route)
+                self._sizes[route] = self._fitting(route, cost)
+                if cost.uneven and self.settings.memory is not None:
+                    route.rows_like = partial(Runner.rows_like, weakref.proxy(self))
         return self._sizes[route]
 
-    def _widest_block(self) -> int:
-        """A few square blocks of a chunk's products exist at once."""
-        elements = self.settings.budget(self.job.device) // 32 // self.layout.wide.itemsize
-        return max(_SMALL_BLOCK, math.isqrt(elements))
+    def _fitting(self, route: Route, cost: Cost) -> int:
+        count = self.layout.count
+        if self.streams and count:  # the caller still has one chunk while the next is made
+            cost = cost._replace(per_row=cost.per_row + 2 * self.result_bytes() // count)
+        size = self.budget.size(count, cost, share=0.4 if self.pairs else 1.0)
+        size = min(size, route.fastest_rows(cost) or size)
+        if self.pairs and size > _SMALL_BLOCK:  # a few square blocks of products exist at once
+            elements = self.budget.total() // 32 // self.layout.wide.itemsize
+            size = min(size, max(_SMALL_BLOCK, math.isqrt(elements)))
+        return size - size % route.rows_per_pass if route.rows_per_pass < size < count else size
 
-    def cost_of(
-        self, route: Route, before_probe: Callable[[], None] = lambda: None, afresh: bool = False
-    ) -> Cost:
+    def cost_of(self, route: Route, afresh: bool = False) -> Cost:
+        call = self.call
         if self.create_graph:
             route.prepare()
-            return self.job.traced_cost(self.cost)
-
-        def job_parts() -> tuple[Layout, Sequence[Reduction]]:
-            before_probe()
-            return self.layout, self.reductions
-
-        key = type(route), route.name, self.job.signature(), tuple(map(type, self.asked))
+            return call.cost_with_graph(self.cost)
+        key = type(route), route.name, call.signature(), tuple(map(type, self.asked))
         # What `fn` closes over may have grown, so a budget that must hold is measured each time.
-        doubtful = self.settings.memory is not None and key not in self.job.measured
-        if afresh or doubtful or key not in self.job.memo:
-            self.job.measured.add(key)
-            if len(self.job.memo) > 64:
-                self.job.memo.clear()
-            self.job.memo[key] = measure(route, job_parts)
+        doubtful = self.settings.memory is not None and key not in call.measured
+        if afresh or doubtful or (cost := call.memo.get(key)) is None:
+            call.measured.add(key)
+            if len(call.memo) > _LONGEST_MEMO:
+                call.memo.clear()
+            cost = call.memo[key] = cost_of_rows(route, self, self._meter())
         route.prepare()
-        self.cost = self.job.memo[key]
-        return self.job.memo[key]
+        self.cost = cost
+        return cost
 
-    def peak_bytes(self, route: Route) -> int:
-        """A chunk's peak and the rows held beside it, as they follow from a row's cost."""
-        self.cost_of(route, afresh=True)
-        return self._chunk_peak(route) + with_unseen(self._held_bytes(route), self.job.device)
+    def _meter(self) -> Meter:
+        return self.budget.meter("one row") if self.settings.automatic else Meter()
 
-    def _held_bytes(self, route: Route, but_chunks: int = 0) -> int:
-        size, each = self.size(route), self.cost_of(route).held_per_row
-        held = min((self.layout.count - 1) // size * size * each, self.room_to_hold())
-        return max(0, held - but_chunks * size * each)
+    def rows_like(self, row: int) -> int:
+        """How many rows that cost what this one does fit in a chunk of the current route."""
+        route = self.fallback.route
+        asking, route.rows_like = route.rows_like, None
+        try:
+            return self._fitting(route, cost_of_rows(route, self, self._meter(), row))
+        finally:
+            route.rows_like = asking
 
-    def rehearsed(self, derived: int) -> int:
-        """The peak of the first chunks, where they can be run for nothing; or else `derived`."""
-        route, layout, kinds = self.fallback.route, self.layout, {r.kind for r in self.asked}
-        result = sum(reduction.result_bytes(layout) for reduction in self.reductions)
-        harmless = route.rehearses and not any(r.calls_the_user for r in self.asked)
-        if not harmless or derived + result > free_bytes(self.job.device) // 2:
-            return derived
-        with self.working():
-            later = self._held_bytes(route, 2) if "pairs" in kinds else route.piles_up()
-        self.job.start_afresh()
-        again = Runner(self.job, self.asked)
-        return rehearsed(
-            again.values, self.job.device, 1 if kinds == {"rows"} else 2, result, later
-        )
-
-    def _chunk_peak(self, route: Route) -> int:
-        cost, size, device = self.cost_of(route), self.size(route), self.job.device
-        return cost.peak(size, device, self.settings.workspace(device), size >= self.layout.count)
+    def chunk_peak(self, route: Route) -> int:
+        size = self.size(route)
+        return self.budget.peak(self.cost_of(route), size, alone=size >= self.layout.count)
 
     def room_to_hold(self) -> int:
         """The bytes of rows that a panel may hold."""
         if not self.settings.automatic and self.settings.memory is None:
             return _HELD_BESIDE_A_FIXED_CHUNK
         with self.working():
-            return self.settings.room_beside(self._chunk_peak(self.fallback.route), self.job.device)
-
-
-def final_warning(fallback: Fallback[Route], cost: str) -> None:
-    try:
-        fallback.warn(cost)
-    except Warning as error:  # the user has turned warnings into errors
-        raise error from None
+            return self.budget.room_beside(self.chunk_peak(self.fallback.route))
 
 
 def real_rows(flat: Tensor) -> Tensor:

@@ -193,10 +193,6 @@ class Join(Step):
 
     axis: int
 
-    def geometry(self) -> tuple[Any, ...] | None:
-        geometry = super().geometry()
-        return None if geometry is None else (*geometry, self.axis)
-
     def cut(self, window: Window, shapes: Sequence[Sequence[int]]) -> Cut:
         cut = super().cut(window, shapes)
         if not self._is_whole(cut):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import torch_private
 from .context import Context
 from .footprints.links import Link, aligned
 from .footprints.step import Cut, Step
@@ -170,7 +171,8 @@ def activation(context: Context, func: Callable[..., Any], *args: Any, **options
     if len(args) != 1 or not shares_forward(context, *args) or writes(func, args, options):
         return NotImplemented
     context.freeze(args, "an activation's input")  # through `.data`, that would change the slope
-    x = args[0].detach().requires_grad_()
-    out = func(x, **options)
-    (slope,) = torch.autograd.grad(out, x, torch.ones_like(out))
+    with torch_private.outside_transforms():
+        x = torch_private.innermost(args[0]).detach().requires_grad_()
+        out = func(x, **options)
+        (slope,) = torch.autograd.grad(out, x, torch.ones_like(out))
     return WithBackward.apply([out], lambda grads: [grads * slope], *args)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor
 
 from ..rows import Layout, Rows
@@ -21,7 +22,7 @@ class Chunk:
 
     layout: Layout
     index: Index
-    """Which of the job's rows they are."""
+    """Which of the call's rows they are."""
     count: int
     out: list[Tensor] | None = None
     """The result, where the reduction has allocated one to write straight into..."""
@@ -45,11 +46,13 @@ class Reduction(ABC):
     """Whether it writes whole rows into the result that it allocates."""
     calls_the_user: ClassVar[bool] = False
     """Whether it runs a function of the user's, which must see each row only once."""
+    ragged: ClassVar[bool] = False
+    """Whether its rows differ in shape, so that it has a value for each row and leaf."""
     exact: ClassVar[bool] = True
     needs_independent_samples: ClassVar[bool] = False
 
     def bind(self, layout: Layout) -> Reduction:
-        """The reduction for one job, with its options checked against the layout."""
+        """The reduction for one call, with its options checked against the layout."""
         return self
 
     def tensors(self) -> list[Tensor]:
@@ -76,6 +79,15 @@ class Reduction(ABC):
         """Two shares of a total as one. It may write to `a` if no graph follows it."""
         raise NotImplementedError
 
+    def select(self, values: Sequence[Tensor], rows: slice) -> list[Tensor]:
+        """Of the values for each row, those for some."""
+        return [value[rows] for value in values]
+
+    def join(self, parts: Sequence[list[Tensor]], order: list[int]) -> list[Tensor]:
+        """Chunks' values for each row, together. `order` lists the rows' places in them."""
+        values = [torch.cat(column) for column in zip(*parts, strict=True)]
+        return values if order == list(range(len(order))) else [value[order] for value in values]
+
     def additive(self, values: list[Tensor]) -> int:
         """How many of the values, from the first, carry derivatives, which add up over chunks."""
         return len(values)
@@ -83,32 +95,6 @@ class Reduction(ABC):
     def finish(self, layout: Layout, values: list[Tensor]) -> Any:
         """What the user gets."""
         return layout.per_row(values, lambda parts: parts[0])
-
-
-def unpack(reduce: Any, owner: str) -> list[Reduction]:
-    """The reductions in a `reduce=` option."""
-    if isinstance(reduce, Reduction):
-        return [reduce]
-    if isinstance(reduce, Mapping) and reduce:
-        return [one for part in reduce.values() for one in unpack(part, owner)]
-    if reduce is None:
-        from .whole import Whole
-
-        return [Whole()]
-    uncalled = callable(reduce) and getattr(reduce, "__module__", "").startswith(__package__ or "")
-    remedy = (
-        f"Call it: fg.reduce.{reduce.__name__}()."
-        if uncalled
-        else "Pass fg.reduce.norm() or another reduction, a dict of them, or fg.reduce.map(fn)."
-    )
-    raise TypeError(f"{owner}: `reduce` is {reduce!r}, which is not a reduction. {remedy}")
-
-
-def repack(reduce: Any, results: list[Any]) -> Any:
-    """The results of `unpack`'s reductions, in the option's own form. It empties `results`."""
-    if isinstance(reduce, Mapping):
-        return {key: repack(part, results) for key, part in reduce.items()}
-    return results.pop(0)
 
 
 def require_count(value: Any, name: str, owner: str, least: int = 1) -> int:

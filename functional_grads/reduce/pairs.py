@@ -1,4 +1,4 @@
-"""Inner products between rows. `execution.panels` decides which rows to hold for them."""
+"""Inner products between rows. `engine.panels` decides which rows to hold for them."""
 
 from __future__ import annotations
 

@@ -45,7 +45,7 @@ def _ones(chunk: Chunk, leaf: int) -> Tensor:
 class Sum(Total):
     weights: Any
     flat: Tensor | None = None
-    """Once bound: a weight for each of the job's rows."""
+    """Once bound: a weight for each of the call's rows."""
 
     def __repr__(self) -> str:
         return "sum()" if self.weights is None else "sum(weights=...)"

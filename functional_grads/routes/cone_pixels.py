@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import trees
-from ..engine import Cost, Meter, chunks
-from ..engine.collect import Fan, Values, index_of
-from ..engine.job import Fold, Route, Sink
-from ..engine.runner import Runner
+from ..engine.call import Segment
+from ..engine.collect import index_of
+from ..engine.passes import Pass
+from ..engine.probe import measure
+from ..engine.route import Fold, Route, Run, Sink, Values
 from ..errors import NeedsStatistics, Unsupported
 from ..locality.cones import Blocks, Cone, crops_of, full_work
 from ..locality.geometry import AxisField, field_along
@@ -26,9 +28,7 @@ from ..ops.footprints import windows as w
 from ..ops.footprints.step import each
 from ..reduce.base import Reduction
 from ..rows import Rows, assemble
-from .call import Segment
-from .passes import Pass, own_values
-from .pixels import PixelProblem
+from .pixels import PixelCall
 
 LEAST_GAIN = 4
 LEAST_WORK = 500_000
@@ -38,24 +38,17 @@ _CHUNK = 2**12
 
 
 class PixelCones(Route):
-    """`picks()` gives, once the layout is known, each output's place and its chosen elements."""
-
     name = "cone"
     probe_rows = 2
     rows_per_pass = 4  # batches are made inside a chunk, so a larger one takes no more memory
 
-    def __init__(
-        self,
-        call: PixelProblem,
-        reductions: Sequence[Reduction],
-        picks: Callable[[], dict[int, Tensor | None]],
-    ) -> None:
-        self.call, self.picks = call, picks
+    def __init__(self, call: PixelCall, reductions: Sequence[Reduction]) -> None:
+        self.call = call
         self.whole_rows = not reductions or any(r.writes_rows or r.holds for r in reductions)
         self.sample: int | None = None
 
     @staticmethod
-    def serves(call: PixelProblem, reductions: Sequence[Reduction]) -> bool:
+    def serves(call: PixelCall, reductions: Sequence[Reduction]) -> bool:
         return _image(call) is not None and all(r.kind != "pairs" for r in reductions)
 
     def notes(self) -> list[str]:
@@ -63,7 +56,7 @@ class PixelCones(Route):
 
     def room_for(self, nbytes: int) -> int:
         """The rest is for the reductions, and for the windows that the weights' rows read."""
-        return self.call.settings.budget(self.call.device) // 2
+        return self.call.budget.total() // 2
 
     def require(self, nbytes: int, what: str) -> None:
         if nbytes > self.room_for(nbytes):
@@ -73,47 +66,43 @@ class PixelCones(Route):
         if self.sample is None:
             self._open(0)
 
-    def sizing(self, runner: Runner) -> tuple[int, int]:
+    def sizing(self, run: Run) -> tuple[int, int]:
         self.prepare()
         call, settings = self.call, self.call.settings
         count = call.layout.count
         size = min(count, _CHUNK) if settings.automatic else settings.fixed_size(count)
         pixels = self.cones[0].order(self.chosen[0])[:size].tolist()
         own = self.cones[0].peak_bytes(self._positions(0, pixels))
-        with Meter() as meter:
-            self._require_finite(0)
-        checking = Cost(meter.main.peak, 0).peak(0, self.device)
-        return size, max(checking, own)
+        return size, max(call.budget.peak(measure(partial(self._require_finite, 0)), 0), own)
 
     def _open(self, sample: int) -> None:
         call, self.sample = self.call, None
         outputs = self._trace(sample)
         if call.layout.count < _FEWEST_ROWS * len(call.samples):
             raise Unsupported("there are few pixels")
-        self.cones = [self._cones(outputs[place]) for place in self.picks()]
-        self.chosen = [None if p is None else p.cpu() for p in self.picks().values()]
+        self.cones = [self._cones(outputs[place]) for place in call.picks]
+        self.chosen = [None if p is None else p.cpu() for p in call.picks.values()]
         if call.settings.memory is None:
             self._require_finite(sample)
         else:
-            with Meter() as meter:
-                self._require_finite(sample)
-            self.require(meter.main.peak // 2, "one pass over the image")
+            cost = measure(partial(self._require_finite, sample))
+            self.require(cost.fixed // 2, "one pass over the image")
         self.sample = sample
 
     def _require_finite(self, sample: int) -> None:
         """Zero times an infinite derivative is NaN, wherever in the image it is."""
-        self.call.spare = None
+        self.call.forget_evaluations()
         whole = Pass(self.call, [sample])
         for output, values in enumerate(whole.outputs):
-            grads = whole.gradients(output, torch.zeros_like(values))
-            if any(grad is not None and grad.isnan().any() for grad in grads):
+            grads = whole.pull({output: torch.zeros_like(values)})
+            if any(grad.isnan().any() for grad in grads.values()):
                 raise Unsupported("a NaN or an infinity reaches rows from outside their cones")
 
     def _trace(self, sample: int) -> list[Any]:
         """Each leaf of the function's result, as a node if it is one."""
         call, place = self.call, _image(self.call)
         assert place is not None
-        values, wrt = own_values(call, [sample], False, False), call.arguments.wrt
+        values, wrt = call.arguments.of_samples([sample], detach=True), call.arguments.wrt
         weights = {p: values[p].requires_grad_() for p in wrt if p != place}
         self.leaf_of = {id(weight): wrt.index(p) for p, weight in weights.items()}
         self.input_leaf = wrt.index(place) if place in wrt else None
@@ -167,31 +156,23 @@ class PixelCones(Route):
         strides = [(shape[axis + 1 :].numel(), extent) for axis, extent in enumerate(shape)]
         return [tuple([number // stride % extent for stride, extent in strides]) for number in flat]
 
-    def whole(self, runner: Runner) -> list[list[Tensor]] | None:
+    def whole(self, run: Run) -> Values | None:
         """Tile by tile: chunks of consecutive rows would part a tile's channels and lines."""
         call, settings = self.call, self.call.settings
         if not settings.automatic:
             return None
         self.prepare()
-        runner.require_room()
-        count = call.layout.count
-        collectors = [Values(r, call.layout, slice(0, count), False) for r in runner.reductions]
+        run.require_room()
         orders = [
             cones.order(chosen) for cones, chosen in zip(self.cones, self.chosen, strict=True)
         ]
 
-        def work(span: slice) -> None:
-            for collector in collectors:
-                collector.begin(span)
+        def fill(span: slice, sink: Sink) -> None:
             for segment in call.segments(span):
                 pixels = orders[segment.output][segment.pixels.start : segment.pixels.stop]
-                self._fill(segment, sorted(pixels.tolist()), Fan(collectors))
-            for collector in collectors:
-                collector.commit()
+                self._fill(segment, sorted(pixels.tolist()), sink)
 
-        for _ in chunks(range(count), _CHUNK, work, settings):
-            pass
-        return [collector.values() for collector in collectors]
+        return run.collect(fill, _CHUNK)
 
     def fill(self, rows: slice, sink: Sink) -> None:
         for segment in self.call.segments(rows):
@@ -244,7 +225,7 @@ class PixelCones(Route):
                 fold.add(leaf, assemble([], spec.zeros(count)))
 
 
-def _image(call: PixelProblem) -> int | None:
+def _image(call: PixelCall) -> int | None:
     """The place of the argument to trace: the largest batch of images that is not a weight."""
     arguments = call.arguments
     images = [

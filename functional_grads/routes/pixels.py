@@ -1,48 +1,43 @@
-"""Reverse mode over pixels: one forward pass, and a `vmap` of the backward pass."""
+"""Reverse mode over pixels: `jacrev`, or where chunks share a forward pass, its two halves."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..engine import Cost
+from ..engine.budget import Cost
+from ..engine.call import Call
 from ..engine.heap import keep_freed_pages
-from ..engine.job import Sink
-from ..rows import Layout
-from .call import Problem
-from .passes import Pass
-from .samples import Vectorised
+from ..engine.passes import Evaluation, Pass, Result
+from ..engine.route import Fold, Route, Sink
+from ..interpreter import Batch
+from ..ops import mend_distances
+from .factored import Vectorised, fold_rows
 
 _CPU_CHUNK_BYTES = 3 * 2**23  # about a last-level cache
 _FEWEST_ROWS = 8
 
 
-def basis(pixels: range, like: Tensor) -> Tensor:
-    """Rows `pixels` of the identity matrix of `like`, a vector."""
-    seeds = torch.zeros((len(pixels), len(like)), dtype=like.dtype, device=like.device)
-    seeds.diagonal(pixels.start).fill_(1)
-    return seeds
-
-
-class PixelProblem(Problem):
-    """A problem whose number of rows only an evaluation shows. The next route may reuse it."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PixelCall(Call):
+    """A call whose number of rows only an evaluation shows. The next route may reuse that one."""
 
     mode: str
-    spare: Pass | None = None
-    """An evaluation that a route has made and not used."""
-    warned = False
-    """Whether the user has been told why this is slow."""
-    _layout: Layout | None = None
+    spare: list[Pass] = field(default_factory=list, init=False)
 
     @property
-    def samples(self) -> range:
-        return range(self.arguments.count or 1)
+    @abstractmethod
+    def picks(self) -> dict[int, Tensor | None]:
+        """For each leaf of the result that has rows, by its place, the chosen elements."""
 
     def rows_of(self, sample: int) -> Iterator[tuple[slice, slice]]:
-        """For each output, a sample's rows among the job's and among its evaluation's own."""
+        """For each output, a sample's rows among the call's and among its evaluation's own."""
         first = 0
         for rows, _ in self.layout.groups():
             each = (rows.stop - rows.start) // len(self.samples)
@@ -50,41 +45,62 @@ class PixelProblem(Problem):
             yield slice(start, start + each), slice(first, first + each)
             first += each
 
-    def rows_each(self, taps: bool, create_graph: bool) -> int:
+    def rows_each(self, taps: bool, create_graph: bool, plain: bool = False) -> int:
         """How many rows one evaluation has."""
-        if self._layout is None:
-            self.spare = self.evaluation(0, taps, create_graph)
+        if self.findings.outputs is None:
+            self.keep(self.evaluation(0, taps, create_graph, plain))
         return self.layout.count // len(self.samples)
 
-    def evaluation(self, sample: int, taps: bool, create_graph: bool) -> Pass:
-        spare, self.spare = self.spare, None
-        measured = self.settings.memory is not None and torch_private.dispatch_mode_active()
-        if spare is not None and spare.samples[0] == sample and not measured:
+    def evaluation(self, sample: int, taps: bool, create_graph: bool, plain: bool = False) -> Pass:
+        """A sample's forward pass: the `vjp` half of `jacrev`, unless it is to be `plain`."""
+        spare = self.spare.pop() if self.spare else None
+        budgeted = self.settings.memory is not None
+        metered = budgeted and torch_private.dispatch_mode_active()
+        if spare is not None and spare.samples[0] == sample and not metered:
             factors = any(len(leaf.shape) > 1 for leaf in self.leaves)
             tapped = spare.tape is not None and bool(spare.tape.uses)
             fits = spare.taps == taps or not (factors if taps else tapped)
-            if fits and spare.create_graph == create_graph:
+            if fits and spare.create_graph == create_graph and not (plain and spare.pullback):
                 return spare
         del spare
-        self.aux.forget([sample])  # the aux values belong to the evaluation that has the rows
-        return Pass(self, [sample], taps=taps, vmap_safe=True, create_graph=create_graph)
+        self.findings.aux.forget([sample])  # they belong to the evaluation that has the rows
+        # For a weight that only taps reach, `vjp` makes a row of zeros, which a budget would feel.
+        vjp = None if plain or create_graph or (taps and budgeted) else torch.func.vjp
+        return Pass(self, [sample], vjp=vjp, taps=taps, vmap_safe=True, create_graph=create_graph)
 
-    def start_afresh(self) -> None:
-        self.spare = None
+    def keep(self, forward: Pass) -> None:
+        """Leave an evaluation for the next route."""
+        self.spare[:] = [forward]
 
-    def with_inputs(self, inputs: list[Tensor]) -> Problem:
-        self.start_afresh()
-        return super().with_inputs(inputs)
+    def forget_evaluations(self) -> None:
+        self.spare.clear()
+
+
+def pull_rows(forward: Pass, output: int, seeds: Tensor, fold: Fold) -> None:
+    """Give `fold` a row for each of `seeds`, `(rows, pixels)`: the `vmap` half of `jacrev`."""
+    rng, tape = forward.call.rng, forward.tape
+    while forward.found.distances:
+        mend_distances(forward.found.distances.pop())
+
+    def one_row(seed: Tensor) -> dict[int, Tensor]:
+        if tape is not None and tape.listener is not None:
+            tape.listener.physical = Batch(range(len(seeds)), rng).unwrap
+        return forward.pull({output: seed})
+
+    every_row = torch.func.vmap(one_row, randomness=rng.under_vmap)
+    fold_rows(forward, len(seeds), partial(every_row, seeds), fold)
 
 
 class AcrossPixels(Vectorised):
+    """One forward pass for each sample, and a `vmap` of its backward pass for each chunk."""
+
     probe_rows = 2
+    call: PixelCall
+    _last: Pass | None = None
 
-    call: PixelProblem
-
-    def __init__(self, call: PixelProblem, taps: bool, create_graph: bool = False) -> None:
-        super().__init__(call, taps, create_graph)
-        self._last: Pass | None = None
+    @property
+    def uneven(self) -> bool:
+        return self.call.split
 
     def fastest_rows(self, cost: Cost) -> int | None:
         if self.call.device.type != "cpu" or self.create_graph:
@@ -94,19 +110,61 @@ class AcrossPixels(Vectorised):
     def prepare(self) -> None:
         if self._last is None:
             keep_freed_pages()
-            self.forward(0)
+            self._forward(0)
 
-    def forward(self, sample: int) -> Pass:
-        """The sample's forward pass, which all its chunks share."""
+    def _forward(self, sample: int) -> Pass:
         if self._last is None or self._last.samples[0] != sample:
             self._last = None
-            self._last = self.observe(self.call.evaluation(sample, self.taps, self.create_graph))
+            self._last = self.call.evaluation(sample, self.taps, self.create_graph)
+            self.observe(self._last)
         return self._last
 
     def fill(self, rows: slice, sink: Sink) -> None:
         for segment in self.call.segments(rows):
             for sample in segment.samples:
-                first = segment.number(sample, segment.pixels.start)
-                fold = sink.open(slice(first, first + len(segment.pixels)))
-                seeds = basis(segment.pixels, self.forward(sample).outputs[segment.output])
-                self.forward(sample).rows(segment.output, seeds, fold)
+                pixels, like = segment.pixels, self.rows_like
+                size = len(pixels) if like is None else like(segment.number(sample, pixels.start))
+                for start in pixels[::size]:
+                    output = self._forward(sample).outputs[segment.output]
+                    shape = min(size, pixels.stop - start), len(output)
+                    seeds = torch.zeros(shape, dtype=output.dtype, device=output.device)
+                    seeds.diagonal(start).fill_(1)
+                    first = segment.number(sample, start)
+                    fold = sink.open(slice(first, first + len(seeds)))
+                    pull_rows(self._forward(sample), segment.output, seeds, fold)
+                    del output
+
+
+class Jacrev(Route):
+    """Dense rows, where one chunk has the forward pass to itself."""
+
+    name = "vectorised"
+
+    def __init__(self, call: PixelCall, create_graph: bool) -> None:
+        self.call, self.create_graph = call, create_graph
+
+    def notes(self) -> list[str]:
+        return ["dense rows, all at once, from jacrev"]
+
+    def fill(self, rows: slice, sink: Sink) -> None:
+        call = self.call
+        call.forget_evaluations()
+        call.findings.aux.forget([0])
+        evaluation = Evaluation(call, [0], vmap_safe=True, create_graph=self.create_graph)
+        evaluation.ordinary = True
+
+        def pixels(*leaves: Tensor) -> tuple[Tensor, Result]:
+            outputs, aux = evaluation(*leaves)
+            for node in evaluation.survey(outputs, leaves).distances:
+                mend_distances(node)
+            return torch.cat([out.to(call.device) for out in outputs])[rows], (outputs, aux)
+
+        every_leaf = tuple(range(len(call.leaves)))
+        jacobian, (outputs, aux) = torch.func.jacrev(pixels, every_leaf, has_aux=True)(
+            *evaluation.primals
+        )
+        evaluation.note(outputs, aux)
+        fold = sink.open(rows)
+        for leaf, (spec, part) in enumerate(zip(call.leaves, jacobian, strict=True)):
+            fold.add(leaf, spec.rows(part if self.create_graph else part.detach()))
+        fold.close()

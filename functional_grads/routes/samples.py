@@ -1,57 +1,61 @@
-"""The vectorised and factored routes over samples: many forward passes side by side."""
+"""Samples side by side: a `vmap` of one sample's loss, and its gradient.
+
+Each sample gets a view of the weights to itself, and samples cannot mix under `vmap`. So one
+backward pass from the sum of their losses leaves each sample's gradient in its own view.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 
 import torch
+from torch import Tensor
 
+from ..engine.call import Segment
 from ..engine.collect import index_of
-from ..engine.job import Route, Sink
-from ..errors import Disagreement
-from .call import Problem
-from .passes import Pass
+from ..engine.passes import Pass, Result
+from ..engine.route import Sink
+from ..errors import Disagreement, Unsupported
+from ..interpreter import Batch
+from .factored import Vectorised, fold_rows
+
+_PLAIN = (Tensor, bool, int, float, complex, str, torch.Size, type(None))
 
 
-class Vectorised(Route):
-    """What the routes under `vmap` have in common: they learn from each pass what to report."""
+class SamplesPass(Pass):
+    """A pass whose primals and outputs have the samples on axis 0."""
 
-    def __init__(self, call: Problem, taps: bool, create_graph: bool = False) -> None:
-        self.call, self.taps, self.create_graph = call, taps, create_graph
-        self.name = "factored" if taps else "vectorised"
-        self._tapped: set[int] = set()
-        self._dense: set[int] = set()
-        self._looped: set[str] = set()
-        self._splits: set[str] = set()
+    def primal(self, place: int) -> Tensor:
+        value, axis = self.values[place], self.call.arguments.axes[place]
+        if isinstance(axis, int):
+            return value.movedim(axis, 0)
+        return value.expand(len(self.samples), *value.shape)
 
-    def observe(self, forward: Pass) -> Pass:
-        self._looped |= forward.context.looped
-        if forward.tape is not None:
-            self._tapped |= forward.tape.uses.keys()
-            self._dense |= forward.dense
-        return forward
+    def __call__(self, *primals: Tensor) -> Result:
+        call, count = self.call, len(self.call.leaves)
 
-    @property
-    def label(self) -> str:
-        return "factored" if self._tapped else "vectorised"
+        def one_sample(leaves: Sequence[Tensor], data: dict[int, Tensor]) -> Result:
+            self.context.batch = Batch(self.samples, call.rng)
+            values = [data.get(place, value) for place, value in enumerate(self.values)]
+            result = self.run(values, [*leaves, *primals[count:]])
+            if not all(isinstance(leaf, _PLAIN) for leaf in self.aux):  # it may hide tensors
+                raise Unsupported("the aux values hold an object that is not a pytree")
+            return result
 
-    def notes(self) -> list[str]:
-        notes = []
-        if self._tapped:
-            factored, leaves = len(self._tapped - self._dense), len(self.call.leaves)
-            notes.append(f"{factored} of {leaves} leaves come from factors alone")
-        else:
-            notes.append("dense rows under vmap: no leaf is the weight of a known operation")
-        if self._looped:
-            notes.append(f"run for each sample in turn: {', '.join(sorted(self._looped))}")
-        if self._splits:
-            notes.append(f"chunks split where samples differ at: {', '.join(sorted(self._splits))}")
-        return notes
+        every_sample = torch.func.vmap(one_sample, randomness=call.rng.under_vmap)
+        with self.open_context(None):
+            return every_sample(primals[:count], call.arguments.stacked(self.values))
 
 
 class AcrossSamples(Vectorised):
-    """One `vmap` of `fn` for a chunk of samples, and one plain backward pass for each pixel."""
+    """One `vmap` of `fn` for a chunk of samples, and one backward pass for each pixel."""
+
+    @property
+    def uneven(self) -> bool:
+        """Only a value that Python has seen can give a sample shapes of its own."""
+        return bool(self.looped)
 
     def prepare(self) -> None:
         shapes = self.call.layout.shapes
@@ -59,7 +63,7 @@ class AcrossSamples(Vectorised):
 
     def fill(self, rows: slice, sink: Sink) -> None:
         for segment in self.call.segments(rows):
-            for forward in self.passes(segment.samples):
+            for forward in self._passes(segment):
                 output = forward.outputs[segment.output]
                 for pixel in segment.pixels:
                     if segment.per_sample == 1:
@@ -67,28 +71,31 @@ class AcrossSamples(Vectorised):
                     else:
                         seeds = torch.zeros_like(output)
                         seeds[:, pixel].fill_(1)
-                    first = segment.number(0, pixel)
-                    index = index_of([first + s * segment.per_sample for s in forward.samples])
+                    index = index_of([segment.number(sample, pixel) for sample in forward.samples])
                     keep = pixel != segment.pixels[-1]
-                    forward.rows(segment.output, seeds, sink.open(index), keep)
-                del forward, output
+                    backward = partial(forward.pull, {segment.output: seeds}, keep)
+                    fold_rows(forward, len(seeds), backward, sink.open(index))
+                del forward, output, backward
 
-    def passes(self, samples: Sequence[int]) -> Iterator[Pass]:
-        """Forward passes that cover `samples`, split wherever they disagree on a branch."""
-        waiting = [samples]
+    def _passes(self, segment: Segment) -> Iterator[Pass]:
+        """Forward passes that cover the samples, split wherever they disagree on a branch."""
+        options = {"taps": self.taps, "vmap_safe": True, "create_graph": self.create_graph}
+        waiting: list[Sequence[int]] = [segment.samples]
         while waiting:
             group = waiting.pop()
+            # Those that agree with the first sample to the end cost what it costs.
+            if self.rows_like is not None:
+                size = max(1, self.rows_like(segment.number(group[0], 0)) // self.rows_per_pass)
+                group, later = group[:size], group[size:]
+                waiting += [later] if later else []
             try:
-                found = [
-                    Pass(
-                        self.call, group, batch=True, taps=self.taps, create_graph=self.create_graph
-                    )
-                ]
+                found = [SamplesPass(self.call, group, vjp=None, **options)]
             except Disagreement as disagreement:
-                self._splits.add(disagreement.operation)
+                self.splits.add(disagreement.operation)
                 agreeing: dict[Hashable, list[int]] = defaultdict(list)
                 for sample, key in zip(group, disagreement.keys, strict=True):
                     agreeing[key].append(sample)
                 waiting += reversed(agreeing.values())
             else:
-                yield self.observe(found.pop())
+                self.observe(found[0])
+                yield found.pop()

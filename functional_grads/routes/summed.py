@@ -9,29 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine import Cost, Meter, recomputed
-from ..engine.job import Route, Sink
-from ..engine.recompute import pairing
-from ..engine.runner import Runner
+from ..engine.attach import differentiable
+from ..engine.passes import Pass
+from ..engine.probe import measure
+from ..engine.recompute import Part, pairing
+from ..engine.route import AllAtOnce, Run, Values
 from ..errors import Unsupported
 from ..interpreter import Neutral
 from .forward.jacobian import Transposed, pulled
-from .passes import Pass
-from .pixels import PixelProblem
+from .pixels import PixelCall
 
 
-class Summed(Route):
+class Summed(AllAtOnce):
     name = "summed"
 
-    def __init__(self, call: PixelProblem, create_graph: bool) -> None:
+    def __init__(self, call: PixelCall, create_graph: bool) -> None:
         self.call, self.create_graph = call, create_graph
-        self._values: list[list[Tensor]] | None = None
+        self._values: Values = []
 
     def notes(self) -> list[str]:
         return ["one backward pass for all the pixels of an evaluation"]
 
-    def whole(self, runner: Runner) -> list[list[Tensor]]:
-        call, totals = self.call, list[list[Tensor]]()
+    def whole(self, run: Run) -> Values:
+        call, totals = self.call, Values()
         if call.rows_each(False, self.create_graph) < len(call.samples) or not call.layout.count:
             raise Unsupported("there are more samples than pixels")
         for sample in call.samples:
@@ -39,49 +39,35 @@ class Summed(Route):
             if forward.context.functions or forward.context.hooks:
                 if self.create_graph:
                     raise Unsupported("a custom backward or hook may not be linear")
-                Transposed(forward, lenient=False, pulls=False)  # its guard raises if it is not
-            shares = [_share(forward, reduction) for reduction in runner.reductions]
+                Transposed(forward, lenient=False, pulls=False)  # it raises if they are not
+            shares = [_share(call, forward, reduction) for reduction in run.reductions]
             pairs = zip(totals, shares, strict=True)
             totals = [list(map(torch.add, a, b)) for a, b in pairs] if totals else shares
             del forward
         self._values = totals
         return totals
 
-    def sizing(self, runner: Runner) -> tuple[int, int]:
-        with Meter() as meter:
-            self.whole(runner)
-        return max(1, runner.layout.count), Cost(meter.main.peak, 0).peak(1, self.call.device)
+    def sizing(self, run: Run) -> tuple[int, int]:
+        cost = measure(partial(self.whole, run))
+        return max(1, run.layout.count), self.call.budget.peak(cost, 1)
 
-    def attach(self, runner: Runner) -> list[list[Tensor]] | None:
-        if self._values is None:
-            return None
-        call, closed = self.call, list(self.call.closed.values())
+    def attach(self, run: Run) -> Values:
+        call = self.call
 
         def share(reduction: Any, sample: int, inputs: list[Tensor], seeds: list[Tensor]) -> Tensor:
             with Neutral():
                 forward = Pass(call.with_inputs(inputs), [sample], create_graph=True)
-                return pairing(_share(forward, reduction), seeds)
+                return pairing(_share(call, forward, reduction), seeds)
 
-        def parts(reduction: Any) -> Iterator[Any]:
+        def parts(reduction: Any) -> Iterator[Part]:
             return (partial(share, reduction, sample) for sample in call.samples)
 
-        return [
-            recomputed(
-                values, call.inputs, closed, partial(parts, reduction), [call.autograd_state]
-            )
-            for reduction, values in zip(runner.reductions, self._values, strict=True)
-        ]
-
-    def prepare(self) -> None:
-        raise Unsupported("a sum in one pass makes no rows")
-
-    def fill(self, rows: slice, sink: Sink) -> None:
-        self.prepare()
+        pairs = zip(run.reductions, self._values, strict=True)
+        return [differentiable(call, own, partial(parts, reduction)) for reduction, own in pairs]
 
 
-def _share(forward: Pass, reduction: Any) -> list[Tensor]:
+def _share(call: PixelCall, forward: Pass, reduction: Any) -> list[Tensor]:
     """One evaluation's part of the sum, as a matrix for each leaf."""
-    call: Any = forward.call
     if reduction.flat is None:
         weights = torch.ones(sum(map(len, forward.outputs)), device=call.device)
     else:

@@ -172,7 +172,7 @@ def test_cross_gram_of_sequences_of_different_lengths(device):
 
 def test_ranks_give_the_result_of_one(device):
     """NCCL takes one rank for each GPU; gloo takes two processes anywhere."""
-    script = Path(__file__).parent / "support" / "ranks.py"
+    script = Path(__file__).parents[1] / "support" / "ranks.py"
     runs = [("gloo", 2)] + [("nccl", min(2, torch.cuda.device_count()))] * (device.type == "cuda")
     for backend, count in runs:
         launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]

@@ -10,6 +10,7 @@ import torch
 import functional_grads as fg
 
 COMMON = "chunk_size='auto', memory=None, progress=None"
+TYPES = ("Check", "Estimate", "FieldGradients", "Moments", "Plan", "ReceptiveField", "Transform")
 SIGNATURES = {
     fg: {
         "make_pure": "(module, *, select=None, batch_norm='error', detach=True)",
@@ -49,7 +50,7 @@ SIGNATURES = {
 
 @pytest.mark.parametrize("space", SIGNATURES, ids=lambda space: space.__name__)
 def test_names_and_signatures(space):
-    others = {"at", "plot", "reduce"} if space is fg else set()
+    others = {"at", "plot", "reduce", *TYPES} if space is fg else set()
     assert set(space.__all__) == SIGNATURES[space].keys() | others
     for name, expected in SIGNATURES[space].items():
         function = getattr(space, name)

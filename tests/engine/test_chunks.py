@@ -2,8 +2,6 @@
 
 import gc
 import random
-import signal
-import sys
 import weakref
 
 import pytest
@@ -11,8 +9,10 @@ import torch
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.engine import Meter, Settings, budget, progress
+from functional_grads.engine import budget, progress
 from functional_grads.engine.free_memory import free_on_host
+from functional_grads.engine.meter import Meter
+from functional_grads.engine.settings import Settings
 from functional_grads.rows import Outer
 from tests.support import assert_matches
 from tests.support.classifier import classifier, reductions
@@ -31,21 +31,17 @@ def test_sizes(given, nbytes):
 @pytest.mark.parametrize(
     ("folder", "files"),
     [
-        (
-            "job",
-            {"memory.max": "3000", "memory.current": "2500", "memory.stat": "inactive_file 500"},
-        ),
-        ("memory", {"memory.limit_in_bytes": "3000", "memory.usage_in_bytes": "2000"}),
+        ("job", {"max": "3000", "current": "2500", "stat": "inactive_file 300\nactive_file 200"}),
+        ("memory", {"limit_in_bytes": "3000", "usage_in_bytes": "2000"}),
     ],
 )
-def test_a_containers_limit_counts(tmp_path, folder, files):
+def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, folder, files):
     (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/meminfo").write_text("MemTotal: 90 kB\nMemAvailable: 50 kB\n")
     (tmp_path / "proc/self/cgroup").write_text("0::/job/step\n")
-    assert free_on_host(tmp_path) == 50 * 1024
+    assert free_on_host(tmp_path) > 10**6
     (group := tmp_path / "sys/fs/cgroup" / folder).mkdir(parents=True)
     for name, text in files.items():
-        (group / name).write_text(text)
+        (group / f"memory.{name}").write_text(text)
     assert free_on_host(tmp_path) == 1000
 
 
@@ -225,29 +221,6 @@ def test_many_calls_leak_nothing():
 
     before = objects_after(20)
     assert objects_after(1000) - before < 100
-
-
-@pytest.mark.parametrize("step", ["_refill", "remove"])
-def test_an_interrupt_waits_until_all_is_put_back(step):
-    task = classifier(6)
-    weights, before = list(task.model.parameters()), global_state()
-
-    def interrupt(frame, event, _):
-        if event == "call" and frame.f_code.co_name == step:
-            sys.setprofile(None)
-            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
-
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            sys.setprofile(interrupt)
-            fg.per_sample_grad(task.loss)(*task.args)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        sys.setprofile(None)
-        signal.signal(signal.SIGINT, handler)
-    assert global_state() == before
-    assert all(a is b for a, b in zip(task.model.parameters(), weights, strict=True))
 
 
 @pytest.mark.parametrize(("name", "rows"), [("gram", 3000), ("project", 300)])

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.engine import Meter, heap
+from functional_grads.engine import heap
+from functional_grads.engine.meter import Meter
 from tests.support.classifier import classifier, reductions
 
 needs_glibc = pytest.mark.skipif(heap._trim() is None, reason="the allocator is not glibc's")

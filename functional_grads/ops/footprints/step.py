@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,6 @@ from torch import Tensor
 from ...rows import Rows
 from .links import Link, Links, Spread, Strided
 from .windows import Block, Span, Window, count, fit, move, sizes, spanning
-
-_BY_VALUE = frozenset({type(None), Link, Strided, Spread})
 
 PRODUCTS_PER_ELEMENT = 50
 """Multiply-adds of a dense kernel that take as long as one element of a pointwise operation."""
@@ -66,13 +64,6 @@ class Step:
         self.operands, self.shape, self.links = operands, torch.Size(shape), links
         self.dtype = operands[0].dtype if dtype is None else dtype
         self.run, self.linear, self.view, self.fill, self.work = run, linear, view, fill, work
-
-    def geometry(self) -> tuple[Any, ...] | None:
-        """All that planning reads of the step besides shapes, or None if that is a long table."""
-        for links in self.links:
-            if not _BY_VALUE.issuperset(map(type, links)):
-                return None
-        return type(self), self.linear, self.mixes, tuple(map(tuple, self.links))
 
     def reach(self, operand: int, window: Window) -> Window:
         """The outputs that read something in a window of an operand."""

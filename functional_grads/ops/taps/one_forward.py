@@ -34,7 +34,7 @@ class WithBackward(Function):
     @staticmethod
     def forward(ctx: Any, out: list[Tensor], pull: Callable[..., Any], *inputs: Tensor) -> Tensor:
         ctx.pull = pull
-        return out.pop().detach()  # not a view, so the function may change it in place
+        return out[0].detach()  # not a view, so the function may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]

@@ -181,5 +181,6 @@ class _Tap(Function):
             and tape.listener is not None
             and torch_private.will_run(tape.link.grad_fn)
         ):
-            tape.listener.hear(grad, ctx.saved_tensors, ctx.uses)
+            saved = list(map(torch_private.innermost, ctx.saved_tensors))
+            tape.listener.hear(grad, saved, ctx.uses)
         return grad if ctx.needs_input_grad[0] else None, None, None

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine import Cost, Meter, recomputed
+from ...engine.attach import differentiable
 from ...engine.heap import keep_freed_pages
-from ...engine.job import Route, Sink
+from ...engine.passes import Pass
+from ...engine.probe import measure
 from ...engine.recompute import pairing
-from ...engine.runner import Runner
+from ...engine.route import AllAtOnce, Route, Run, Values
 from ...errors import Unsupported
 from ...interpreter import Neutral
 from ...reduce.base import Reduction
 from ...reduce.estimate import NormEstimate
-from ..passes import Pass
-from ..pixels import PixelProblem
+from ..pixels import PixelCall
 from .jacobian import DoubleBackward, DualPass
 from .tangent_basis import TangentBasis, bases_of, columns_needed
 
@@ -29,18 +29,18 @@ class ByColumns(Route):
 
     name = "forward"
 
-    def __init__(self, call: PixelProblem, reductions: Sequence[Reduction]) -> None:
-        self.call = call
+    def __init__(self, call: PixelCall, reductions: Sequence[Reduction]) -> None:
+        self.call, self.asked = call, reductions
         keep_freed_pages()
         self.columns, self.direct = columns_needed(reductions, call.leaves)
         self._read: list[list[tuple[TangentBasis, Tensor]]] = []
         self._spreads: dict[int, Tensor] = {}
         """For each estimate, by its place, the standard error of its squares."""
 
-    def values(self, runner: Runner, raw: Callable[..., Tensor]) -> list[list[Tensor]]:
+    def values(self, run: Run, raw: Callable[..., Tensor]) -> Values:
         """`raw(reduction, basis, read)` is what each basis finishes."""
         found = []
-        for place, (reduction, own) in enumerate(zip(runner.reductions, self._read, strict=True)):
+        for place, (reduction, own) in enumerate(zip(run.reductions, self._read, strict=True)):
             values = [basis.finish(raw(reduction, basis, read)) for basis, read in own]
             if isinstance(reduction, NormEstimate):
                 value = values[0].detach()
@@ -49,29 +49,26 @@ class ByColumns(Route):
             found.append(values)
         return found
 
-    def attach(self, runner: Runner) -> list[list[Tensor]] | None:
+    def attach(self, run: Run) -> Values | None:
         """A backward pass goes column by column too, where rows would be far too many."""
         if not self._read or self.call.flags.only_plainly:
             return None
         call = self.call
 
-        def differentiable(reduction: Reduction, basis: TangentBasis, read: Tensor) -> Tensor:
+        def attached(reduction: Reduction, basis: TangentBasis, read: Tensor) -> Tensor:
             def parts() -> Iterator[Any]:
                 for sample in call.samples:
                     for column in range(basis.columns):
                         yield partial(_share, call, basis, sample, column)
 
             # An estimate's gradient is that of the plain estimate, which has the same mean.
-            closed, autograd_states = list(call.closed.values()), [call.autograd_state]
-            return recomputed([read], call.inputs, closed, parts, autograd_states, reduction.exact)[
-                0
-            ]
+            return differentiable(call, [read], parts, verify=reduction.exact)[0]
 
-        return self.values(runner, differentiable)
+        return self.values(run, attached)
 
 
 def _share(
-    call: PixelProblem,
+    call: PixelCall,
     basis: TangentBasis,
     sample: int,
     column: int,
@@ -89,48 +86,37 @@ def _share(
     )
 
 
-class Dual(ByColumns):
+class Dual(ByColumns, AllAtOnce):
     """One column, from one evaluation on dual numbers."""
 
     def notes(self) -> list[str]:
         return ["1 column, from one evaluation on dual numbers"]
 
-    def whole(self, runner: Runner) -> list[list[Tensor]]:
-        if runner.settings.memory is not None:
-            self.sizing(runner)
+    def whole(self, run: Run) -> Values:
+        if self.call.settings.memory is not None:
+            self.sizing(run)
         else:
-            self._evaluate(runner.asked[0])
-        return self.values(runner, lambda _, __, read: read)
+            self._evaluate()
+        return self.values(run, lambda _, __, read: read)
 
-    def sizing(self, runner: Runner) -> tuple[int, int]:
-        with Meter() as meter:
-            self._evaluate(runner.asked[0])
-        cost, device = Cost(meter.main.peak, 0), self.call.device
-        return runner.settings.size(1, cost, device), cost.peak(1, device)
+    def sizing(self, run: Run) -> tuple[int, int]:
+        cost, budget = measure(self._evaluate), self.call.budget
+        return budget.size(1, cost), budget.peak(cost, 1)
 
-    def _evaluate(self, reduction: Reduction) -> None:
+    def _evaluate(self) -> None:
         call = self.call
         layout = call.layout_of([])  # the rows' shape is not known yet
-        try:
-            bases = bases_of(reduction.bind(layout), layout)
-        except (ValueError, TypeError) as error:
-            raise error from None
+        bases = bases_of(self.asked[0].bind(layout), layout)
         (tangents,) = [basis.tangents(slice(0, 1)) for basis in bases if basis.columns]
         try:
             pushed = DualPass(call, 0, tangents, lenient=False).pushed
             if pushed.sum().isnan():
                 raise Unsupported("a tangent is NaN")
         except (Exception, Unsupported):  # the fallback decides whether it steps down
-            call.aux.forget([0])
+            call.findings.aux.forget([0])
             call.memo[Dual] = "fails"
             raise
         self._read = [[(r, _kept(r, pushed[: r.columns].to(layout.device))) for r in bases]]
-
-    def prepare(self) -> None:
-        raise Unsupported("dual numbers give all rows at once")
-
-    def fill(self, rows: slice, sink: Sink) -> None:
-        self.prepare()
 
 
 def _kept(basis: TangentBasis, pushed: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ reverse mode, and code that no mode sees gives itself away by the autograd nodes
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,7 +26,6 @@ from ...ops import writes
 from .native import NEEDS_GRAPH, family_of, is_native, is_steep
 from .pushforward import Pushforward
 from .shortcuts import shortcut
-from .watching import run_under
 
 _QUERIES = frozenset(
     "shape size dim ndim numel len dtype device is_cuda requires_grad detach".split()  # noqa: SIM905
@@ -53,13 +53,14 @@ class Duals(TorchFunctionMode):
         self._raw: set[int] = set()  # storages reached through `.data`
         self._busy = False
 
-    def run(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """`fn(*args, **kwargs)`, for `Context.call`."""
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around one run of the function."""
         self._mark = torch_private.next_node_number()
         self.context.around_function = self._function
-        result = run_under(self, self.context, fn, *args, **kwargs)
+        with self:
+            yield
         self._check_unseen()
-        return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._watched(self._operation, func, args, kwargs or {})

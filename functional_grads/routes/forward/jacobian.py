@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -11,15 +10,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ... import torch_private
+from ...engine.call import Call
+from ...engine.passes import Pass, Result
 from ...interpreter import forward_ad_lock
 from ...rows import Leaf
-from ..call import Problem
-from ..passes import Pass
 from .adjoints import Tangent
 from .costs import Work
 from .dual import Duals, tangent_of
 from .pushforward import Pushforward
-from .watching import with_function
 
 
 class Products(Protocol):
@@ -35,15 +33,13 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat([p.to(parts[0].device) for p in parts], -1)
 
 
-def pulled(forward: Pass, cotangent: Tensor) -> list[Tangent]:
-    """`Jᵀ cotangent`, by a backward pass for each output."""
+def pulled(forward: Pass, cotangent: Tensor, only: Sequence[int] | None = None) -> list[Tangent]:
+    """`Jᵀ cotangent` for all leaves or `only` some, by a backward pass for each output."""
     totals: list[Tangent] = [None] * len(forward.call.leaves)
     seeds = cotangent.split([len(output) for output in forward.outputs])
     for number, (output, seed) in enumerate(zip(forward.outputs, seeds, strict=True)):
-        for leaf, grad in enumerate(forward.gradients(number, seed.to(output))):
-            if grad is not None:
-                grad, before = grad.to_dense() if grad.is_sparse else grad, totals[leaf]
-                totals[leaf] = grad if before is None else before + grad
+        for leaf, grad in forward.pull({number: seed.to(output)}, only=only).items():
+            totals[leaf] = grad if (before := totals[leaf]) is None else before + grad
     return totals
 
 
@@ -72,13 +68,7 @@ class Transposed:
 
     def pull(self, cotangent: Tensor, leaves: Sequence[int]) -> list[Tangent]:
         assert self.forward is not None
-        every = self.forward.targets
-        wanted = {id(self.forward.leaves[leaf]) for leaf in leaves}
-        self.forward.targets = [target for target in every if id(target) in wanted]
-        try:
-            return pulled(self.forward, cotangent)
-        finally:
-            self.forward.targets = every
+        return pulled(self.forward, cotangent, leaves)
 
     def work(self) -> list[Work]:
         return self._push.work()
@@ -97,7 +87,7 @@ class DoubleBackward:
             self._live = [leaf for leaf, grad in enumerate(found) if grad is not None]
             return [grad for grad in found if grad is not None]
 
-        if forward.functional:
+        if forward.pullback is not None:
             self._grads, self._transpose = torch.func.vjp(pull, zeros)[:2]
         else:
             self._grads = pull(zeros.requires_grad_())
@@ -106,7 +96,7 @@ class DoubleBackward:
     def push(self, tangents: Sequence[Tangent]) -> Tensor:
         count = next(len(tangent) for tangent in tangents if tangent is not None)
         given = [tangents[leaf] for leaf in self._live]
-        if self.forward.functional:
+        if self.forward.pullback is not None:
             pairs = zip(self._grads, given, strict=True)
             full = [g.new_zeros(()).expand(count, *g.shape) if t is None else t for g, t in pairs]
             return torch.func.vmap(self._transpose)(full)[0]
@@ -140,24 +130,21 @@ class ByEvaluation:
 class DualPass(Pass):
     """An evaluation on dual numbers. `pushed` is `(1, count)`, for `(1, *leaf.shape)` tangents."""
 
-    def __init__(
-        self, call: Problem, sample: int, tangents: Sequence[Tangent], lenient: bool
-    ) -> None:
+    def __init__(self, call: Call, sample: int, tangents: Sequence[Tangent], lenient: bool) -> None:
         self.tangents, self.lenient = tangents, lenient
         super().__init__(call, [sample], vmap_safe=True)
 
-    def _run(
-        self, values: list[Any], leaves: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        call = self.call
+    def evaluate(self, given: list[Any]) -> tuple[Any, Any]:
+        try:
+            return self.evaluate_under(Duals(self.context, self.lenient).watching, given)
+        finally:
+            self.context.around_function = None
+
+    def __call__(self, *leaves: Tensor) -> Result:
         with forward_ad_lock(), forward_ad.dual_level():  # torch has one level for all threads
             pairs = zip(leaves, self.tangents, strict=True)
             duals = [x if t is None else torch_private.make_dual(x, t[0].clone()) for x, t in pairs]
-            self.call = with_function(call, partial(Duals(self.context, self.lenient).run, call.fn))
-            try:
-                outputs, aux = super()._run(values, duals)
-            finally:
-                self.call, self.context.around_function = call, None
+            outputs, aux = super().__call__(*duals)
             found = [(output, tangent_of(output)) for output in outputs]
             parts = [torch.zeros_like(o) if t is None else t.detach() for o, t in found]
         self.pushed = joined(parts).detach().unsqueeze(0)

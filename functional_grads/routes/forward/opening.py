@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import NoReturn
 
 import torch
 
-from ... import torch_private
+from ...engine.passes import Pass
+from ...engine.recompute import under_transform
 from ...errors import Unsupported, is_out_of_memory, warn
-from ..passes import Pass
-from ..pixels import PixelProblem
+from ..pixels import PixelCall
 from .jacfwd import Jacfwd
 from .jacobian import ByEvaluation, DoubleBackward, Products, Transposed
 from .recording import RecordedPass
@@ -21,7 +22,7 @@ _LIKELY_FEWER = 1024  # columns; beyond this the first evaluation is made for re
 class Opener:
     """Gives each sample's Jacobian in turn."""
 
-    def __init__(self, call: PixelProblem, create_graph: bool, pulls: bool) -> None:
+    def __init__(self, call: PixelCall, create_graph: bool, pulls: bool) -> None:
         self.call, self.create_graph, self.pulls = call, create_graph, pulls
         self.forced = call.mode == "forward"
         self.means = _TRANSPOSED
@@ -34,8 +35,8 @@ class Opener:
         """Step down to reverse mode unless there are fewer columns than rows."""
         call, self.columns = self.call, columns
         taps = not (self.forced or self.create_graph or columns <= _LIKELY_FEWER)
-        if self.allows_jacfwd and not taps and call._layout is None:
-            call.spare = self._evaluation(0)
+        if not taps and call.findings.outputs is None:
+            call.keep(self._evaluation(0))
         self.rows = call.rows_each(taps, self.create_graph)
         # Reverse mode takes all the samples side by side; here they go one by one.
         needed = 4 * columns + 32 if len(call.samples) > 1 else columns
@@ -56,20 +57,19 @@ class Opener:
         return True
 
     def close(self) -> None:
-        self._open = self.call.spare = None
+        self._open = None
+        self.call.forget_evaluations()
 
     def _evaluation(self, sample: int) -> Pass:
         """A pass with plain autograd's graph, recorded wherever `jacfwd` could serve."""
-        call, spare = self.call, self.call.spare
-        transformed = (
-            torch_private.transform_level() is not None or torch_private.forward_ad_active()
-        )
-        tapped = spare is not None and spare.tape is not None and spare.tape.uses
-        reusable = spare is not None and spare.samples[0] == sample and not tapped
-        if not self.allows_jacfwd or transformed or reusable:
-            return call.evaluation(sample, taps=False, create_graph=self.create_graph)
-        call.spare = spare = None
-        call.aux.forget([sample])  # the aux values belong to the evaluation that has the rows
+        call = self.call
+        recorded = any(isinstance(spare, RecordedPass) for spare in call.spare)
+        if recorded or not self.allows_jacfwd or under_transform():
+            return call.evaluation(sample, taps=False, create_graph=self.create_graph, plain=True)
+        call.forget_evaluations()
+        call.findings.aux.forget(
+            [sample]
+        )  # the aux values belong to the evaluation that has the rows
         return RecordedPass(call, sample)
 
     def _products(self, forward: Pass) -> Products:
@@ -91,32 +91,31 @@ class Opener:
         try:
             jacobian = Transposed(forward, lenient=False, pulls=self.pulls)
         except NotImplementedError as error:
-            self.call.spare = forward
+            self.call.keep(forward)
             self._doubt(str(error))
-            self.call.spare = None
+            self.call.forget_evaluations()
         else:
             jacobian.on_failure = self._failed
             return jacobian
-        if any(f.jvp is not torch.autograd.Function.jvp for f in forward.functions):
+        if any(f.jvp is not torch.autograd.Function.jvp for f in forward.found.functions):
             self.means = "dual numbers and the `jvp` of a custom Function, evaluated for each"
             return ByEvaluation(forward)
         try:
             return Transposed(forward, lenient=True, pulls=self.pulls)
         except NotImplementedError as error:
-            raise self._impossible(str(error)) from None
+            self._impossible(str(error))
 
     def _failed(self, error: Exception) -> None:
         """An operation whose backward has no derivative shows only when a tangent reaches it."""
         if not (is_out_of_memory(error)):
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             if self.forced:
-                raise self._impossible(reason) from error
+                self._impossible(reason)
             self._doubt(reason)
 
-    def _impossible(self, reason: str) -> RuntimeError:
+    def _impossible(self, reason: str) -> NoReturn:
         remedy = 'Pass mode="reverse", or wrap that step in a custom Function with a `jvp`.'
-        owner = self.call.settings.owner
-        return RuntimeError(f"{owner}: forward mode cannot run, because {reason}. {remedy}")
+        self.call.refuse(RuntimeError, f"forward mode cannot run, because {reason}. {remedy}")
 
     def _doubt(self, reason: str) -> None:
         """Warn; and unless forward mode was asked for, step down."""
@@ -130,11 +129,8 @@ class Opener:
             'mode="reverse" silences this.'
         )
         if (key := ("warned", self.forced, reason)) not in call.memo:
-            try:
-                warn(message)
-            except Warning as error:  # the user has turned warnings into errors
-                raise error from None
+            warn(message)
             call.memo[key] = True
-        call.warned = True
+        call.findings.warned = True
         if not self.forced:
             raise Unsupported(reason)

@@ -7,7 +7,6 @@ through. All else is a constant, as it is in reverse mode: random draws, NumPy, 
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,14 +19,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import torch_private, trees
+from ...engine.call import Call
+from ...engine.passes import Pass, Result
 from ...interpreter import Context
 from ...interpreter.graph import nodes_behind
 from ...ops import writes
-from ..call import Problem
-from ..passes import Pass
 from .native import DROPOUTS, NEEDS_GRAPH, agrees, family_of
 from .shadows import memory_of
-from .watching import run_under, with_function
 
 
 @dataclass(frozen=True)
@@ -160,32 +158,23 @@ def _version(tensor: Tensor) -> int:
 class RecordedPass(Pass):
     """A pass of plain autograd that also has a `recording`."""
 
-    def __init__(self, call: Problem, sample: int) -> None:
+    def __init__(self, call: Call, sample: int) -> None:
         super().__init__(call, [sample], vmap_safe=True)
 
-    def _run(
-        self, values: list[Any], leaves: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        call = self.call
+    def __call__(self, *leaves: Tensor) -> Result:
+        outputs, aux = super().__call__(*leaves)
+        self.recording.finish(outputs, leaves)
+        return outputs, aux
 
-        def evaluate(context: Context, given: Sequence[Any]) -> tuple[Any, Any]:
-            def recorded(*args: Any, **kwargs: Any) -> Any:
-                with torch_private.without_function_modes():
-                    own = [given[place] for place in call.arguments.wrt]
-                    self.recording = Recording(context, own)
-                return run_under(self.recording, context, call.fn, *args, **kwargs)
+    def evaluate(self, given: list[Any]) -> tuple[Any, Any]:
+        def start() -> Recording:
+            with torch_private.without_function_modes():
+                own = [given[place] for place in self.call.arguments.wrt]
+                self.recording = Recording(self.context, own)
+            return self.recording
 
-            return with_function(call, recorded).evaluate(context, given)
+        return self.evaluate_under(start, given)
 
-        def outputs(result: Any) -> list[Tensor]:
-            with self.recording:
-                return call.outputs(result)
-
-        self.call = copy.copy(call)
-        vars(self.call).update(evaluate=evaluate, outputs=outputs)
-        try:
-            found, aux = super()._run(values, leaves)
-        finally:
-            self.call = call
-        self.recording.finish(found, leaves)
-        return found, aux
+    def outputs_of(self, result: Any) -> list[Tensor]:
+        with self.recording:
+            return super().outputs_of(result)

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine import Cost, Meter, chunks
-from ...engine.job import Sink
-from ...engine.runner import Runner
+from ...engine.budget import Cost
+from ...engine.chunks import chunks
+from ...engine.probe import measure
+from ...engine.route import Run, Sink, Values
 from ...errors import Unsupported
 from ...reduce.base import Reduction
 from ...reduce.estimate import NormEstimate
 from ...reduce.whole import Whole
-from ..pixels import PixelProblem
+from ..pixels import PixelCall
 from .columns import ByColumns
 from .jacobian import Transposed
 from .opening import Opener
@@ -29,10 +30,10 @@ _HELD_SHARE = 0.35  # of the budget, for the dominant directions or a table of r
 
 class Forward(ByColumns):
     def __init__(
-        self, call: PixelProblem, reductions: Sequence[Reduction], create_graph: bool
+        self, call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
     ) -> None:
         super().__init__(call, reductions)
-        self.create_graph, self.asked = create_graph, reductions
+        self.create_graph = create_graph
         self.estimates = self.direct and any(
             isinstance(r, NormEstimate) and r.probes < size_of(call.leaves) for r in reductions
         )
@@ -46,32 +47,30 @@ class Forward(ByColumns):
 
     # All rows at once
 
-    def whole(self, runner: Runner) -> list[list[Tensor]] | None:
+    def whole(self, run: Run) -> Values | None:
+        self.opener.require_fewer(self.columns)
+        run.require_room()
         if not self.direct:
             return None
-        self.opener.require_fewer(self.columns)
-        runner.require_room()
         self._plan(self.columns)
         self._read, self._spreads = [], {}
-        for place, reduction in enumerate(runner.reductions):
-            bases = bases_of(reduction, runner.layout)
+        for place, reduction in enumerate(run.reductions):
+            bases = bases_of(reduction, run.layout)
             self._read.append([(basis, self._blank(basis)) for basis in bases])
             if self.estimates and isinstance(reduction, NormEstimate):
                 self._spreads[place] = self._blank(bases[0])
         for sample in self.call.samples:
-            for place, (reduction, own) in enumerate(
-                zip(runner.reductions, self._read, strict=True)
-            ):
+            for place, (reduction, own) in enumerate(zip(run.reductions, self._read, strict=True)):
                 for number, (basis, out) in enumerate(own):
                     own[number] = basis, self._add(place, reduction, basis, sample, out)
         self.opener.close()
-        return self.values(runner, lambda _, __, read: read)
+        return self.values(run, lambda _, __, read: read)
 
-    def sizing(self, runner: Runner) -> tuple[int, int] | None:
+    def sizing(self, run: Run) -> tuple[int, int] | None:
         try:
             self.opener.require_fewer(self.columns)
         finally:
-            self.call.spare = None  # the next route's peak is to include its evaluation
+            self.call.forget_evaluations()  # the next route's peak is to include its evaluation
         if not self.direct:
             return None
         self._plan(self.columns, afresh=True)
@@ -149,7 +148,7 @@ class Forward(ByColumns):
         else:
             self._cost = call.memo[key]
         if self.estimates or not self.direct or self.opener.wants_rows:
-            budget, one = settings.budget(device), self._cost.peak(1, device)
+            budget, one = call.budget.total(), self._cost.peak(1, device)
             wanted = call.layout.wide.itemsize * call.layout.count // len(call.samples)
             wanted *= columns if self.opener.wants_rows else Estimator.most_held
             self._held = max(0, min(wanted, int(budget * _HELD_SHARE), int((budget - one) / 1.5)))
@@ -157,7 +156,7 @@ class Forward(ByColumns):
         most = columns
         if device.type == "cpu" and settings.automatic:
             most = min(columns, max(1, _CPU_CHUNK_BYTES // max(1, self._cost.per_row)))
-        self._size = settings.size(most, self._cost, device)
+        self._size = call.budget.size(most, self._cost)
         narrow = settings.automatic and self._size < min(columns, _FEWEST_FOR_JACFWD)
         if narrow and self.opener.leave_jacfwd():
             self._plan(columns, afresh)
@@ -166,18 +165,17 @@ class Forward(ByColumns):
         leaves, layout = self.call.leaves, self.call.layout
         if with_evaluation:
             self.opener.close()
-        with Meter() as meter:
-            jacobian = self.opener.jacobian(0) if with_evaluation else None
-        jacobian = jacobian or self.opener.jacobian(0)
-        shared, opening = meter.main.live, meter.main.peak
-        meter.main.peak = shared
-        with meter:
-            jacobian.push([torch.ones(1, *x.shape, dtype=x.dtype, device=x.device) for x in leaves])
+        else:
+            self.opener.jacobian(0)
+
+        def one_column() -> None:
+            ones = [torch.ones(1, *x.shape, dtype=x.dtype, device=x.device) for x in leaves]
+            self.opener.jacobian(0).push(ones)
+
+        cost = measure(lambda: self.opener.jacobian(0), lambda: [(1, one_column)])
         # Making the tangents and folding what they give takes a few more vectors of each kind.
-        column = (
-            meter.main.peak - shared + 2 * layout.wide.itemsize * (jacobian.count + size_of(leaves))
-        )
-        return Cost(max(shared + column * self.estimates, opening - column), column)
+        column = cost.per_row + 2 * layout.wide.itemsize * (self.opener.rows + size_of(leaves))
+        return Cost(cost.fixed + column * self.estimates, column)
 
     # Row by row, for a stream or a reduction that needs whole rows
 

@@ -8,8 +8,9 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+from ...engine.passes import Pass
 from ...rows import Dense, Outer, Rows
-from ..passes import Pass
+from ..pixels import pull_rows
 
 Scope = Callable[[], AbstractContextManager[None]]
 
@@ -47,7 +48,7 @@ def gram(
     seeds = seeds if mixes is None else mixes.to(seeds) @ seeds
     shape = len(call.leaves) if apart else 1, len(seeds), len(seeds)
     fold = _GramFold(torch.zeros(shape, dtype=call.layout.wide, device=call.device), skipped, aside)
-    forward.rows(0, seeds, fold)
+    pull_rows(forward, 0, seeds, fold)
     return fold.total
 
 

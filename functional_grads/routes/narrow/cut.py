@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,9 +14,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from ... import torch_private
-from ...interpreter import current
+from ...engine.call import Call
+from ...engine.passes import Pass
 from ...interpreter.graph import nodes_behind
-from ..passes import Pass
 from .stencil import box_of
 
 _LOOK_BACK = 24  # operations
@@ -34,17 +34,9 @@ class Made(NamedTuple):
 class Recorder(TorchFunctionMode):
     """Numbers the tensors that a function makes; keeps the last few, or a copy of one."""
 
-    def __init__(self, fn: Callable[..., Any], wanted: int | None = None) -> None:
+    def __init__(self, wanted: int | None) -> None:
         super().__init__()
-        self.fn, self.wanted = fn, wanted
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        self.count, self.last = 0, deque[Made](maxlen=_LOOK_BACK)
-        with self:
-            owner, context = getattr(self.fn, "__self__", self.fn), current()
-            if isinstance(owner, torch.nn.Module) and context is not None:
-                context.meet(owner)
-            return self.fn(*args, **kwargs)
+        self.wanted, self.count, self.last = wanted, 0, deque[Made](maxlen=_LOOK_BACK)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -56,6 +48,26 @@ class Recorder(TorchFunctionMode):
                 elif self.wanted is None and result.grad_fn is not None:
                     self.last.append(Made(self.count, result, torch_private.version_of(result)))
         return result
+
+
+class NumberedPass(Pass):
+    """A pass with a `recorder`. Given a number, it has taps, and that tensor is its only output."""
+
+    def __init__(self, call: Call, sample: int, wanted: int | None = None) -> None:
+        self.wanted = wanted
+        super().__init__(call, [sample], taps=wanted is not None, vmap_safe=True)
+
+    def evaluate(self, given: list[Any]) -> tuple[Any, Any]:
+        def start() -> Recorder:
+            self.recorder = Recorder(self.wanted)
+            return self.recorder
+
+        return self.evaluate_under(start, given)
+
+    def outputs_of(self, result: Any) -> list[Tensor]:
+        if self.wanted is None:
+            return super().outputs_of(result)
+        return [made.tensor.reshape(-1) for made in self.recorder.last]
 
 
 @dataclass

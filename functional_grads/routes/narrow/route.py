@@ -7,7 +7,6 @@ So it takes a backward pass for each element of `z`, and small blocks of their G
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -18,17 +17,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine import Cost, Meter, chunks
+from ...engine.budget import Cost
+from ...engine.chunks import chunks
 from ...engine.heap import keep_freed_pages
-from ...engine.job import Route, Sink
-from ...engine.runner import Runner
+from ...engine.meter import Meter
+from ...engine.passes import Pass
+from ...engine.probe import measure
+from ...engine.route import AllAtOnce, Run, Values
 from ...errors import Unsupported
 from ...reduce.base import Reduction
 from ...reduce.measures import Norm
-from ..passes import Pass
-from ..pixels import PixelProblem
+from ..pixels import PixelCall
 from .blocks import gram
-from .cut import Recorder
+from .cut import NumberedPass
 from .tail import Tail, read_tail
 from .tiles import Tiles
 
@@ -43,28 +44,27 @@ class _Analysis:
     """One evaluation, understood."""
 
     forward: Pass
-    """With taps; its only output is the narrow tensor."""
     tiles: Tiles
     tail: dict[int, Tensor]
     """The squared norms for each leaf after the narrow point."""
     peak: int
 
 
-class Narrow(Route):
+class Narrow(AllAtOnce):
     name = "narrow"
 
     @staticmethod
     def serves(reductions: Sequence[Reduction]) -> bool:
         return bool(reductions) and all(isinstance(reduction, Norm) for reduction in reductions)
 
-    def __init__(self, call: PixelProblem, reductions: Sequence[Any]) -> None:
+    def __init__(self, call: PixelCall, reductions: Sequence[Any]) -> None:
         self.call, self._note = call, ""
         self.apart = any(reduction.per_leaf for reduction in reductions)
 
     def notes(self) -> list[str]:
         return [self._note]
 
-    def whole(self, runner: Runner) -> list[list[Tensor]]:
+    def whole(self, run: Run) -> Values:
         call, squares = self.call, None
         for sample in call.samples:
             own = self._squares(self._analysed(sample))
@@ -73,21 +73,15 @@ class Narrow(Route):
             for rows, part in call.rows_of(sample):
                 squares[:, rows] = own[:, part]
         assert squares is not None
-        reductions: Sequence[Any] = runner.reductions
+        reductions: Sequence[Any] = run.reductions
         return [list(squares.sqrt()) if r.per_leaf else [squares.sum(0).sqrt()] for r in reductions]
 
-    def sizing(self, runner: Runner) -> tuple[int, int]:
+    def sizing(self, run: Run) -> tuple[int, int]:
         try:
             analysis = self._analysed(0, measured=True)
         finally:
-            self.call.spare = None
+            self.call.forget_evaluations()
         return max(map(len, analysis.tiles.elements)), analysis.peak
-
-    def prepare(self) -> None:
-        raise Unsupported("the narrow point gives all norms at once")
-
-    def fill(self, rows: slice, sink: Sink) -> None:
-        self.prepare()
 
     def _analysed(self, sample: int, measured: bool = False) -> _Analysis:
         call, settings, device = self.call, self.call.settings, self.call.device
@@ -99,17 +93,20 @@ class Narrow(Route):
             tail = read_tail(call, sample)
         if tail is None:
             raise Unsupported(call.memo.setdefault(key, _NOT_WIDE))
-        with meter:
-            forward = self._up_to(tail, sample)
-            shared, opening = meter.main.live, meter.main.peak
-            meter.main.peak = shared
-            gram(forward, torch.arange(2, device="cpu"), tail.squares, self.apart, meter.aside)
-        per_row, width = (meter.main.peak - shared) // 2, math.prod(tail.box)
+        made: list[Pass] = []
+
+        def two_rows() -> None:
+            gram(made[0], torch.arange(2, device="cpu"), tail.squares, self.apart, meter.aside)
+
+        found = measure(
+            lambda: made.append(self._up_to(tail, sample)), lambda: [(2, two_rows)], meter
+        )
         # Inner products take one leaf of the whole tile, or a band of it that fills the workspace.
-        cost = Cost(max(shared + 2 * settings.workspace(device), opening), 3 * per_row // 2)
+        cost = Cost(found.fixed + 2 * call.budget.workspace, 3 * found.per_row // 2)
+        (forward,), width = made, math.prod(tail.box)
         if settings.memory is not None and cost.peak(width, device) > settings.memory:
             raise Unsupported(f"the {width} narrow rows of a pixel do not fit in `memory`")
-        size = settings.size(max(width, _TILE.get(device.type, 64)), cost, device)
+        size = call.budget.size(max(width, _TILE.get(device.type, 64)), cost)
         if size < width and not settings.automatic:
             raise Unsupported(f"the {width} narrow rows of a pixel do not fit in a chunk")
         shape = tail.narrow.shape
@@ -117,7 +114,7 @@ class Narrow(Route):
         if tiles.rows * _LEAST_GAIN > count:
             raise Unsupported(f"{tiles.rows} narrow rows save too little")
         keep_freed_pages()
-        call.spare = None
+        call.forget_evaluations()
         self._note = f"{count} pixels from {tiles.rows} rows of a tensor of shape {tuple(shape)}"
         return _Analysis(
             forward, tiles, tail.squares, cost.peak(max(map(len, tiles.elements)), device)
@@ -125,10 +122,7 @@ class Narrow(Route):
 
     def _up_to(self, tail: Tail, sample: int) -> Pass:
         """A pass with taps whose output is the narrow tensor."""
-        recorder, twin = Recorder(self.call.fn, tail.number), copy.copy(self.call)
-        twin.fn = recorder.run
-        twin.outputs = lambda _: [made.tensor.reshape(-1) for made in recorder.last]  # type: ignore[method-assign, assignment]
-        forward = Pass(twin, [sample], taps=True, vmap_safe=True)
+        forward = NumberedPass(self.call, sample, tail.number)
         expected = tail.narrow
         found, slack = forward.outputs, torch.finfo(expected.dtype).eps ** 0.4
         same = len(found) == 1 and found[0].shape == (expected.numel(),)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from functools import partial
 from typing import NamedTuple
@@ -10,11 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..auxiliary import Aux
 from ..forward.pushforward import Pushforward
-from ..passes import Pass
-from ..pixels import PixelProblem
-from .cut import Cut, Recorder, find_cut, widen
+from ..pixels import PixelCall
+from .cut import Cut, NumberedPass, find_cut, widen
 from .stencil import NoStencil, terms
 
 _ATTEMPTS = 4
@@ -33,18 +30,16 @@ class Tail(NamedTuple):
     """The pixels' squared norms for each leaf after the narrow point."""
 
 
-def read_tail(call: PixelProblem, sample: int) -> Tail | None:
+def read_tail(call: PixelCall, sample: int) -> Tail | None:
     """From a plain pass of its own.
 
     Raises:
         NotLinear: Rows cannot be recombined, since the backward pass may not be linear.
     """
-    recorder, twin = Recorder(call.fn), copy.copy(call)
-    twin.fn, twin.aux = recorder.run, Aux(call.split)
-    plain = Pass(twin, [sample], vmap_safe=True)
+    plain = NumberedPass(call.with_inputs(call.inputs), sample)
     # A hook on the narrow tensor would run on both sides of the cut.
-    cut = None if plain.context.hooks else find_cut(plain, recorder.last)
-    recorder.last.clear()
+    cut = None if plain.context.hooks else find_cut(plain, plain.recorder.last)
+    plain.recorder.last.clear()
     if cut is None:
         return None
     inputs = [cut.tensor, *(plain.leaves[leaf] for leaf in cut.tail)]
@@ -53,7 +48,7 @@ def read_tail(call: PixelProblem, sample: int) -> Tail | None:
         forward = Pushforward(plain.outputs, inputs)
     count, size = sum(map(len, plain.outputs)), call.layout.wide.itemsize + 9
     for _ in range(_ATTEMPTS):
-        if count * math.prod(cut.box) * size > call.settings.budget(call.device) // 2:
+        if count * math.prod(cut.box) * size > call.budget.total() // 2:
             break
         try:
             tail = _read(call, cut, forward, [tensor.detach() for tensor in inputs], count)
@@ -61,13 +56,13 @@ def read_tail(call: PixelProblem, sample: int) -> Tail | None:
             if not widen(cut, plain, failure.outputs):
                 break
         else:
-            call.reached = True
+            call.findings.reached = True
             return tail
     return None
 
 
 def _read(
-    call: PixelProblem, cut: Cut, forward: Pushforward, inputs: list[Tensor], count: int
+    call: PixelCall, cut: Cut, forward: Pushforward, inputs: list[Tensor], count: int
 ) -> Tail:
     def push(place: int, tangents: Tensor) -> Tensor:
         given = [tangents if n == place else None for n in range(len(inputs))]

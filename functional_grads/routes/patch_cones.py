@@ -1,89 +1,22 @@
-"""The routes of `input_patch_grad`: through the cone, or computing everything and cropping."""
+"""A patch's gradient through its cone: the `vjp` of the function of the patch alone."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .. import trees
+from ..engine.recompute import has_derivatives
 from ..locality.graph import Node
-from ..locality.patch import Patch
 from ..locality.patches import PatchCone, stacked, unstacked
 from ..locality.schedule import PatchTrace, Schedule
 from ..ops.footprints.windows import Block, dense
-from .cone_function import LocalFunction, WholePass
+from .patches import PatchRoute, picked, require_unchanged
 
 _AIM = 0.85
 """The share of the budget that a tile's estimate may fill."""
-
-Seeds = Callable[[Any], list[tuple[Tensor, Tensor, bool]]]
-"""From `fn`'s result: each output, its cotangent, and whether that may hold zeros."""
-
-
-class PatchRoute:
-    """`open()` runs the function; `gradients(numbers)` then gives those patches of each image."""
-
-    name: str
-    aux: Any
-    size: int
-    """Patches at a time."""
-    order: list[int]
-    """The patches' numbers, so that those which share a batch are next to each other."""
-
-    def __init__(
-        self, function: LocalFunction, patches: Sequence[Sequence[Patch]], seeds: Seeds
-    ) -> None:
-        self.function, self.patches, self.seeds = function, patches, seeds
-        self.order = list(range(len(patches)))
-        self.size = function.settings.fixed_size(len(patches))
-
-    @property
-    def label(self) -> str:
-        return self.name
-
-    def open(self) -> None:
-        raise NotImplementedError
-
-    def gradients(self, numbers: Sequence[int]) -> list[list[Tensor]]:
-        raise NotImplementedError
-
-    def notes(self) -> list[str]:
-        return ["one ordinary pass over the whole input, then indexing"]
-
-
-class Crop(PatchRoute):
-    """The reference."""
-
-    name = "crop"
-    create_graph = False
-
-    def open(self) -> None:
-        seeds: list[Tensor] = []
-
-        def pick(result: Any) -> list[Tensor]:
-            found = self.seeds(result)
-            seeds[:] = [seed for _, seed, _ in found]
-            return [output for output, _, _ in found]
-
-        with self.function.limited():
-            whole = WholePass(self.function, pick, self.create_graph)
-            self.aux, self.grads = whole.aux, whole.gradients(seeds)
-
-    def gradients(self, numbers: Sequence[int]) -> list[list[Tensor]]:
-        return [
-            [
-                _picked(unstacked(dense(grad), [patch.box])[0], patch)
-                for grad, patch in zip(self.grads, self.patches[number], strict=True)
-            ]
-            for number in numbers
-        ]
-
-
-class TracedCrop(Crop):
-    create_graph = True
 
 
 class Cones(PatchRoute):
@@ -94,16 +27,22 @@ class Cones(PatchRoute):
         return "cone" if self.trace.whole_because is None else "crop"
 
     def open(self) -> None:
-        function, settings = self.function, self.function.settings
-        (x,), boxes = function.images, [patch.box for (patch,) in self.patches]
+        call, settings = self.call, self.call.settings
+        (x,), (place,) = call.arguments.differentiated, call.arguments.wrt
+        boxes = [patch.box for (patch,) in call.patches]
         size = None if settings.automatic else self.size
-        self.trace = trace = PatchTrace(x.detach(), boxes, size, function, settings.memory is None)
+        self.trace = trace = PatchTrace(
+            x.detach(), boxes, size, call.budget, settings.memory is None
+        )
         self.schedule: Schedule | None = None
         self._shared: Block | None = None
-        with function.context() as context, trace, function.limited():
-            result, aux = function.evaluate(context, [trace.input()])
+        given = call.arguments.of_samples([0], detach=True)
+        with call.context() as context, trace, call.budget.limited("the pass over the whole input"):
+            given[place] = trace.input()
+            result, aux = call.evaluate(context, given)
             trace.verify()
-            ends = [(trace.resolved(out), seed, sparse) for out, seed, sparse in self.seeds(result)]
+            pairs = call.weighed(result)
+            ends = [(trace.resolved(y), call.seed(y, w), isinstance(w, Tensor)) for y, w in pairs]
             extras = [trace.resolved(tensor) for tensor in trees.tensors(aux)]
             nodes = [end for end, _, _ in ends if isinstance(end, Node)]
             if wanted := [extra for extra in extras if isinstance(extra, Node)]:
@@ -119,13 +58,15 @@ class Cones(PatchRoute):
             real = [(self._value(end), seed) for end, seed, _ in ends if self._is_real(end)]
             values = [self._value(extra) for extra in extras]
             outputs, leaves = [out for out, _ in real], [c.leaf for c in trace.frontier]
-            function.note_closed(context, outputs + values + trace.constants.tensors(), leaves)
-            own = iter(values)
-            self.aux = trees.map_tensors(lambda _: next(own), aux)
+            if call.autograd_state.grad:
+                used = outputs + values + trace.constants.tensors()
+                call.findings.close_over(context.survey(used, leaves).closed)
+            self._record(aux, values)
             seeds = seeds if trace.recording else {}
             self._cross(real, seeds)
         if not seeds:
-            raise function.unreached()
+            call.refuse_unreached()
+        call.findings.reached = True
         if seeds.keys() == {trace.root}:
             self.schedule, self._shared = None, dense(seeds[trace.root])
             return
@@ -135,7 +76,15 @@ class Cones(PatchRoute):
         self.order = [number for own in self.schedule.classes for number in own]
         if settings.memory is not None and self.schedule.largest.peak_bytes > settings.memory:
             what = "the cone of a single element, with the forward pass that it reads,"
-            function.require(self.schedule.largest.least_bytes(), what)
+            call.budget.require(self.schedule.largest.least_bytes(), what)
+
+    def _record(self, aux: object, values: list[Tensor]) -> None:
+        """A value that a trace computed has no graph, though it may depend on the input."""
+        given, (leaves, spec) = iter(values), trees.flatten(aux)
+        leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        store = self.call.findings.aux
+        store.record([0], leaves, spec, create_graph=False)
+        store.differentiable |= {n for n, leaf in enumerate(leaves) if has_derivatives(leaf)}
 
     def _is_real(self, end: Node | Tensor) -> bool:
         return not isinstance(end, Node) or not self.trace.recording
@@ -171,14 +120,15 @@ class Cones(PatchRoute):
                 boxes = [trace.boxes[number] for number in batch]
                 block = self._run(schedule.cone(stacked(boxes, trace.root.shape)))
                 found.update(zip(batch, unstacked(block, boxes), strict=True))
-        alone = len(self.patches) == 1 and schedule is not None
-        return [[_picked(found[number], self.patches[number][0], alone)] for number in numbers]
+        alone = len(self.call.patches) == 1 and schedule is not None
+        return [[picked(found[number], self.call.patches[number][0], alone)] for number in numbers]
 
     def _run(self, cone: PatchCone) -> Block:
-        self.function.require_unchanged(self.trace)
-        room = self.function.room_for(0)
-        room = room if cone.fits(room) else self.function.room_for(cone.peak_bytes)
-        return Block(cone.run(_AIM * room), cone.window)
+        require_unchanged(self.call, self.trace)
+        room = self.call.budget.room_for(0)
+        room = room if cone.fits(room) else self.call.budget.room_for(cone.peak_bytes)
+        with torch.no_grad():
+            return Block(cone.run(_AIM * room), cone.window)
 
     def notes(self) -> list[str]:
         trace = self.trace
@@ -198,9 +148,3 @@ def _by_node(
         if isinstance(end, Node) and end.live:
             seeds[end] = seeds[end] + seed.detach() if end in seeds else seed.detach()
     return seeds, {end for end, _, sparse in ends if sparse and isinstance(end, Node)}
-
-
-def _picked(box: Tensor, patch: Patch, alone: bool = False) -> Tensor:
-    """Unless the box is `alone` in its memory, a copy: results neither overlap nor keep more."""
-    picked = box[patch.local]
-    return picked if alone and picked.numel() == box.numel() else picked.clone()

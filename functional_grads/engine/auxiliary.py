@@ -25,7 +25,9 @@ class Aux:
     def missing(self, samples: Sequence[int]) -> list[int]:
         return [sample for sample in samples if sample not in self._places]
 
-    def record(self, samples: Sequence[int], leaves: list[Any], spec: trees.Spec) -> None:
+    def record(
+        self, samples: Sequence[int], leaves: list[Any], spec: trees.Spec, create_graph: bool
+    ) -> None:
         if self.spec is not None and spec != self.spec:
             raise ValueError(
                 f"`fn` returned aux values of different structures: {self.spec} and {spec}. "
@@ -33,9 +35,13 @@ class Aux:
             )
         self.spec = spec
         if self.missing(samples):
-            for lane, sample in enumerate(samples):
-                self._places.setdefault(sample, (len(self._pieces), lane))
-            self._pieces.append(leaves)
+            for place, sample in enumerate(samples):
+                self._places.setdefault(sample, (len(self._pieces), place))
+            pairs = [(n, leaf) for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+            self.differentiable |= {n for n, leaf in pairs if leaf.requires_grad}
+            self._pieces.append(
+                leaves if create_graph else trees.map_tensors(Tensor.detach, leaves)
+            )
 
     def forget(self, samples: Sequence[int]) -> None:
         for sample in samples:
@@ -49,18 +55,18 @@ class Aux:
         if not self.split:
             return self._pieces[places[0][0]]
         count = len(self._pieces[places[0][0]])
-        if places == [(places[0][0], lane) for lane in range(len(places))]:
+        if places == [(places[0][0], n) for n in range(len(places))]:
             piece = self._pieces[places[0][0]]
             if all(isinstance(leaf, Tensor) for leaf in piece):
                 return [_joined(leaf[: len(places)]) for leaf in piece]
         return [
-            _together([_of_lane(self._pieces[piece][leaf], lane) for piece, lane in places])
+            _together([_of_place(self._pieces[piece][leaf], place) for piece, place in places])
             for leaf in range(count)
         ]
 
 
-def _of_lane(leaf: Any, lane: int) -> Any:
-    return leaf[lane] if isinstance(leaf, Tensor) else leaf
+def _of_place(leaf: Any, place: int) -> Any:
+    return leaf[place] if isinstance(leaf, Tensor) else leaf
 
 
 def _joined(stacked: Tensor) -> Tensor:

@@ -3,15 +3,9 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from .. import torch_private
-from ..engine import spelled
+from .budget import spelled
 
 
 class _Table:
@@ -89,43 +83,3 @@ class Check(_Table):
             )
             lines.append(("adds_up", verdict))
         return lines
-
-
-def tolerance_for(dtypes: Sequence[torch.dtype]) -> float:
-    """In float32, batching alone moves a ReLU network's gradients by parts in a thousand."""
-    eps = max(torch.finfo(dtype).eps for dtype in dtypes)
-    return 1e-6 if eps < 1e-10 else 1e-2 if eps < 1e-4 else 0.15
-
-
-def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The worst tensor's largest difference over its largest value. Like NaNs are equal.
-
-    A tensor that is tiny beside the others holds only rounding, and is judged on a larger scale.
-    """
-    gaps, scales = [0.0], [0.0]
-    for ours, theirs in zip(actual, expected, strict=True):
-        if theirs.numel():
-            dtype = torch.promote_types(theirs.dtype, torch.float32)
-            ours, theirs = ours.detach().to(dtype), theirs.detach().to(dtype)
-            same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-            gap = torch.where(same, 0, (ours - theirs).abs())
-            gaps.append(gap.nan_to_num(torch.inf, torch.inf).max().item())
-            scales.append(theirs.abs().nan_to_num(0, 0).max().item())
-    floor = max(max(scales) * 1e-2, 1e-30)
-    return max(gap / max(scale, floor) for gap, scale in zip(gaps, scales, strict=True))
-
-
-class HalfPrecision(torch_private.DispatchMode):
-    """Notes the narrow dtypes that some work computes in, by autocast or by casts of its own."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.dtypes: set[torch.dtype] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16):
-            self.dtypes.add(result.dtype)
-        return result

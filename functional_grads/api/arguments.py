@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import trees
+from ..engine.arguments import Arguments, Axis
 from ..interpreter import current
-from ..routes.arguments import Arguments, Axis
 from .make_pure import are_parameters
 
 Argnums = int | tuple[int, ...]
@@ -29,7 +29,7 @@ def checked_argnums(argnums: Any, owner: str) -> Argnums:
     return tuple(numbers) if numbers is argnums else argnums
 
 
-def bind(
+def flattened(
     owner: str,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -267,3 +267,15 @@ def _require_differentiable(owner: str, label: Any, place: int, value: Any, axis
         f"{owner}: {label(place)} is a {kind}, which has no gradient. {remedy}, or point "
         "`argnums` at another argument."
     )
+
+
+def refuse_parameters(owner: str, args: Sequence[Any], argnums: Argnums) -> None:
+    for number in [argnums] if isinstance(argnums, int) else argnums:
+        tree = args[number]
+        if isinstance(tree, Tensor):
+            continue
+        if are_parameters(tree) or all(isinstance(t, nn.Parameter) for t in trees.tensors(tree)):
+            raise TypeError(
+                f"{owner}: argument {number} holds a module's parameters, but it should be the "
+                "image. Say which argument that is: argnums=1 for f(params, x)."
+            )

@@ -37,6 +37,10 @@ class Arguments:
         """The places, among `values`, of the differentiated leaves."""
         self._chosen, self._chosen_spec = chosen, chosen_spec
 
+    @property
+    def differentiated(self) -> list[Tensor]:
+        return [self.values[place] for place in self.wrt]
+
     def tree(self, leaves: Sequence[Any]) -> Any:
         """One value for each differentiated leaf, in the tree of the differentiated arguments."""
         own = iter(leaves)
@@ -90,6 +94,21 @@ class Arguments:
                 return "a batched argument is sparse or nested"
         return None
 
+    def of_samples(self, samples: Sequence[int], detach: bool) -> list[Any]:
+        """The leaves, each batched one cut to these samples. The function may mark or fill in a
+        detached leaf without touching the caller's."""
+        pairs = enumerate(zip(self.values, self.axes, strict=True))
+        values = [value if axis is None else self.take(n, samples) for n, (value, axis) in pairs]
+        return list(map(_detached, values)) if detach else values
+
+    def stacked(self, values: Sequence[Any]) -> dict[int, Tensor]:
+        """The batched ones among `values`, by place, as stacks of one-sample batches for `vmap`."""
+        return {
+            place: (values[place].movedim(axis, 0) if axis else values[place]).unsqueeze(axis + 1)
+            for place, axis in enumerate(self.axes)
+            if isinstance(axis, int)
+        }
+
     def take(self, place: int, samples: Sequence[int]) -> Any:
         """A batched leaf's entries for these samples, in its own form."""
         value, axis = self.values[place], self.axes[place]
@@ -106,3 +125,9 @@ class Arguments:
 
 def _is_inference(tensor: Tensor) -> bool:
     return torch_private.level_of(tensor) == -1 and tensor.is_inference()
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach()
+    return trees.map_tensors(Tensor.detach, value) if isinstance(value, (list, tuple)) else value

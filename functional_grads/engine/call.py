@@ -1,0 +1,280 @@
+"""A function, its arguments, and which of its outputs have rows: what every route works on."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import torch_private
+from ..interpreter import AutogradState, Context, RetryFlags, RNGState
+from ..interpreter.batch_norm import Statistics
+from ..reduce.base import Reduction
+from ..reduce.option import unpack
+from ..reduce.whole import Whole
+from ..rows import Layout, Leaf
+from .arguments import Arguments
+from .auxiliary import Aux
+from .budget import Budget, Cost
+from .recompute import Part
+from .route import Route
+from .settings import Settings
+
+C = TypeVar("C", bound="Call")
+
+_memos: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+class Segment(NamedTuple):
+    """A rectangle of rows: some pixels of one output, for some samples."""
+
+    output: int
+    samples: range
+    pixels: range
+    first: int
+    """The number of the output's first row."""
+    per_sample: int
+
+    def number(self, sample: int, pixel: int) -> int:
+        return self.first + sample * self.per_sample + pixel
+
+
+@dataclass
+class Findings:
+    """What only running the function shows. Each evaluation adds to it."""
+
+    aux: Aux
+    reached: bool = False
+    """Whether an output depends on a differentiated argument."""
+    closed: dict[int, Tensor] = field(default_factory=dict)
+    """Tensors that require grad and that the function closes over."""
+    warned: bool = False
+    """Whether the user has been told why this call is slow."""
+    outputs: Any = None
+    """What the transform notes of the result's structure, where its rows depend on that."""
+
+    def close_over(self, tensors: Iterable[Tensor]) -> None:
+        self.closed.update({id(tensor): tensor for tensor in tensors})
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Call(ABC):
+    """A transform and its arguments. A subclass says what the rows are and which routes make them.
+
+    Rows are numbered by output, then by sample, then by pixel. A loss is one pixel.
+    """
+
+    fn: Callable[..., Any]
+    arguments: Arguments
+    settings: Settings
+    reduce: Any = None
+    has_aux: bool = False
+    offset: int | None = None
+    """The rows that came before, if this is one batch of many."""
+
+    # What makes every evaluation the same function
+    autograd_state: AutogradState
+    rng: RNGState
+    flags: RetryFlags
+    statistics: Statistics | None
+
+    findings: Findings
+    memo: dict[Hashable, Any]
+    """Notes on `fn` that outlive the call: costs measured and warnings given, never a value."""
+    measured: set[Hashable] = field(default_factory=set)
+    """The keys of `memo` whose costs are known to be up to date."""
+
+    unit: ClassVar[str] = "row"
+    unreached: ClassVar[str] = (
+        "If `fn` calls model(x), call f(params, x) instead, with `f` from make_pure; also look for "
+        "a detach() or no_grad on the way."
+    )
+
+    @classmethod
+    def of(
+        cls: type[C],
+        fn: Callable[..., Any],
+        arguments: Arguments,
+        randomness: str = "different",
+        **options: Any,
+    ) -> C:
+        """The call, under torch's state as it is now."""
+        split, memo = arguments.count is not None, dict[Hashable, Any]()
+        with suppress(TypeError):  # not hashable, or no weak references
+            memo = _memos.setdefault(fn, memo)
+        devices = {tensor.device for tensor in arguments.tensors()}
+        return cls(
+            fn=fn,
+            autograd_state=AutogradState(),
+            arguments=arguments.saveable(),
+            rng=RNGState(devices, randomness if split else "same"),
+            flags=RetryFlags(),
+            statistics=Statistics() if split else None,
+            findings=Findings(Aux(split)),
+            memo=memo,
+            **options,
+        )
+
+    def with_inputs(self: C, inputs: Sequence[Tensor]) -> C:
+        """The same call, random draws included, on stand-ins for `self.inputs`."""
+        findings = replace(self.findings, aux=Aux(self.split), closed={})
+        return replace(self, arguments=self.arguments.with_tensors(inputs), findings=findings)
+
+    # What each transform says
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout: ...
+
+    @abstractmethod
+    def outputs(self, result: Any) -> list[Tensor]:
+        """The tensors to differentiate, from one evaluation's result."""
+
+    @abstractmethod
+    def reference(self) -> Route:
+        """The plain-autograd route that defines the transform."""
+
+    @abstractmethod
+    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterable[Route]:
+        """From the fastest to the surest."""
+
+    # What it may say
+
+    def finish(self, result: Any, span: slice | None) -> Any:
+        """What the user gets, from a reduction's result for a stream's `span`, or for all rows."""
+        return result
+
+    def join(self, results: list[Any], join: Callable[[list[Any]], Any]) -> Any:
+        """Several batches' results as one, where `join` joins trees on axis 0."""
+        return join(results)
+
+    def dense_rows(self) -> Reduction:
+        """The reduction that keeps everything."""
+        return Whole()
+
+    def adds_up(self, tolerance: float) -> bool | None:
+        """For `check`: whether the rows add up to the gradient of the whole batch."""
+        return None
+
+    def cost_with_graph(self, cost: Cost | None) -> Cost:
+        """A guess at a chunk under `create_graph`, which cannot be measured inside a transform."""
+        return Cost(0, 4 * self.layout.row_bytes + (3 * cost.per_row if cost else 2**20))
+
+    def backward_parts(self, span: slice) -> Iterable[Part] | None:
+        """The pieces of a result's backward pass, if chunks of rows are not the best ones."""
+        return None
+
+    def forget_evaluations(self) -> None:  # noqa: B027
+        """Drop any work that an earlier route left for the next."""
+
+    # What follows from those
+
+    @cached_property
+    def reductions(self) -> list[Reduction]:
+        return unpack(self.reduce, self.settings.owner)
+
+    @cached_property
+    def leaves(self) -> list[Leaf]:
+        return self.arguments.leaves()
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self.arguments.differentiated[0].device
+
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget(self.settings, self.device)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """Every tensor that the result depends on, besides those that `fn` closes over."""
+        return self.arguments.tensors()
+
+    @property
+    def split(self) -> bool:
+        """Whether `fn` sees one-sample batches."""
+        return self.arguments.count is not None
+
+    @property
+    def samples(self) -> range:
+        """One for each evaluation."""
+        return range(self.arguments.count or 1)
+
+    @property
+    def wants_graph(self) -> bool:
+        """Whether the result must be differentiable."""
+        closed = self.findings.closed
+        return self.autograd_state.grad and bool(
+            closed or any(t.requires_grad for t in self.inputs)
+        )
+
+    def signature(self) -> Hashable:
+        """What the cost of a row depends on, as far as the arguments tell."""
+        arguments, autocast = self.arguments, self.autograd_state.autocast.values()
+        shapes = [(tensor.shape, tensor.dtype) for tensor in arguments.tensors()]
+        return *shapes, *arguments.axes, *arguments.wrt, *autocast, self.device
+
+    def layout_of(
+        self, shapes: Sequence[torch.Size], by_output: Callable[[list[Any]], Any] | None = None
+    ) -> Layout:
+        tree = self.arguments.tree
+        layout = Layout(self.leaves, tree(self.arguments.differentiated), tree, shapes)
+        return replace(layout, by_output=by_output or layout.by_output, offset=self.offset)
+
+    def segments(self, rows: slice) -> Iterator[Segment]:
+        for output, (own, _) in enumerate(self.layout.groups()):
+            start = max(rows.start, own.start) - own.start
+            stop = min(rows.stop, own.stop) - own.start
+            each = (own.stop - own.start) // len(self.samples)
+            while start < stop:
+                sample, pixel = divmod(start, each)
+                whole = 0 if pixel else (stop - start) // each
+                pixels = range(each) if whole else range(pixel, min(each, pixel + stop - start))
+                taken = range(sample, sample + max(whole, 1))
+                yield Segment(output, taken, pixels, own.start, each)
+                start += len(taken) * len(pixels)
+
+    def context(self, **options: Any) -> Context:
+        return Context(
+            self.autograd_state, self.rng, flags=self.flags, statistics=self.statistics, **options
+        )
+
+    def evaluate(self, context: Context, values: Sequence[Any]) -> tuple[Any, Any]:
+        """`fn`'s result and its aux, from the arguments' leaves."""
+        result = context.call(self.fn, *self.arguments.unflatten(values))
+        if not self.has_aux:
+            return result, None
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            self.refuse(
+                TypeError,
+                "with has_aux=True, `fn` must return a pair (result, aux), but it returned a "
+                f"{type(result).__name__}.",
+            )
+        return result[0], result[1]
+
+    def refuse(self, kind: type[Exception], message: str) -> NoReturn:
+        """An error for the user, which no other route would avoid."""
+        raise kind(f"{self.settings.owner}: {message}") from None
+
+    def require_reached(self, finished: bool = True) -> None:
+        """Rows of zeros from a function that ignores its argument are a slip, not a result.
+
+        Before the end, a later sample may still reach it, unless the slip is plain to see.
+        """
+        if self.findings.reached or not self.layout.count:
+            return
+        storages = set(map(torch_private.storage_id, self.arguments.differentiated))
+        closed = map(torch_private.storage_id, self.findings.closed.values())
+        if finished or not storages.isdisjoint(closed):
+            self.refuse_unreached()
+
+    def refuse_unreached(self) -> NoReturn:
+        cause = "the result of `fn` does not depend on the argument that `argnums` picks"
+        self.refuse(ValueError, f"{cause}. {self.unreached}")

@@ -1,0 +1,135 @@
+"""From a call to its result, at once or chunk by chunk. Every transform comes through here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..reduce.base import Reduction
+from ..reduce.option import repack
+from .attach import attached, attached_aux
+from .call import Call
+from .collect import Accumulator, length
+from .passes import Pass
+from .recompute import nested
+from .route import Route, Values
+from .runner import Runner
+
+_STREAMED_ROWS = 2**16
+
+
+def run(call: Call) -> Any:
+    runner, values = values_of(runner_for(call, call.reductions))
+    call.require_reached()
+    result = _result(runner, values, None)
+    call.rng.commit()
+    return result
+
+
+def runner_for(call: Call, reductions: Sequence[Reduction], **options: bool) -> Runner:
+    """Rows are made with no graph, unless another transform or a reduction's tensors need one."""
+    weighted = any(t.requires_grad for reduction in reductions for t in reduction.tensors())
+    return Runner(call, reductions, nested() or (weighted and call.autograd_state.grad), **options)
+
+
+def values_of(runner: Runner) -> tuple[Runner, Values]:
+    """Each reduction's values, differentiable where they should be, and the runner used."""
+    call, values = runner.call, runner.values()
+    if not runner.create_graph and any(value.requires_grad for own in values for value in own):
+        # A reduction's own function closes over something that requires grad.
+        if call.autograd_state.grad:
+            return values_of(Runner(call, runner.asked, create_graph=True))
+        values = [[value.detach() for value in own] for own in values]
+    return runner, attached(runner, values, slice(0, runner.layout.count))
+
+
+def aux_of(runner: Runner, samples: range) -> Any:
+    call, aux, taken = runner.call, runner.call.findings.aux, samples or range(1)
+    with runner.working():
+        for sample in aux.missing(taken):
+            Pass(call, [sample], create_graph=runner.create_graph)
+        leaves = aux.leaves(taken)
+        if call.split and not samples:
+            leaves = [leaf[:0] if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    if not runner.create_graph and call.wants_graph:
+        leaves = attached_aux(call, leaves, taken)
+    assert aux.spec is not None
+    return aux.spec.unflatten(leaves)
+
+
+def _result(runner: Runner, values: Values, span: slice | None) -> Any:
+    """What the user gets for a stream's `span`, or for all the rows."""
+    call = runner.call
+    layout = call.layout if span is None else call.layout.flat(length(span))
+    with runner.working():
+        pairs = zip(runner.reductions, values, strict=True)
+        result = repack(call.reduce, [call.finish(r.finish(layout, own), span) for r, own in pairs])
+    return (result, aux_of(runner, _samples_in(call, span))) if call.has_aux else result
+
+
+def _samples_in(call: Call, span: slice | None) -> range:
+    if span is None:
+        return range(call.arguments.count or 0)
+    taken = [segment.samples for segment in call.segments(span)]
+    return range(min(own.start for own in taken), max(own.stop for own in taken))
+
+
+def stream(call: Call) -> Iterator[tuple[slice, Any]]:
+    if any(reduction.kind == "pairs" for reduction in call.reductions):
+        raise ValueError(
+            "stream: `gram()` has no value for a chunk on its own. Call the transform, or take "
+            "blocks of it with fg.cross_gram."
+        )
+    return _stream(runner_for(call, call.reductions, keeps=False, streams=True))
+
+
+def _stream(runner: Runner) -> Iterator[tuple[slice, Any]]:
+    call, values = runner.call, small_values(runner)
+    for span, part in _chunk_by_chunk(runner) if values is None else _in_slices(runner, values):
+        call.require_reached(finished=values is not None or span.stop == call.layout.count)
+        call.rng.commit()
+        result = [_result(runner, part, span)]
+        part.clear()
+        if call.split:
+            call.findings.aux.forget(_samples_in(call, span)[:-1])
+        yield span, result.pop()  # no name holds it while the next chunk is made
+
+
+def _chunk_by_chunk(runner: Runner) -> Iterator[tuple[slice, Values]]:
+    current: list[Accumulator] = []
+
+    def collectors(span: slice) -> list[Accumulator]:
+        current[:] = runner.accumulators(span, runner.reductions)
+        return current
+
+    with runner.working():
+        runner.fallback.first(runner.size)
+    for span in runner.sweep(collectors, range(runner.layout.count)):
+        yield span, attached(runner, [current.pop(0).values() for _ in runner.reductions], span)
+
+
+def _in_slices(runner: Runner, values: Values) -> Iterator[tuple[slice, Values]]:
+    count, settings = runner.layout.count, runner.settings
+    pairs = list(zip(runner.reductions, attached(runner, values, slice(0, count)), strict=True))
+    size = _STREAMED_ROWS if settings.automatic else settings.fixed_size(count)
+    for start in range(0, count, size):
+        span = slice(start, min(start + size, count))
+        yield span, [reduction.select(own, span) for reduction, own in pairs]
+
+
+def small_values(runner: Runner) -> Values | None:
+    """Every row's values, if they are small and a route has them for less than rows would cost."""
+
+    def whole(route: Route) -> Values | None:
+        nbytes = 8 * runner.result_bytes()
+        values = route.whole(runner) if nbytes <= runner.budget.room_for(nbytes) else None
+        if values is None:
+            route.prepare()  # one that cannot run gives way to the next
+        return values
+
+    if any(reduction.writes_rows or reduction.kind != "rows" for reduction in runner.asked):
+        return None
+    with runner.working():
+        return runner.fallback.first(whole)

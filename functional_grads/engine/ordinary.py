@@ -1,0 +1,46 @@
+"""Keeping a function under `torch.func.vjp` or `jacrev` to what it does in plain autograd."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import torch_private, trees
+from ..errors import Unsupported
+from ..interpreter import Context
+from ..ops import name_of
+
+_OF_AUTOGRAD = frozenset(
+    [f"Tensor.{name}" for name in ("data", "grad", "grad_fn", "is_leaf")]
+    + ["grad", "backward", "detach_", "requires_grad_", "register_hook", "retain_grad"]
+)
+
+
+class Ordinary(TorchFunctionMode):
+    """Refuses a function that uses autograd itself, and keeps constants out of the transform.
+
+    The transform would wrap every result, and a wrapper that a cache or a hook keeps can be
+    neither saved nor copied.
+    """
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context = context
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := name_of(func)) in _OF_AUTOGRAD:
+            raise Unsupported(f"`fn` uses `{name}`")
+        kwargs = kwargs or {}
+        with torch_private.without_function_modes():
+            operands = self.context.resolve(trees.operands((args, kwargs)))
+        if torch_private.transform_level() != 1:  # other transforms are at work
+            return func(*args, **kwargs)
+        if all(torch_private.level_of(tensor) == -1 for tensor in operands):
+            with torch_private.OneLevelDown():
+                return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        with torch_private.without_function_modes():
+            new = type(result) is Tensor and all(result is not tensor for tensor in operands)
+            return torch_private.innermost(result) if new and not result.requires_grad else result

@@ -1,0 +1,250 @@
+"""One forward pass of a call's function, and backward passes from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..errors import NeedsStatistics, Unsupported, why_not
+from ..interpreter import Survey
+from ..ops import Tape, Weight
+from .call import Call
+from .ordinary import Ordinary
+from .recompute import under_transform
+from .statistics import record_statistics
+
+Result = tuple[list[Tensor], list[Tensor]]
+"""The outputs, and the tensors among the aux values."""
+
+
+class Evaluation:
+    """`fn` on one sample, or on the unsplit arguments, as a function of the differentiated leaves:
+
+        outputs, aux = evaluation(*evaluation.primals)
+
+    Args:
+        taps: Make factors of the weights' uses. The last primal is then the tape's anchor.
+        vmap_safe: Use forms of operations that a `vmap` of either pass can run.
+        create_graph: The gradients will be differentiated.
+    """
+
+    ordinary = False
+    """Set where `torch.func` stands in for plain autograd, and must give its answer."""
+
+    def __init__(
+        self,
+        call: Call,
+        samples: Sequence[int],
+        *,
+        taps: bool = False,
+        vmap_safe: bool = False,
+        create_graph: bool = False,
+    ) -> None:
+        self.call, self.samples, self.taps = call, samples, taps
+        self.vmap_safe, self.create_graph = vmap_safe, create_graph
+        self.tape: Tape | None = None
+        self.values = call.arguments.of_samples(samples, detach=not create_graph)
+        self.primals = [self.primal(place) for place in call.arguments.wrt]
+        if taps:
+            self.primals.append(torch.empty((), device="cpu"))
+
+    def primal(self, place: int) -> Tensor:
+        """The tensor whose gradient is the rows of one leaf."""
+        axis = self.call.arguments.axes[place]
+        return self.values[place].squeeze(axis) if isinstance(axis, int) else self.values[place]
+
+    def __call__(self, *leaves: Tensor) -> Result:
+        sample = self.samples[0] if self.call.split else None
+        with self.open_context(sample):
+            outputs, aux = self.run(self.values, leaves)
+        return outputs, [tensor.unsqueeze(0) for tensor in aux] if self.call.split else aux
+
+    def open_context(self, sample: int | None) -> Any:
+        options = {"vmap_safe": self.vmap_safe, "create_graph": self.create_graph}
+        self.context = self.call.context(sample=sample, **options)
+        return self.context
+
+    def run(self, values: Sequence[Any], leaves: Sequence[Tensor]) -> Result:
+        """One sample's evaluation, on `values` with `leaves` for the differentiated ones."""
+        arguments, given = self.call.arguments, list(values)
+        for place, leaf in zip(arguments.wrt, leaves, strict=False):
+            axis = arguments.axes[place]
+            given[place] = leaf.unsqueeze(axis) if isinstance(axis, int) else leaf
+        self.tape = self.context.tape = self._tape(given, leaves[-1]) if self.taps else None
+        try:
+            result, aux = self.evaluate(given)
+        finally:
+            if self.tape is not None:
+                self.tape.close()
+        self.aux, self._aux_spec = trees.flatten(aux)
+        return self.outputs_of(result), [leaf for leaf in self.aux if isinstance(leaf, Tensor)]
+
+    def evaluate(self, given: list[Any]) -> tuple[Any, Any]:
+        if self.ordinary:
+            return self.evaluate_under(partial(Ordinary, self.context), given)
+        return self.call.evaluate(self.context, given)
+
+    def evaluate_under(self, mode: Callable[[], Any], given: list[Any]) -> tuple[Any, Any]:
+        """`evaluate`, with a new `mode()` around each attempt at `fn`."""
+        fn = self.call.fn
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if isinstance(owner := getattr(fn, "__self__", fn), torch.nn.Module):
+                self.context.meet(owner)  # the context sees only this wrapper
+            with mode():
+                return fn(*args, **kwargs)
+
+        return replace(self.call, fn=watched).evaluate(self.context, given)
+
+    def outputs_of(self, result: Any) -> list[Tensor]:
+        return self.call.outputs(result)
+
+    def _tape(self, given: list[Any], anchor: Tensor) -> Tape:
+        arguments = self.call.arguments
+        shared = [
+            (leaf, place)
+            for leaf, place in enumerate(arguments.wrt)
+            if arguments.axes[place] is None and not self.values[place].is_complex()
+        ]
+        tape = Tape([(leaf, self.values[place]) for leaf, place in shared], anchor)
+        for leaf, place in shared:
+            tape.track(given[place], Weight(leaf, self.values[place]))
+        return tape
+
+    def survey(self, outputs: list[Tensor], leaves: Sequence[Tensor]) -> Survey:
+        """Which of `leaves` the outputs reach, and through what."""
+        found = self.context.survey(outputs, leaves)
+        context = self.context
+        foreign = any(not getattr(function, "is_ours", False) for function in found.functions)
+        unseen = foreign or context.functions or context.hooks or context.scripted
+        if self.ordinary and (unseen or context.failed_at):
+            raise Unsupported("`fn` has hooks, custom Functions or scripts, or catches errors")
+        self.call.findings.reached |= bool(found.reached)
+        return found
+
+    def note(self, outputs: list[Tensor], aux: list[Tensor], own: Sequence[Tensor] = ()) -> None:
+        """Keep the aux values, and the tensors besides `own` that the result depends on."""
+        findings = self.call.findings
+        if not self.create_graph and (outputs or aux):
+            findings.close_over(self.context.survey([*outputs, *aux], own).closed)
+        if self.call.has_aux:
+            given = iter(aux)
+            leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self.aux]
+            findings.aux.record(self.samples, leaves, self._aux_spec, self.create_graph)
+        self.aux = []
+
+
+class Pass(Evaluation):
+    """An evaluation that has run, and `pull`, its vector-Jacobian product.
+
+    Args:
+        vjp: `torch.func.vjp`, to differentiate with that. Plain autograd does it otherwise, and
+            for a function that `torch.func` cannot follow.
+
+    Attributes:
+        dense: The leaves that the outputs reach other than through a tap.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        samples: Sequence[int],
+        *,
+        vjp: Callable[..., Any] | None = None,
+        **options: bool,
+    ) -> None:
+        super().__init__(call, samples, **options)
+        self.pullback: Callable[..., Any] | None = None
+        try:
+            self._forward(vjp)
+        except NeedsStatistics:
+            record_statistics(call)
+            self._forward(vjp)
+        self.values = []
+
+    def _forward(self, vjp: Callable[..., Any] | None) -> None:
+        if under_transform():  # there, only `torch.func` may differentiate
+            return self._by(torch.func.vjp)
+        if vjp is not None and not self.call.flags.plain_autograd:
+            try:
+                self.ordinary = True
+                return self._by(vjp)
+            except (Exception, Unsupported) as error:
+                if why_not(error) is None:
+                    raise
+            self.ordinary, self.call.flags.plain_autograd = False, True
+        self.leaves = [
+            t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in self.primals
+        ]
+        self.outputs, aux = self._surveyed(*self.leaves)
+        if not self.create_graph:
+            self.call.findings.close_over(self.found.closed)
+        self.note([], aux, self.leaves)
+
+    def _by(self, vjp: Callable[..., Any]) -> None:
+        self.outputs, self.pullback, aux = vjp(self._surveyed, *self.primals, has_aux=True)
+        self.note(self.outputs, aux)
+
+    def _surveyed(self, *leaves: Tensor) -> Result:
+        outputs, aux = self(*leaves)
+        self.found = self.survey(outputs, leaves)
+        self.reached = [n for n, leaf in enumerate(leaves) if id(leaf) in self.found.reached]
+        self.dense = set(self.reached) - {len(self.call.arguments.wrt)}
+        tensors = [n for n, leaf in enumerate(self.aux) if isinstance(leaf, Tensor)]
+        pairs = zip(tensors, aux, strict=True)
+        self.call.findings.aux.differentiable |= {n for n, t in pairs if t.requires_grad}
+        return outputs, aux
+
+    def pull(
+        self, seeds: Mapping[int, Tensor], keep: bool = True, only: Sequence[int] | None = None
+    ) -> dict[int, Tensor]:
+        """The leaves' gradients of `Σ (outputs[n] * seeds[n]).sum()`, less what the taps took.
+
+        A leaf whose gradient is zero may be left out. `keep` leaves the graph for further passes.
+        """
+        wanted = self.reached if only is None else [n for n in self.reached if n in only]
+        keep = keep or self.create_graph
+        if self.create_graph and self.pullback is None:
+            self.found.require_twice_differentiable()
+        if not wanted:
+            return {}
+        with self.context:
+            if self.pullback is None:
+                grads = self._by_autograd(seeds, wanted, keep)
+            else:
+                pairs = enumerate(self.outputs)
+                every = [seeds[n] if n in seeds else torch.zeros_like(out) for n, out in pairs]
+                graph = self.create_graph and torch.is_grad_enabled()
+                grads = dict(enumerate(self.pullback(every, retain_graph=keep, create_graph=graph)))
+                grads = {n: grads[n] for n in wanted}
+        grads.pop(len(self.call.arguments.wrt), None)  # the anchor's
+        return {n: grad.to_dense() if grad.is_sparse else grad for n, grad in grads.items()}
+
+    def _by_autograd(
+        self, seeds: Mapping[int, Tensor], wanted: list[int], keep: bool
+    ) -> dict[int, Tensor]:
+        live = [n for n in seeds if self.outputs[n].requires_grad]
+        if not live:
+            return {}
+        found = torch.autograd.grad(
+            [self.outputs[n] for n in live],
+            [self.leaves[n] for n in wanted],
+            [seeds[n] for n in live],
+            retain_graph=keep,
+            create_graph=self.create_graph,
+            allow_unused=True,
+        )
+        grads = {n: grad for n, grad in zip(wanted, found, strict=True) if grad is not None}
+        # A custom backward may run a backward pass of its own, which fills `.grad`.
+        for n, leaf in enumerate(self.leaves):
+            if leaf.is_leaf and leaf.grad is not None:
+                if self.vmap_safe or self.create_graph:
+                    raise Unsupported("a custom backward calls `backward` itself")
+                grads[n], leaf.grad = grads[n] + leaf.grad if n in grads else leaf.grad, None
+        return grads

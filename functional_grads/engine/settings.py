@@ -1,0 +1,60 @@
+"""The options that every transform has."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+ChunkSize = int | Literal["auto"] | None
+Memory = int | str | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    owner: str
+    """The transform's name, for messages."""
+    chunk_size: ChunkSize = "auto"
+    memory: int | None = None
+    progress: bool | None = None
+
+    @staticmethod
+    def checked(owner: str, chunk_size: Any, memory: Any, progress: Any) -> Settings:
+        if chunk_size is not None and chunk_size != "auto":
+            is_integer = hasattr(chunk_size, "__index__") and not isinstance(chunk_size, bool)
+            if not is_integer or chunk_size < 1:
+                raise (ValueError if is_integer or isinstance(chunk_size, str) else TypeError)(
+                    f"{owner}: `chunk_size` is {chunk_size!r}. Pass an integer of at least 1, "
+                    'None for all rows at once, or "auto".'
+                )
+            chunk_size = int(chunk_size)
+        if progress not in (None, True, False):
+            raise TypeError(f"{owner}: `progress` is {progress!r}. Pass True, False or None.")
+        return Settings(owner, chunk_size, _parsed(memory, owner), progress)
+
+    @property
+    def automatic(self) -> bool:
+        return self.chunk_size == "auto"
+
+    def fixed_size(self, count: int) -> int:
+        """The chunk size where it is not automatic."""
+        return max(1, min(count, self.chunk_size) if isinstance(self.chunk_size, int) else count)
+
+
+def _parsed(memory: Any, owner: str) -> int | None:
+    """`"2GB"` is 2·10⁹ bytes, and `"2GiB"` is 2·2³⁰."""
+    if memory is None:
+        return None
+    pattern = r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)\s*"
+    if isinstance(memory, str) and (match := re.fullmatch(pattern, memory.lower())):
+        number, prefix, binary = match.groups()
+        value = float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
+    elif isinstance(memory, (int, float)) and not isinstance(memory, bool):
+        value = memory
+    else:
+        value = 0
+    if not 1 <= value < float("inf"):
+        raise (ValueError if isinstance(memory, (str, int, float)) else TypeError)(
+            f'{owner}: `memory` is {memory!r}. Pass a number of bytes, or a size such as "2GB".'
+        )
+    return int(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import sys
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -119,7 +120,9 @@ def _learn(kind: type) -> bool:
         return False
     if issubclass(kind, (Tensor, torch.nn.Module)):
         return False
-    if (known := torch_private.registered_container(kind)) is not None:
+    if hasattr(kind, "to_tensordict") and hasattr(kind, "batch_dims"):
+        functions: tuple[Any, Any] = _split_tensordict, _join_tensordict
+    elif (known := torch_private.registered_container(kind)) is not None:
         functions = _from_torch(*known)
     elif issubclass(kind, (dict, UserDict)):
         functions = _split_mapping, _join_mapping
@@ -183,3 +186,20 @@ def _join_dataclass(template: _Template, parts: Iterable[Any]) -> Any:
     for key, part in zip(template.keys, parts, strict=True):
         object.__setattr__(node, key, part)
     return node
+
+
+def _split_tensordict(node: Any) -> tuple[Any, ...]:
+    entries = node.to_tensordict(retain_none=True) if dataclasses.is_dataclass(node) else node
+    keys = tuple(entries.keys())
+    return [entries[key] for key in keys], (type(node), keys, node.batch_dims, node.device), keys
+
+
+def _join_tensordict(context: Any, parts: Iterable[Any]) -> Any:
+    """Its batch axes are as many as they were, and as long as its new entries say."""
+    kind, keys, batch_dims, device = context
+    node = sys.modules["tensordict"].TensorDict(dict(zip(keys, parts, strict=True)))
+    if batch_dims:
+        node.auto_batch_size_(batch_dims)
+    if device is not None and all(t.device == device for t in node.values(True, True)):
+        node = node.to(device)
+    return kind.from_tensordict(node) if dataclasses.is_dataclass(kind) else node

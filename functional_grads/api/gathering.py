@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,16 +82,10 @@ class Gathering:
         gram = self._gram() if any(r.kind == "pairs" for r in self.reductions) else None
         for place, kept in enumerate(self.kept):
             if isinstance(kept, Total):
-                shares = ranks.gathered(([v.detach().clone() for v in kept.values], kept.count))
+                own, _ = ranks.together(partial(_share_of, kept))
                 total = self.kept[place] = Total(kept.reduction)
-                failure: Exception | None = None
-                for values, count in shares:  # in one order, so all ranks round alike
-                    try:
-                        total.add(values, count)
-                    except ValueError as error:  # the others are still sending
-                        failure = error
-                if failure is not None:
-                    raise failure
+                for share in ranks.gathered(own):  # in one order, so all ranks round alike
+                    ranks.together(partial(total.add, *share))
             else:
                 self.kept[place] = [part for parts in ranks.gathered(kept) for part in parts]
         self.aux = [part for parts in ranks.gathered(self.aux) for part in parts]
@@ -143,7 +138,8 @@ class Gathering:
 
             every = []
             blocks, _ = ranks.together(block)
-            gram = torch.cat([block for blocks in ranks.gathered(blocks) for block in blocks])
+            blocks = [block for blocks in ranks.gathered(blocks) for block in blocks]
+            (gram,), _ = ranks.together(lambda: [torch.cat(blocks)])
         if mine and not any(call.findings.reached for call in (*mine, *every)):
             mine[0].require_reached()
         for call in mine[:1]:
@@ -154,6 +150,10 @@ class Gathering:
         call = self.call_on(batch)
         call.rng.follow(origin, offset)
         return call
+
+
+def _share_of(total: Total) -> tuple[list[Tensor], int]:
+    return [value.detach().clone() for value in total.values], total.count
 
 
 def _copied(aux: Any) -> Any:

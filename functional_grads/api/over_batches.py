@@ -7,8 +7,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import torch_private, trees
 from ..engine import driver
@@ -18,6 +17,7 @@ from ..engine.progress import Progress
 from ..engine.settings import Settings
 from ..reduce.option import unpack
 from .gathering import Gathering
+from .make_pure import are_parameters
 from .transform import Args, Kwargs, R, Transform, require_transform
 
 _NAME = "over_batches"
@@ -87,6 +87,8 @@ class OverBatches(Transform[..., Any]):
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
         batches = Batches(self._transform, args, kwargs)
         ranks = None if self._group is None else Ranks.of(self._group, batches.device)
+        if ranks is not None:
+            ranks.require_equal(batches.parameters())
         has_aux = self._transform._options.get("has_aux", False)
         gathering = Gathering(batches.reductions, has_aux, ranks, batches.call_on)
         calls = batches.calls(self._batches, ranks.rank * _SAMPLES_PER_RANK if ranks else 0)
@@ -121,9 +123,20 @@ class Batches:
         self.transform, self.shared, self.kwargs = transform, shared, kwargs
         self.reductions = unpack(transform._options.get("reduce"), _NAME)
         fn = transform._fn
-        weights = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
+        weights = list(fn.parameters()) if isinstance(fn, nn.Module) else []
         self.device = next((t.device for t in [*trees.tensors(shared), *weights]), None)
         self.measured: set[Any] = set()
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The shared tensors that are differentiated or are a module's, by name."""
+        fn, argnums = self.transform._fn, self.transform._options["argnums"]
+        picked = argnums if isinstance(argnums, tuple) else (argnums,)
+        found: dict[str, Any] = dict(fn.named_parameters() if isinstance(fn, nn.Module) else ())
+        for number, tree in enumerate(self.shared):
+            if number in picked or are_parameters(tree):
+                names = [f"argument {number}{path}" for path in trees.paths(tree)]
+                found.update(zip(names, trees.flatten(tree)[0], strict=True))
+        return {name: value for name, value in found.items() if isinstance(value, Tensor)}
 
     def call_on(self, batch: Any, offset: int | None = None) -> Call:
         if self.device is not None:

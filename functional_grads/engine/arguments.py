@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -116,11 +118,40 @@ class Arguments:
             return type(value)(value[sample] for sample in samples)
         if not isinstance(value, Tensor):
             return value.take(list(samples), axis)
+        if value.is_nested:
+            return _nested(value, samples)
         if not self.count:  # a blank sample, to show the shapes of an empty result
             return value.new_zeros(*value.shape[:axis], 1, *value.shape[axis + 1 :])
         if value.layout == torch.strided and samples[-1] - samples[0] + 1 == len(samples):
             return value.narrow(axis, samples[0], len(samples))
-        return value.index_select(axis, torch.tensor(samples, device=value.device))
+        if value.layout in (torch.strided, torch.sparse_coo):
+            return value.index_select(axis, torch.tensor(samples, device=value.device))
+        return _compressed(value, axis, samples)
+
+
+def is_array(value: Any) -> bool:
+    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
+
+
+def _nested(value: Tensor, samples: Sequence[int]) -> Tensor:
+    parts = [value[sample] for sample in samples]
+    if value.layout == torch.strided:
+        return torch.nested.as_nested_tensor(parts)
+    ragged = next(axis for axis, size in enumerate(value.shape) if not isinstance(size, int))
+    ends = accumulate((part.shape[ragged - 1] for part in parts), initial=0)
+    offsets = torch.tensor(list(ends), device=value.device)
+    values = torch.cat(parts, ragged - 1)
+    return torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=ragged)
+
+
+def _compressed(value: Tensor, axis: int, samples: Sequence[int]) -> Tensor:
+    """CSR and its relatives cannot be indexed, so a few samples go through their dense form."""
+    dense = torch.stack([value.select(axis, sample).to_dense() for sample in samples], axis)
+    first, block = value.ndim - value.dense_dim() - 2, None
+    if value.layout in (torch.sparse_bsr, torch.sparse_bsc):
+        sides = value.values().shape[first + 1 : first + 3]
+        block = [1 if first + n == axis else side for n, side in enumerate(sides)]
+    return dense.to_sparse(layout=value.layout, blocksize=block, dense_dim=value.dense_dim())
 
 
 def _is_inference(tensor: Tensor) -> bool:

@@ -218,7 +218,7 @@ class Call(ABC):
     def signature(self) -> Hashable:
         """What the cost of a row depends on, as far as the arguments tell."""
         arguments, autocast = self.arguments, self.autograd_state.autocast.values()
-        shapes = [(tensor.shape, tensor.dtype) for tensor in arguments.tensors()]
+        shapes = [(t.numel() if t.is_nested else t.shape, t.dtype) for t in arguments.tensors()]
         return *shapes, *arguments.axes, *arguments.wrt, *autocast, self.device
 
     def layout_of(

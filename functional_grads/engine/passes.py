@@ -224,7 +224,10 @@ class Pass(Evaluation):
                 grads = dict(enumerate(self.pullback(every, retain_graph=keep, create_graph=graph)))
                 grads = {n: grads[n] for n in wanted}
         grads.pop(len(self.call.arguments.wrt), None)  # the anchor's
-        return {n: grad.to_dense() if grad.is_sparse else grad for n, grad in grads.items()}
+        return {
+            n: grad if grad.layout == torch.strided else grad.to_dense()
+            for n, grad in grads.items()
+        }
 
     def _by_autograd(
         self, seeds: Mapping[int, Tensor], wanted: list[int], keep: bool

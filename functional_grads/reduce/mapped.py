@@ -38,12 +38,9 @@ class Map(Reduction):
                 for place, leaf in enumerate(layout.leaves)
             ]
             own = [t.to(leaf.dtype, copy=True) for t, leaf in zip(row, layout.leaves, strict=True)]
-            try:
-                parts, self.spec = trees.flatten(self.fn(layout.tree(own)))
-                # A copy: a slice of the row would keep all of it alive.
-                results.append([_as_tensor(part, layout.device).clone() for part in parts])
-            except Exception as error:
-                raise error from error.__cause__
+            parts, self.spec = trees.flatten(self.fn(layout.tree(own)))
+            # A copy: a slice of the row would keep all of it alive.
+            results.append([_as_tensor(part, layout.device).clone() for part in parts])
         return [torch.stack(column) for column in zip(*results, strict=True)]
 
     def finish(self, layout: Layout, values: list[Tensor]) -> Any:
@@ -54,7 +51,8 @@ class Map(Reduction):
 def _as_tensor(value: Any, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    return torch.tensor(value, dtype=torch.float64 if type(value) is float else None, device=device)
+    double = type(value) is float and device.type != "mps"  # which has no float64
+    return torch.tensor(value, dtype=torch.float64 if double else None, device=device)
 
 
 def map(fn: Callable[[Any], Any]) -> Reduction:

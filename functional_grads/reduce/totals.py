@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
@@ -69,7 +70,7 @@ class Sum(Total):
             raise self._mismatch(layout.flat(rows))
 
     def _all_weights(self, layout: Layout) -> Tensor:
-        if not self.tensors():
+        if not self.tensors() and not isinstance(self.weights, Mapping):
             return torch.as_tensor(self.weights, dtype=layout.wide, device=layout.device).flatten()
         if isinstance(self.weights, Tensor):
             parts = [self.weights]
@@ -81,6 +82,12 @@ class Sum(Total):
             given = trees.mirror(self.weights, outputs, "weights")
             places = zip(given, trees.flatten(outputs)[0], strict=True)
             parts = [part for part, output in places if output is not None]
+            if not all(isinstance(part, Tensor) for part in parts):
+                raise ValueError(
+                    f"sum: `weights` is a {type(self.weights).__name__} that does not hold one "
+                    "tensor for each output of `fn`. Pass a tensor with one weight for each row; "
+                    "to weigh the leaves, scale the result."
+                )
         return torch.cat([part.flatten().to(layout.device, layout.wide) for part in parts])
 
     def _mismatch(self, layout: Layout) -> ValueError:

@@ -51,6 +51,18 @@ def main(backend, kind):
     with pytest.raises(RuntimeError, match="cannot be differentiated"):
         merged.sum().backward()
 
+    if size > 1:
+        own = {name: p + rank * (name == list(task.params)[1]) for name, p in task.params.items()}
+        with pytest.raises(ValueError, match=f"different parameters.*{list(own)[1]}"):
+            fg.over_batches(transform, batches, group=world)(own)
+
+        # Only the last rank fails, and only once the results are merged.
+        unsendable = fg.per_sample_grad(
+            lambda *args: (task.loss(*args), (lambda: 0) if last else None), has_aux=True
+        )
+        with pytest.raises(AttributeError if last else RuntimeError, match="pickle"):
+            fg.over_batches(unsendable, batches[:1], group=world)(task.params)
+
     dist.destroy_process_group()
     print("all checks passed")
 

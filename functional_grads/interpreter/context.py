@@ -93,6 +93,8 @@ class Context:
         self.looped: set[str] = set()
         """The operations that ran for each sample in turn."""
         self.reads_strides = False
+        self.failed_at: str | None = None
+        """An operation that raised an error, which the function caught."""
 
         self._entries: list[tuple[int, AbstractContextManager[Any]]] = []
 
@@ -178,6 +180,7 @@ class Context:
                 raise Again
         if ran_scripts := torch_private.scripts_run() != scripts:
             flags.require("patches")
+        self.failed_at = mode.failed_at
         if self.batch is not None and mode.failed_at is not None:
             raise Unsupported(f"`fn` caught an error from `{mode.failed_at}`")
         self.modules.finish(self.has_backward_code())

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from .. import trees
 from ..engine.arguments import Arguments, Axis
 from ..interpreter import current
+from ..parameter_names import are_parameters
 from .in_dims import batch_axes, dims_of, flatten_by, refuse_unbatched
-from .make_pure import are_parameters
 from .unsplit import require_shared_on_purpose, require_split
 
 Argnums = int | tuple[int, ...]

@@ -19,11 +19,10 @@ from ..interpreter import Context, RetryFlags, claims, current, journal, restori
 from ..interpreter.pure import Method, held, pure_call
 from ..interpreter.scope import members_of
 from ..interpreter.thin import ThinCall
+from ..parameter_names import are_parameters, remember  # noqa: F401
 from ..torch_private import shares_storage, storage_id
 
 Select = str | Sequence[str] | Callable[[str], bool] | None
-
-_handed_out: set[tuple[str, tuple[int, ...]]] = set()
 
 
 def make_pure(
@@ -75,7 +74,7 @@ def make_pure(
         trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
         names = _selected(module, trainable, select)
         params = {name: trainable[name].detach() if detach else trainable[name] for name in names}
-    _handed_out.update((name, tuple(tensor.shape)) for name, tensor in params.items())
+    remember(params)
     return PureFunction(module, batch_norm, params), params
 
 
@@ -234,16 +233,6 @@ class PureFunction:
 
 def _by_name(name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return attrgetter(name)(module)(*args, **kwargs)
-
-
-def are_parameters(tree: Any) -> bool:
-    """Whether a dict looks like a module's parameters, perhaps after some training steps."""
-    return isinstance(tree, Mapping) and all(
-        isinstance(name, str)
-        and isinstance(tensor, Tensor)
-        and ("." in name or (name, tuple(tensor.shape)) in _handed_out)
-        for name, tensor in tree.items()
-    )
 
 
 def _selected(module: nn.Module, trainable: Mapping[str, Tensor], select: Select) -> list[str]:

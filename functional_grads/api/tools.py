@@ -36,7 +36,8 @@ def check(transform: Transform[P, Any]) -> Callable[P, Check]:
 
     The report has `.ok` and `.max_error`, relative to the loop's largest value. For
     `per_sample_grad`, `.adds_up` says whether the rows' sum or mean is the gradient of the batch
-    as a whole. Where it is not, the loss couples its samples or weighs them unevenly.
+    as a whole. Where it is not, the loss couples its samples or weighs them unevenly. `.cautions`
+    names weights that `fn` reaches around `f`, whose gradients the loop misses too.
 
     Examples:
         >>> import torch, functional_grads as fg

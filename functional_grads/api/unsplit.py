@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .. import trees
 from ..engine.arguments import is_array
 from ..errors import warn
-from .make_pure import are_parameters
+from ..parameter_names import are_parameters
 
 _MOST_OBJECTS = 2000
 """How much of an object to look through. A tokenizer has a whole vocabulary inside."""

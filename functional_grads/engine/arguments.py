@@ -146,7 +146,7 @@ def _nested(value: Tensor, samples: Sequence[int]) -> Tensor:
 
 def _compressed(value: Tensor, axis: int, samples: Sequence[int]) -> Tensor:
     """CSR and its relatives cannot be indexed, so a few samples go through their dense form."""
-    dense = torch.stack([value.select(axis, sample).to_dense() for sample in samples], axis)
+    dense = torch.stack([torch.select_copy(value, axis, n).to_dense() for n in samples], axis)
     first, block = value.ndim - value.dense_dim() - 2, None
     if value.layout in (torch.sparse_bsr, torch.sparse_bsc):
         sides = value.values().shape[first + 1 : first + 3]

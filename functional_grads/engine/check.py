@@ -57,7 +57,8 @@ def check(call: Call) -> Check:
 
     error = max((relative_error(*pair) for pair in pairs), default=0.0)
     tolerance = _tolerance([leaf.dtype for leaf in call.leaves] + list(used.dtypes))
-    return Check(error, tolerance, route.label, sum(map(length, spans)), call.adds_up(tolerance))
+    rows, cautions = sum(map(length, spans)), tuple(call.flags.cautions)
+    return Check(error, tolerance, route.label, rows, call.adds_up(tolerance), cautions)
 
 
 def _few_rows(layout: Layout) -> list[slice]:

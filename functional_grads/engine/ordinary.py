@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
-from ..errors import Unsupported
+from ..errors import Signal
 from ..interpreter import Context
 from ..ops import name_of
 
@@ -16,6 +16,13 @@ _OF_AUTOGRAD = frozenset(
     [f"Tensor.{name}" for name in ("data", "grad", "grad_fn", "is_leaf")]
     + ["grad", "backward", "detach_", "requires_grad_", "register_hook", "retain_grad"]
 )
+
+
+class UsesAutograd(Signal):
+    """Not `Unsupported`, which a transform inside the function would take for its own."""
+
+    def __init__(self, context: Context, operation: str) -> None:
+        self.context, self.operation = context, operation
 
 
 class Ordinary(TorchFunctionMode):
@@ -31,7 +38,7 @@ class Ordinary(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := name_of(func)) in _OF_AUTOGRAD:
-            raise Unsupported(f"`fn` uses `{name}`")
+            raise UsesAutograd(self.context, name)
         kwargs = kwargs or {}
         with torch_private.without_function_modes():
             operands = self.context.resolve(trees.operands((args, kwargs)))

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import trees
+from .. import torch_private, trees
 from ..errors import NeedsStatistics, Unsupported, why_not
-from ..interpreter import Survey
+from ..interpreter.graph import Survey, survey
 from ..ops import Tape, Weight
 from .call import Call
-from .ordinary import Ordinary
+from .ordinary import Ordinary, UsesAutograd
 from .recompute import under_transform
 from .statistics import record_statistics
 
@@ -86,9 +86,14 @@ class Evaluation:
         return self.outputs_of(result), [leaf for leaf in self.aux if isinstance(leaf, Tensor)]
 
     def evaluate(self, given: list[Any]) -> tuple[Any, Any]:
-        if self.ordinary:
+        if not self.ordinary:
+            return self.call.evaluate(self.context, given)
+        try:
             return self.evaluate_under(partial(Ordinary, self.context), given)
-        return self.call.evaluate(self.context, given)
+        except UsesAutograd as use:
+            if use.context is not self.context:
+                raise
+            raise Unsupported(f"`fn` uses `{use.operation}`") from None
 
     def evaluate_under(self, mode: Callable[[], Any], given: list[Any]) -> tuple[Any, Any]:
         """`evaluate`, with a new `mode()` around each attempt at `fn`."""
@@ -125,6 +130,9 @@ class Evaluation:
         unseen = foreign or context.functions or context.hooks or context.scripted
         if self.ordinary and (unseen or context.failed_at):
             raise Unsupported("`fn` has hooks, custom Functions or scripts, or catches errors")
+        # A transform belongs to its thread. Another thread's work joins the graph beneath it.
+        if self.ordinary and survey(map(torch_private.innermost, outputs), leaves).reached:
+            raise Unsupported("`fn` does part of its work in another thread")
         self.call.findings.reached |= bool(found.reached)
         return found
 
@@ -171,7 +179,8 @@ class Pass(Evaluation):
     def _forward(self, vjp: Callable[..., Any] | None) -> None:
         if under_transform():  # there, only `torch.func` may differentiate
             return self._by(torch.func.vjp)
-        if vjp is not None and not self.call.flags.plain_autograd:
+        plain = self.call.flags.plain_autograd or torch_private.saved_tensors_packer() is not None
+        if vjp is not None and not plain:
             try:
                 self.ordinary = True
                 return self._by(vjp)

@@ -59,10 +59,13 @@ class Check(_Table):
     rows: int
     adds_up: bool | None = None
     """Whether the rows' sum or mean is the whole batch's gradient; None where it does not apply."""
+    cautions: tuple[str, ...] = ()
+    """Ways in which the loop itself misses a gradient, such as a weight used outside `f`."""
 
     @property
     def ok(self) -> bool:
-        return self.max_error <= self.tolerance
+        """Whether the rows match the loop's, and there are no cautions."""
+        return self.max_error <= self.tolerance and not self.cautions
 
     def __bool__(self) -> bool:
         return self.ok
@@ -82,4 +85,4 @@ class Check(_Table):
                 "its samples or weighs them unevenly"
             )
             lines.append(("adds_up", verdict))
-        return lines
+        return lines + [("caution", caution) for caution in self.cautions]

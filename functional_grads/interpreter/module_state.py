@@ -17,9 +17,14 @@ class ModuleState:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._contents: Contents = []
-        copies: dict[int, Any] = {}
         modules = list(modules)
         self._ids = list(map(id, modules))
+        with journal.Block():
+            claims.claim(self._ids)  # another thread's transform may have its stand-ins in them
+            self._record(modules)
+
+    def _record(self, modules: list[nn.Module]) -> None:
+        copies: dict[int, Any] = {}
         for module in modules:
             parameters, buffers = torch_private.tensor_slots(module)
             self._contents += contents_of(filter(None, (vars(module), parameters)))

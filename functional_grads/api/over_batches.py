@@ -15,9 +15,9 @@ from ..engine.call import Call
 from ..engine.distributed import Ranks
 from ..engine.progress import Progress
 from ..engine.settings import Settings
+from ..parameter_names import are_parameters
 from ..reduce.option import unpack
 from .gathering import Gathering
-from .make_pure import are_parameters
 from .transform import Args, Kwargs, R, Transform, require_transform
 
 _NAME = "over_batches"

@@ -46,6 +46,18 @@ def test_dicts_of_ragged_batches_from_a_generator(device):
     assert [len(ids) for ids in aux["ids"]] == [5, 5, 5, 7, 7, 1]
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_aux_values_that_do_not_stack_have_an_entry_for_each_sample(size):
+    x = torch.tensor([[1.0, -1], [1, 1], [1, 1], [2, 2], [-1, -1], [1, -1]])
+
+    def loss(x):
+        return x.sum(), {"sign": "+" if x.sum() > 0 else "-", "positive": x[x > 0]}
+
+    _, aux = fg.over_batches(fg.per_sample_grad(loss, has_aux=True), x.split(size))()
+    assert aux["sign"] == list("-+++--")
+    assert [own.tolist() for own in aux["positive"]] == [row[row > 0].tolist() for row in x]
+
+
 def test_shared_arguments_stay_shared_whatever_their_length():
     w, scale, x = torch.randn(3).double(), torch.randn(3).double(), torch.randn(7, 3).double()
     transform = fg.per_sample_grad(lambda w, scale, x: (x * scale) @ w)

@@ -45,6 +45,7 @@ def main(backend, kind):
     with pytest.raises(OSError if last else RuntimeError, match="the disk is gone"):
         fg.over_batches(transform, broken() if last else batches, group=world)(task.params)
 
+    torch.manual_seed(0)
     trained = classifier(3, device, detach=False)
     norms = fg.per_sample_grad(trained.loss, reduce=fg.reduce.norm())
     merged = fg.over_batches(norms, [trained.args[1:]], group=world)(trained.params)

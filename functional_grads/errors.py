@@ -17,6 +17,7 @@ _RAISED_BY_TORCH: dict[str, tuple[type[Exception], ...]] = {
     "ops": (RuntimeError,),
     "locality": (RuntimeError,),
     "routes": (RuntimeError,),
+    "engine.passes": (RuntimeError,),
 }
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
 
@@ -58,9 +59,11 @@ def why_not(error: BaseException) -> str | None:
         return None
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     modules = [_module(f) for f in frames if f.f_code.co_name != "__torch_dispatch__"]  # a meter's
-    package, folder, *_ = next((m for m in reversed(modules) if m[0] not in _LIBRARIES), ("", ""))
-    if package == _PACKAGE and not isinstance(error, _RAISED_BY_TORCH.get(folder, ())):
-        return None
+    package, *path = next((m for m in reversed(modules) if m[0] not in _LIBRARIES), [""])
+    if package == _PACKAGE:
+        kinds = _RAISED_BY_TORCH.get(path[0]) or _RAISED_BY_TORCH.get(".".join(path[:2]), ())
+        if not isinstance(error, kinds):
+            return None
     if [_PACKAGE, "reduce"] in (module[:2] for module in modules):  # as in `reduce.map(fn)`
         return None
     if "escaped from inside a function being vmapped" in str(error):

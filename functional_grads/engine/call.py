@@ -29,7 +29,8 @@ from .settings import Settings
 
 C = TypeVar("C", bound="Call")
 
-_memos: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+# Not a `WeakKeyDictionary`, whose callback is Python code, in which an interrupt would be lost.
+_memos: dict[weakref.ref[Any], dict[Hashable, Any]] = {}
 
 
 class Segment(NamedTuple):
@@ -108,7 +109,7 @@ class Call(ABC):
         """The call, under torch's state as it is now."""
         split, memo = arguments.count is not None, dict[Hashable, Any]()
         with suppress(TypeError):  # not hashable, or no weak references
-            memo = _memos.setdefault(fn, memo)
+            memo = _memos.setdefault(weakref.ref(fn, _memos.pop), memo)
         devices = {tensor.device for tensor in arguments.tensors()}
         return cls(
             fn=fn,
@@ -150,10 +151,6 @@ class Call(ABC):
     def finish(self, result: Any, span: slice | None) -> Any:
         """What the user gets, from a reduction's result for a stream's `span`, or for all rows."""
         return result
-
-    def join(self, results: list[Any], join: Callable[[list[Any]], Any]) -> Any:
-        """Several batches' results as one, where `join` joins trees on axis 0."""
-        return join(results)
 
     def dense_rows(self) -> Reduction:
         """The reduction that keeps everything."""

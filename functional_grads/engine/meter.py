@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,11 +13,23 @@ from .. import torch_private, trees
 from .workspaces import workspace_of
 
 
-@dataclass
 class Gauge:
-    live: int = 0
-    peak: int = 0
-    largest: int = 0
+    def __init__(self) -> None:
+        self.peak = self.largest = self._live = 0
+        self.sizes: dict[weakref.ref[Any], int] = {}
+        self._freed: list[weakref.ref[Any]] = []
+
+    @property
+    def live(self) -> int:
+        while self._freed:
+            self._live -= self.sizes.pop(self._freed.pop(), 0)
+        return self._live
+
+    def count(self, storage: torch.UntypedStorage) -> None:
+        # In a callback written in Python, an interrupt would be lost.
+        size = self.sizes[weakref.ref(storage, self._freed.append)] = storage.nbytes()
+        self._live += size
+        self.largest = max(self.largest, size)
 
 
 class Meter(torch_private.DispatchMode):
@@ -36,14 +47,13 @@ class Meter(torch_private.DispatchMode):
     def __init__(self, check: Callable[[int], None] | None = None) -> None:
         super().__init__()
         self.check = check
-        self.main, self.side = Gauge(), Gauge()
+        self.main, self.side, self._unread = self._gauges = Gauge(), Gauge(), Gauge()
         self._gauge = self.main
-        self._counted: dict[int, Any] = {}
 
     @contextmanager
     def aside(self, counted: bool = True) -> Iterator[None]:
         """Count what is made meanwhile on `side`, or not at all, and not on `main`."""
-        before, self._gauge = self._gauge, self.side if counted else Gauge()
+        before, self._gauge = self._gauge, self.side if counted else self._unread
         try:
             yield
         finally:
@@ -55,25 +65,15 @@ class Meter(torch_private.DispatchMode):
         result = func(*args, **(kwargs or {}))
         with torch_private.without_function_modes():
             given = {id(s) for s in _storages([*args, *(kwargs or {}).values()])}
-            for storage in _storages([result]):
-                if id(storage) not in given and id(storage) not in self._counted:
-                    self._count(storage)
             gauge = self._gauge
+            for storage in _storages([result]):
+                key = weakref.ref(storage)
+                if id(storage) not in given and not any(key in g.sizes for g in self._gauges):
+                    gauge.count(storage)
             gauge.peak = max(gauge.peak, gauge.live + workspace_of(func, args, result))
         if self.check is not None:
             self.check(self.main.live)
         return result
-
-    def _count(self, storage: torch.UntypedStorage) -> None:
-        gauge, key, size, counted = self._gauge, id(storage), storage.nbytes(), self._counted
-        gauge.live += size
-        gauge.peak, gauge.largest = max(gauge.peak, gauge.live), max(gauge.largest, size)
-
-        def freed(_: object) -> None:
-            gauge.live -= size
-            counted.pop(key, None)
-
-        counted[key] = weakref.ref(storage, freed)
 
 
 def _storages(values: Any) -> Iterator[torch.UntypedStorage]:

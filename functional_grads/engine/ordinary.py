@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
@@ -25,16 +27,21 @@ class UsesAutograd(Signal):
         self.context, self.operation = context, operation
 
 
+def nodes_outside(tensors: Iterable[Tensor]) -> list[Node]:
+    plain = (tensor.grad_fn for tensor in tensors if torch_private.level_of(tensor) == -1)
+    return [node for node in plain if node is not None]
+
+
 class Ordinary(TorchFunctionMode):
     """Refuses a function that uses autograd itself, and keeps constants out of the transform.
 
     The transform would wrap every result, and a wrapper that a cache or a hook keeps can be
-    neither saved nor copied.
+    neither saved nor copied. `outside` gets the autograd nodes of operands that it does not wrap.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, outside: set[Node]) -> None:
         super().__init__()
-        self.context = context
+        self.context, self.outside = context, outside
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := name_of(func)) in _OF_AUTOGRAD:
@@ -42,6 +49,7 @@ class Ordinary(TorchFunctionMode):
         kwargs = kwargs or {}
         with torch_private.without_function_modes():
             operands = self.context.resolve(trees.operands((args, kwargs)))
+            self.outside.update(nodes_outside(operands))
         if torch_private.transform_level() != 1:  # other transforms are at work
             return func(*args, **kwargs)
         if all(torch_private.level_of(tensor) == -1 for tensor in operands):

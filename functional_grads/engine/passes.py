@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from .. import torch_private, trees
 from ..errors import NeedsStatistics, Unsupported, why_not
-from ..interpreter.graph import Survey, survey
+from ..interpreter.graph import Survey, nodes_behind
 from ..ops import Tape, Weight
 from .call import Call
-from .ordinary import Ordinary, UsesAutograd
+from .ordinary import Ordinary, UsesAutograd, nodes_outside
 from .recompute import under_transform
 from .statistics import record_statistics
 
@@ -34,9 +35,6 @@ class Evaluation:
         create_graph: The gradients will be differentiated.
     """
 
-    ordinary = False
-    """Set where `torch.func` stands in for plain autograd, and must give its answer."""
-
     def __init__(
         self,
         call: Call,
@@ -49,6 +47,8 @@ class Evaluation:
         self.call, self.samples, self.taps = call, samples, taps
         self.vmap_safe, self.create_graph = vmap_safe, create_graph
         self.tape: Tape | None = None
+        self.ordinary: list[Tensor] = []
+        self._outside: set[Node] = set()
         self.values = call.arguments.of_samples(samples, detach=not create_graph)
         self.primals = [self.primal(place) for place in call.arguments.wrt]
         if taps:
@@ -58,6 +58,19 @@ class Evaluation:
         """The tensor whose gradient is the rows of one leaf."""
         axis = self.call.arguments.axes[place]
         return self.values[place].squeeze(axis) if isinstance(axis, int) else self.values[place]
+
+    def leaves_for_autograd(self) -> list[Tensor]:
+        return [
+            t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in self.primals
+        ]
+
+    def primals_for_func(self) -> list[Tensor]:
+        """For `vjp` or `jacrev` where they stand in for plain autograd, and must give its answer.
+
+        A transform belongs to its thread. Plain autograd beneath it shows another thread's work.
+        """
+        self.ordinary = self.primals if under_transform() else self.leaves_for_autograd()
+        return self.ordinary
 
     def __call__(self, *leaves: Tensor) -> Result:
         sample = self.samples[0] if self.call.split else None
@@ -89,7 +102,7 @@ class Evaluation:
         if not self.ordinary:
             return self.call.evaluate(self.context, given)
         try:
-            return self.evaluate_under(partial(Ordinary, self.context), given)
+            return self.evaluate_under(partial(Ordinary, self.context, self._outside), given)
         except UsesAutograd as use:
             if use.context is not self.context:
                 raise
@@ -130,17 +143,23 @@ class Evaluation:
         unseen = foreign or context.functions or context.hooks or context.scripted
         if self.ordinary and (unseen or context.failed_at):
             raise Unsupported("`fn` has hooks, custom Functions or scripts, or catches errors")
-        # A transform belongs to its thread. Another thread's work joins the graph beneath it.
-        if self.ordinary and survey(map(torch_private.innermost, outputs), leaves).reached:
+        if self.ordinary and self._ran_elsewhere(outputs):
             raise Unsupported("`fn` does part of its work in another thread")
         self.call.findings.reached |= bool(found.reached)
         return found
+
+    def _ran_elsewhere(self, outputs: list[Tensor]) -> bool:
+        behind = nodes_behind([*self._outside, *nodes_outside(outputs)])
+        self._outside.clear()
+        own = {t.grad_fn or id(t) for t in self.ordinary}
+        return any(node in own or id(getattr(node, "variable", None)) in own for node in behind)
 
     def note(self, outputs: list[Tensor], aux: list[Tensor], own: Sequence[Tensor] = ()) -> None:
         """Keep the aux values, and the tensors besides `own` that the result depends on."""
         findings = self.call.findings
         if not self.create_graph and (outputs or aux):
-            findings.close_over(self.context.survey([*outputs, *aux], own).closed)
+            found = self.context.survey([*outputs, *aux], [*own, *self.ordinary])
+            findings.close_over(found.closed)
         if self.call.has_aux:
             given = iter(aux)
             leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self.aux]
@@ -178,26 +197,23 @@ class Pass(Evaluation):
 
     def _forward(self, vjp: Callable[..., Any] | None) -> None:
         if under_transform():  # there, only `torch.func` may differentiate
-            return self._by(torch.func.vjp)
+            return self._by(torch.func.vjp, self.primals)
         plain = self.call.flags.plain_autograd or torch_private.saved_tensors_packer() is not None
         if vjp is not None and not plain:
             try:
-                self.ordinary = True
-                return self._by(vjp)
+                return self._by(vjp, self.primals_for_func())
             except (Exception, Unsupported) as error:
                 if why_not(error) is None:
                     raise
-            self.ordinary, self.call.flags.plain_autograd = False, True
-        self.leaves = [
-            t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in self.primals
-        ]
+            self.ordinary, self.call.flags.plain_autograd = [], True
+        self.leaves = self.leaves_for_autograd()
         self.outputs, aux = self._surveyed(*self.leaves)
         if not self.create_graph:
             self.call.findings.close_over(self.found.closed)
         self.note([], aux, self.leaves)
 
-    def _by(self, vjp: Callable[..., Any]) -> None:
-        self.outputs, self.pullback, aux = vjp(self._surveyed, *self.primals, has_aux=True)
+    def _by(self, vjp: Callable[..., Any], primals: list[Tensor]) -> None:
+        self.outputs, self.pullback, aux = vjp(self._surveyed, *primals, has_aux=True)
         self.note(self.outputs, aux)
 
     def _surveyed(self, *leaves: Tensor) -> Result:

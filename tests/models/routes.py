@@ -17,15 +17,13 @@ def _names(text):
 PIXELS_LOOP = _names("checkpoint_by_hand function_in_numpy reversible_block saved_tensors_rounded")
 # No weight of theirs reaches a known operation as it is, or their backward passes need dense rows.
 DENSE = _names("""
+    embedding_max_norm_tied
     fixed_strides_of_a_transpose func_grad_inside_forward gradient_inside_forward
     saved_tensor_written_through_data scripted scripted_embedding_with_padding standardised_weight
     strided_view_of_a_weight traced vmap_inside_forward
 """)
-DENSE_SAMPLES = DENSE | _names("cached_parametrization")
-# Each writes to a weight. Whether its other weights keep their factors varies from call to call.
-WRITE_TO_A_WEIGHT = _names("""
-    embedding_max_norm embedding_max_norm_tied initialised_from_data weight_clamped_in_no_grad
-    weight_data_replaced weight_masked_through_data
+DENSE_SAMPLES = DENSE | _names("""
+    cached_parametrization weight_clamped_in_no_grad weight_data_replaced weight_masked_through_data
 """)
 # Forward mode would differ from their backward passes, or cannot transpose them.
 NO_FORWARD_MODE = _names("""
@@ -36,6 +34,7 @@ CONES = _names("""
     attention_with_fully_masked_rows attribute_on_a_parameter bound_method branch_in_a_thread
     branch_where_samples_agree branch_where_samples_differ buffer_reassigned builtin_spellings
     cache_filled_at_first_call cached_parametrization checks_its_parameters
+    checkpoint_non_reentrant checkpoint_reentrant seeded_in_forward
     comparisons_that_return_bool compiled compiled_in_place cond counter_buffer data_parallel
     detached embedding_bag_max embedding_bag_mean embedding_bag_sparse_sum
     embedding_bags_that_are_ragged_or_empty embedding_max_norm embedding_max_norm_tied
@@ -56,7 +55,7 @@ CONES = _names("""
 
 
 def expected_routes(name, trial):
-    """The routes that the trial may take on a CPU: one, unless the model writes to a weight."""
+    """The routes that the trial may take on a CPU."""
     if trial == "patch":
         return {"cone" if name in CONES else "crop"}
     if trial == "directions" and name not in NO_FORWARD_MODE:
@@ -66,4 +65,4 @@ def expected_routes(name, trial):
         return {"loop"}
     if trial == "directions" or name in (DENSE_SAMPLES if per_sample else DENSE):
         return {"vectorised"}
-    return {"factored", "vectorised"} if name in WRITE_TO_A_WEIGHT else {"factored"}
+    return {"factored"}

@@ -10,6 +10,7 @@ from einops import rearrange
 from torch import Tensor
 
 from .pieces import is_traced, joined, spans, total, widened
+from .products import product
 from .sketch import Sketch
 
 
@@ -174,4 +175,4 @@ class Dense(Rows):
 
     def weighted(self, weights: Tensor) -> Tensor:
         values = self.dense().flatten(1)
-        return (weights.to(values) @ values).view(self.height, self.width)
+        return product(weights.to(values), values).view(self.height, self.width)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .base import Dense, Rows
 from .lookup import Lookup
-from .outer import Outer, redone_where_cancelled
-from .pieces import total, widened
+from .outer import Outer
+from .pieces import total
+from .products import product
 from .sketch import Sketch
 
 
@@ -66,9 +67,8 @@ class Sum(Rows):
         table, head = kinds.get(Lookup), kinds.get(Outer)
         if not (len(self.terms) == 2 and isinstance(table, Lookup) and isinstance(head, Outer)):
             return super().squares()
-        apart = table.squares() + head.squares()
-        cross = self.per_row(_cross_term, 3 * table.tokens * head.tokens)  # type: ignore[arg-type]
-        return redone_where_cancelled(self, apart + 2 * cross, apart)
+        scratch = head.tokens * (self.height + table.tokens) + 2 * table.tokens * self.width
+        return self.per_row(_tied_squares, scratch)  # type: ignore[arg-type]
 
     def dot(self, matrix: Tensor) -> Tensor:
         return total(term.dot(matrix) for term in self.terms)
@@ -80,12 +80,15 @@ class Sum(Rows):
         return total(term.sketch(sketch) for term in self.terms)
 
 
-def _cross_term(rows: Sum) -> Tensor:
-    # ⟨Σ_s onehot(i_s) e_sᵀ, Σ_t g_t a_tᵀ⟩ = Σ_st g_t[i_s] (a_t·e_s)
+def _tied_squares(rows: Sum) -> Tensor:
+    """The few entries that the lookup touches are made densely, so no cross term can cancel."""
     table, head = sorted(rows.terms, key=lambda term: isinstance(term, Outer))
     assert isinstance(table, Lookup) and isinstance(head, Outer)
-    picked = head.left.gather(2, table.index.unsqueeze(1).expand(-1, head.tokens, -1))
-    return (widened(head.right) @ widened(table.right).mT).mul_(picked).sum((1, 2))
+    table = table.merged()
+    entries = table.index.unsqueeze(1).expand(-1, head.tokens, -1)
+    picked = head.left.gather(2, entries).masked_fill_(table.spare().unsqueeze(1), 0)
+    touched = Dense(product(picked.mT, head.right).add_(table.right))
+    return touched.squares() + Outer(head.left.scatter(2, entries, 0), head.right).squares()
 
 
 class Bands(Rows):

@@ -12,7 +12,8 @@ from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from .base import Rows
 from .outer import Outer
-from .pieces import widened
+from .pieces import total, widened
+from .products import unrounded
 from .sketch import Sketch
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
@@ -126,6 +127,15 @@ class Convolved(Rows):
         return (self.grad * moved.unflatten(0, input.shape[:2])).flatten(1).sum(1)
 
     def weighted(self, weights: Tensor) -> Tensor:
+        if not unrounded.get():
+            return self._weighted_by_kernel(weights)
+        # cuDNN rounds to TF32 by default, so the sum is made of the very products that norms are.
+        if self.geometry.groups > 1:
+            return super().weighted(weights)
+        parts = self.parts(2 * self.unfolded_size + self.grad[0].numel())
+        return total(part.unfolded().weighted(weights[span]) for span, part in parts)  # type: ignore[attr-defined]
+
+    def _weighted_by_kernel(self, weights: Tensor) -> Tensor:
         grad, input = widened(self.grad), widened(self.input)
         weights = weights.to(grad).view(-1, *[1] * (grad.dim() - 1))
         if self.shares:
@@ -134,5 +144,7 @@ class Convolved(Rows):
             grad = grad * weights
         else:
             input = input * weights
-        total = self._weight_gradient(grad.flatten(0, 1), input.flatten(0, 1), self.geometry.groups)
-        return total.reshape(self.height, self.width)
+        summed = self._weight_gradient(
+            grad.flatten(0, 1), input.flatten(0, 1), self.geometry.groups
+        )
+        return summed.reshape(self.height, self.width)

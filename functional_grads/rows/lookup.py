@@ -48,13 +48,18 @@ class Lookup(OverTokens):
         _add_at(out, merged.index, merged.right.to(out.dtype))
 
     def merged(self) -> Lookup:
-        """The same rows with each entry's tokens summed, and zeros in the spare places."""
+        """The same rows with each entry's tokens summed. Spare places repeat the first entry, with
+        zeros."""
         entries, order = self.index.sort(1)
         ranks = (entries.diff(dim=1, prepend=entries[:, :1]) != 0).cumsum(1)
         places = torch.empty_like(ranks).scatter_(1, order, ranks)
         right = widened(self.right)
-        index = torch.zeros_like(entries).scatter_(1, ranks, entries)
+        index = entries[:, :1].expand_as(entries).scatter(1, ranks, entries)
         return Lookup(index, _add_at(right.new_zeros(right.shape), places, right), self.height)
+
+    def spare(self) -> Tensor:
+        """`(count, T)`, of merged rows. Their entries rise, and a spare place's does not."""
+        return self.index.diff(dim=1, prepend=self.index[:, :1] - 1) <= 0
 
     def squares(self) -> Tensor:
         return self.merged().right.square_().sum((1, 2))
@@ -71,8 +76,7 @@ class Lookup(OverTokens):
     def spread(self, mean: Tensor) -> Tensor:
         merged = self.merged()
         index, right = merged.index.flatten(), merged.right.flatten(0, 1)
-        # The entries of a merged row rise, so a spare place is one that does not.
-        real = merged.index.diff(dim=1, prepend=merged.index[:, :1] - 1).flatten() > 0
+        real = ~merged.spare().flatten()
         touched = mean.new_zeros(self.height).index_add_(0, index, real.to(mean.dtype))
         spread = mean.square().mul_((self.count - touched).unsqueeze(1))
         return spread.index_add_(0, index, (right - mean[index]).square_() * real.unsqueeze(1))

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .base import Rows
+from .cancellation import cost_of_gram, gram, scratch_of_gram, squares_by_gram
 from .pairs import OverTokens
 from .pieces import spans, widened, workspace
+from .products import has_tensor_cores, product
 from .sketch import Sketch
 
-CANCELLATION = 8.0
-"""A squared norm this many times smaller than its terms' is computed again, from the dense row."""
+_GRAM_START = {True: 2**21, False: 2**31}
+"""On a CPU and elsewhere, the multiply-adds that take as long as starting a Gram norm's kernels."""
 
 
 class Outer(OverTokens):
@@ -55,9 +54,12 @@ class Outer(OverTokens):
         return self.band(slice(None))
 
     def band(self, span: slice) -> Tensor:
-        left, right = self.factors()
-        left = left[:, :, span].mT
-        return left * right if self.tokens == 1 else torch.bmm(left, right)
+        left = self.left if span == slice(None) else self.left[:, :, span]
+        if self.tokens == 1:
+            return widened(left).mT * self.right
+        return product(
+            left.mT, self.right.expand(self.count, -1, -1) if self.shares else self.right
+        )
 
     def write(self, out: Tensor) -> None:
         left, right = self.factors()
@@ -73,14 +75,14 @@ class Outer(OverTokens):
         else:
             super().write(out)
 
-    def gram_cost(self) -> float:
-        """Multiply-adds for a row's norm from Gram matrices; the dense row takes `tokens·size`."""
-        sides = self.height + (0 if self.shares else self.width)
-        return self.tokens**2 * sides * _gram_penalty(self.left.device)
-
     def prefers_gram(self) -> bool:
-        # A dense row is also written and read, which costs about as much as 8 tokens.
-        return self.gram_cost() < (self.tokens + 8) * self.size
+        """Whether norms cost less from the tokens' Gram matrices than from dense rows."""
+        on_cpu, sides = self.left.is_cpu, self.height + (0 if self.shares else self.width)
+        # A dense row is also written and read, which costs as much as some more tokens.
+        dense = (self.tokens + (8 if on_cpu else 64)) * self.size
+        by_gram = cost_of_gram(self.left, self.tokens) * self.tokens * sides
+        at_once = 4 * self.count * self.size <= workspace.get()
+        return by_gram + at_once * _GRAM_START[on_cpu] / max(self.count, 1) < dense
 
     def squares(self) -> Tensor:
         if self.tokens == 1:
@@ -89,24 +91,19 @@ class Outer(OverTokens):
             return lengths.square_()
         if not self.prefers_gram():
             return super().squares()
-        wide = self.tokens * (self.height + self.width) * 2 if self.left.is_cuda else 0
-        return self.per_row(Outer._squares_by_gram, 2 * self.tokens**2 + wide)  # type: ignore[arg-type]
+        scratch = scratch_of_gram(self.left, self.tokens, self.height + self.width)
+        return self.per_row(Outer._squares_by_gram, scratch)  # type: ignore[arg-type]
 
     def _squares_by_gram(self) -> Tensor:
-        left, right = self._wide()
-        dtype = left.dtype
-        if left.is_cuda:  # float64 has the digits to spare, so nothing waits for a check
-            left, right = left.double(), right.double()
-        if (rights := self.shared.get("gram")) is None:
-            rights = self.shared["gram"] = torch.bmm(right, right.mT)
-        # ‖Σ_t g_t a_tᵀ‖² = Σ_st (g_s·g_t)(a_s·a_t)
-        terms = torch.bmm(left, left.mT).mul_(rights)
-        squares = terms.sum((1, 2))
-        if not self.shares:
-            self.shared.clear()
-        if left.dtype != dtype:
-            return squares.clamp_min_(0).to(dtype)
-        return redone_where_cancelled(self, squares, terms.diagonal(dim1=1, dim2=2).sum(1))
+        left, right = (self.left, self.right) if self._on_tensor_cores() else self._wide()
+        if (of_right := self.shared.get("gram")) is None:
+            of_right = gram(right)
+        if self.shares:
+            self.shared["gram"] = of_right
+        return squares_by_gram(left, right, of_right)
+
+    def _on_tensor_cores(self) -> bool:
+        return has_tensor_cores(self.left) and self.left.dtype == self.right.dtype
 
     def dot(self, matrix: Tensor) -> Tensor:
         def of(part: Outer) -> Tensor:
@@ -116,15 +113,17 @@ class Outer(OverTokens):
         return self.per_row(of, 2 * self.tokens * self.height)  # type: ignore[arg-type]
 
     def weighted(self, weights: Tensor) -> Tensor:
+        if self.tokens >= 64 and not self.shares and self._on_tensor_cores():
+            return super().weighted(weights)  # a scaled factor would need float32, and lose them
         left, right = self._wide()
         weights = weights.to(left).view(-1, 1, 1)
         if self.shares:
-            left = (weights.view(1, -1) @ left.flatten(1)).view(1, self.tokens, self.height)
+            left = product(weights.view(1, -1), left.flatten(1)).view(1, self.tokens, self.height)
         elif self.height <= self.width:
             left = left * weights
         else:
             right = right * weights
-        return left.flatten(0, 1).T @ right.flatten(0, 1)
+        return product(left.flatten(0, 1).T, right.flatten(0, 1))
 
     def sketch(self, sketch: Sketch) -> Tensor:
         if not sketch.prefers_factors(self.tokens, self.shares):
@@ -149,20 +148,3 @@ class Outer(OverTokens):
                     torch.bmm(lefts, right[span], out=gaps).sub_(mean[band])
                 out[band] += gaps.square_().sum(0)
         return out
-
-
-def redone_where_cancelled(rows: Rows, squares: Tensor, terms: Tensor) -> Tensor:
-    """`squares`, with the dense form's value wherever `terms`, their own squares, cancelled."""
-    doubtful = (squares * CANCELLATION < terms).nonzero().squeeze(1)
-    if len(doubtful):
-        squares[doubtful] = Rows.squares(rows[doubtful])
-    return squares
-
-
-@cache
-def _gram_penalty(device: torch.device) -> float:
-    """What float64 costs on a GPU: data-centre chips have it at full speed, and others do not."""
-    if device.type != "cuda":
-        return 1.0
-    major, minor = torch.cuda.get_device_capability(device)
-    return 1.5 if minor == 0 and major <= 10 else 32.0

@@ -1,0 +1,70 @@
+"""Matrix products that add up in float32 or better, whatever their factors and torch's switches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from .pieces import total, widened
+
+unrounded: ContextVar[bool] = ContextVar("unrounded", default=False)
+_KEPT_BITS = {"tf32": 11, "bf16": 8}
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Meanwhile, `squares` and `weighted` are not rounded to TF32, even where torch allows it.
+
+    A row's norm and its share of a sum come from different products, and a bound needs them to
+    agree. No switch of torch's is changed.
+    """
+    token = unrounded.set(True)
+    try:
+        yield
+    finally:
+        unrounded.reset(token)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`."""
+    if a.dtype == b.dtype and a.dim() == 3 and len(a) == len(b) and has_tensor_cores(a):
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    a = widened(a)
+    if b.dtype != a.dtype:
+        b = b.to(a.dtype)
+    if not unrounded.get() or (bits := _kept_bits(a)) is None:
+        return torch.bmm(a, b) if a.dim() == 3 and a.shape[0] == b.shape[0] else a @ b
+    # The kernel's rounding leaves each part as it is. Products of two late parts are negligible.
+    lefts, rights = _parts(a, bits), _parts(b, bits)
+    return total(x @ y for n, x in enumerate(lefts) for y in rights[: len(rights) - n])
+
+
+def has_tensor_cores(factor: Tensor) -> bool:
+    """Whether a kernel multiplies this half-precision factor as it is, into float32."""
+    return factor.is_cuda and factor.element_size() == 2 and _widens_products(factor.device)
+
+
+@cache
+def _widens_products(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def _kept_bits(factor: Tensor) -> int | None:
+    """The bits of a factor that torch lets a matrix product keep, if not all."""
+    backend = torch.backends.cuda if factor.is_cuda else torch.backends.mkldnn
+    precision = backend.matmul.fp32_precision  # type: ignore[attr-defined]
+    return _KEPT_BITS.get(precision) if factor.dtype == torch.float32 else None
+
+
+def _parts(factor: Tensor, bits: int) -> list[Tensor]:
+    """Tensors that add up to `factor`, each with the next `bits` of its significand."""
+    parts = []
+    for _ in range(22 // (bits + 1)):
+        parts.append((factor.detach().view(torch.int32) & -(2 ** (24 - bits))).view(factor.dtype))
+        factor = factor - parts[-1]
+    return [*parts, factor]

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..errors import Again
 from ..interpreter import Context, RetryFlags, claims, current, journal, restoring, wrappers
+from ..interpreter.keyed import code_of, keyed_by
 from ..interpreter.pure import Method, held, pure_call
 from ..interpreter.scope import members_of
 from ..interpreter.thin import ThinCall
@@ -88,6 +89,8 @@ class PureFunction:
         """What calls outside any transform have shown that the module needs."""
         self._handed_out = {name: weakref.ref(tensor) for name, tensor in params.items()}
         self._warned: set[str] = set()
+        self._keyed: str | None = None
+        """The caution, if any, of a dict outside the module that is keyed by its weights."""
 
     def __repr__(self) -> str:
         return f"make_pure({type(self.module).__name__})"
@@ -180,6 +183,10 @@ class PureFunction:
                 if context.autograd_state is not None:
                     context.cautions.in_pure_call(name, own[name], tensor, self._warned)
             self._caution_if_stale(context.flags, own, params)
+            if self._keyed is None:
+                self._keyed = keyed_by(map(own.__getitem__, params), code_of(members)) or ""
+            if self._keyed:
+                context.flags.caution(self._keyed, self._warned)
         return pure_call(
             context, self.module, members, given, self.batch_norm, self._method, args, kwargs
         )

@@ -122,7 +122,8 @@ class Arguments:
             return _nested(value, samples)
         if not self.count:  # a blank sample, to show the shapes of an empty result
             return value.new_zeros(*value.shape[:axis], 1, *value.shape[axis + 1 :])
-        if value.layout == torch.strided and samples[-1] - samples[0] + 1 == len(samples):
+        run = range(samples[0], samples[0] + len(samples))
+        if value.layout == torch.strided and (samples == run or samples == list(run)):
             return value.narrow(axis, samples[0], len(samples))
         if value.layout in (torch.strided, torch.sparse_coo):
             return value.index_select(axis, torch.tensor(samples, device=value.device))

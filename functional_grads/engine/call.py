@@ -16,6 +16,7 @@ from torch import Tensor
 from .. import torch_private
 from ..interpreter import AutogradState, Context, RetryFlags, RNGState
 from ..interpreter.batch_norm import Statistics
+from ..interpreter.keyed import keyed_by
 from ..reduce.base import Reduction
 from ..reduce.option import unpack
 from ..reduce.whole import Whole
@@ -110,13 +111,18 @@ class Call(ABC):
         split, memo = arguments.count is not None, dict[Hashable, Any]()
         with suppress(TypeError):  # not hashable, or no weak references
             memo = _memos.setdefault(weakref.ref(fn, _memos.pop), memo)
+        if keyed_by not in memo:
+            memo[keyed_by] = keyed_by(arguments.differentiated, [fn]), set()
+        flags, (caution, warned) = RetryFlags(), memo[keyed_by]
+        if caution:
+            flags.caution(caution, warned)
         devices = {tensor.device for tensor in arguments.tensors()}
         return cls(
             fn=fn,
             autograd_state=AutogradState(),
             arguments=arguments.saveable(),
             rng=RNGState(devices, randomness if split else "same"),
-            flags=RetryFlags(),
+            flags=flags,
             statistics=Statistics() if split else None,
             findings=Findings(Aux(split)),
             memo=memo,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,8 +14,9 @@ from torch.autograd.graph import Node
 
 from .. import torch_private, trees
 from ..errors import NeedsStatistics, Unsupported, why_not
-from ..interpreter.graph import Survey, nodes_behind
+from ..interpreter.graph import Survey, nodes_behind, survey
 from ..ops import Tape, Weight
+from .backward_code import UsedInBackward
 from .call import Call
 from .ordinary import Ordinary, UsesAutograd, nodes_outside
 from .recompute import under_transform
@@ -188,6 +190,7 @@ class Pass(Evaluation):
     ) -> None:
         super().__init__(call, samples, **options)
         self.pullback: Callable[..., Any] | None = None
+        self._watches = True
         try:
             self._forward(vjp)
         except NeedsStatistics:
@@ -241,7 +244,8 @@ class Pass(Evaluation):
             return {}
         with self.context:
             if self.pullback is None:
-                grads = self._by_autograd(seeds, wanted, keep)
+                with self._watching_backward_code():
+                    grads = self._by_autograd(seeds, wanted, keep)
             else:
                 pairs = enumerate(self.outputs)
                 every = [seeds[n] if n in seeds else torch.zeros_like(out) for n, out in pairs]
@@ -253,6 +257,17 @@ class Pass(Evaluation):
             n: grad if grad.layout == torch.strided else grad.to_dense()
             for n, grad in grads.items()
         }
+
+    @contextmanager
+    def _watching_backward_code(self) -> Iterator[None]:
+        """In the first backward pass, if the user's code runs in it and grad mode is on."""
+        watch, self._watches = self._watches and self.context.has_backward_code(), False
+        if not watch or self.create_graph or not self.call.autograd_state.grad:
+            yield
+            return
+        with UsedInBackward(self.outputs) as used:
+            yield
+        self.call.findings.close_over(survey(used.found, self.leaves).closed)
 
     def _by_autograd(
         self, seeds: Mapping[int, Tensor], wanted: list[int], keep: bool

@@ -92,6 +92,8 @@ class Context:
         """Whether a TorchScript module, whose operations no mode sees, was met."""
         self.looped: set[str] = set()
         """The operations that ran for each sample in turn."""
+        self.missed_nodes = False
+        """Whether autograd nodes were made unseen, as by a Function that has an alias."""
         self.reads_strides = False
         self.failed_at: str | None = None
         """An operation that raised an error, which the function caught."""
@@ -180,7 +182,7 @@ class Context:
                 raise Again
         if ran_scripts := torch_private.scripts_run() != scripts:
             flags.require("patches")
-        self.failed_at = mode.failed_at
+        self.failed_at, self.missed_nodes = mode.failed_at, mode.missed_nodes
         if self.batch is not None and mode.failed_at is not None:
             raise Unsupported(f"`fn` caught an error from `{mode.failed_at}`")
         self.modules.finish(self.has_backward_code())
@@ -229,7 +231,8 @@ class Context:
 
     def has_backward_code(self) -> bool:
         """Whether code of the user's may run in the backward pass."""
-        return bool(self.hooks or self.functions or (self._mode and self._mode.missed_nodes))
+        missed = self.missed_nodes if self._mode is None else self._mode.missed_nodes
+        return bool(self.hooks or self.functions or missed)
 
     def survey(self, outputs: Iterable[Tensor], own: Iterable[Tensor]) -> graph.Survey:
         """What `outputs` depend on: which of the route's `own` leaves, and what else."""

@@ -47,8 +47,9 @@ class RetryFlags:
 
     def caution(self, message: str, warned: set[str]) -> None:
         """Record a message for `check`, and warn of it unless it is among the `warned`."""
-        if message not in self.cautions:
-            self.cautions.append(message)
+        if message in self.cautions:
+            return
+        self.cautions.append(message)
         if message not in warned:
             warn(message)
             warned.add(message)

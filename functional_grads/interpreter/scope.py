@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private
-from ..errors import warn
 from . import wrappers
 from .graph import survey
 from .mutation import Mutation
@@ -188,10 +187,11 @@ class Scope:
             replaced = [old for old in self.replaced if id(old) in self.given]
             if not survey([tensor], replaced, {}).reached:
                 return
-        warn(
+        self._stand_ins.flags.caution(
             f"{type(self.root).__name__} uses a tensor of shape {tuple(tensor.shape)} that it "
             "computed from its parameters before this call, such as a cache. It counts as a "
-            "constant, so those parameters miss that part of their gradient. Clear the cache."
+            "constant, so those parameters miss that part of their gradient. Clear the cache.",
+            set(),
         )
 
 

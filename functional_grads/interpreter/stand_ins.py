@@ -39,7 +39,7 @@ def substitutes_of(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 class StandIns:
     def __init__(self, flags: RetryFlags) -> None:
-        self._flags = flags
+        self.flags = flags
         self.older: dict[tuple[Node, int], Tensor] = {}
         """The tensors that the function used, and whose graph it did not make."""
         self.finds_older = False
@@ -67,7 +67,7 @@ class StandIns:
                 new = aliases.get(id(value), value)
                 if type(new) is torch.nn.Parameter:
                     self.parameters[id(new)] = new
-                if self._flags.inference and _needs_a_copy(new):
+                if self.flags.inference and _needs_a_copy(new):
                     new = new.clone()
                 if self.on_use and id(value) in self.on_use:
                     self.on_use.pop(id(value))()

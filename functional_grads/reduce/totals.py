@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -14,7 +13,6 @@ from torch import Tensor
 from .. import trees
 from ..rows import Layout, Rows, is_traced
 from .base import Chunk, Reduction
-from .measures import root
 
 
 class Total(Reduction):
@@ -103,29 +101,6 @@ class Sum(Total):
         chunk.pieces[leaf] = rows.weighted(weights)
 
 
-@dataclass(frozen=True, repr=False)
-class ClippedSum(Total):
-    holds = True
-    needs_independent_samples = True
-    max_norm: float
-
-    def __repr__(self) -> str:
-        return f"clipped_sum({self.max_norm})"
-
-    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
-        rows = chunk.pieces[leaf] = rows.compact()
-        chunk.accumulate("squares", rows.squares())
-
-    def close(self, chunk: Chunk) -> list[Tensor]:
-        norms = root(chunk.pieces["squares"])
-        # A hair under the limit, so that rounding in the norm cannot carry a row over it.
-        limit = self.max_norm * (1 - 8 * torch.finfo(norms.dtype).eps)
-        scales = torch.where(norms > limit, limit / norms.clamp_min(limit), 1)
-        scales = torch.where(norms.isfinite(), scales, torch.nan)  # 1/inf would drop the row
-        leaves = range(len(chunk.layout.leaves))
-        return [chunk.pieces.pop(leaf).weighted(scales) for leaf in leaves]
-
-
 class Moments(NamedTuple):
     """Statistics of the rows, element by element. Each is a tree shaped like one row."""
 
@@ -204,28 +179,6 @@ def sum(weights: Any = None) -> Reduction:
     return Sum(weights)
 
 
-def clipped_sum(max_norm: float) -> Reduction:
-    """`sum(row * min(1, max_norm / row.norm()) for row in rows)`: the heart of DP-SGD.
-
-    The result is a tree shaped like one row. A row that is not finite makes it NaN.
-
-    Examples:
-        >>> import torch, functional_grads as fg
-        >>> x = torch.tensor([[3.0, 4.0], [0.0, 0.5]])
-        >>> fg.per_sample_grad(lambda x: x.square().sum() / 2, reduce=fg.reduce.clipped_sum(1.0))(x)
-        tensor([0.6000, 1.3000])
-
-    Args:
-        max_norm: The largest norm, over all leaves together, that a row may add.
-    """
-    constant = isinstance(max_norm, Tensor) and max_norm.numel() == 1 and not max_norm.requires_grad
-    if isinstance(max_norm, bool) or not (isinstance(max_norm, Real) or constant):
-        raise TypeError(f"clipped_sum: `max_norm` is {max_norm!r}. Pass one plain number.")
-    if not max_norm > 0:
-        raise ValueError(f"clipped_sum: `max_norm` is {max_norm}. Pass a number above zero.")
-    return ClippedSum(float(max_norm))
-
-
 def moments() -> Reduction:
     """The rows' `.mean`, their mean square `.second` (the Fisher diagonal), and `.variance`.
 
@@ -238,3 +191,11 @@ def moments() -> Reduction:
         Moments(mean=tensor([2., 4.]), second=tensor([ 5., 16.]), variance=tensor([1., 0.]))
     """
     return MomentsOf()
+
+
+def __getattr__(name: str) -> Any:
+    if name != "clipped_sum":
+        raise AttributeError(name)
+    from .clipping import clipped_sum
+
+    return clipped_sum

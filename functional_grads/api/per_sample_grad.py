@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ..engine.call import Call
+from ..engine.budget import Cost
+from ..engine.call import Call, Segment
 from ..engine.check import relative_error
 from ..engine.route import Route
 from ..engine.runner import Runner
@@ -17,6 +19,7 @@ from ..engine.settings import ChunkSize, Memory, Settings
 from ..reduce.base import Reduction
 from ..reduce.option import Reduce, unpack
 from ..reduce.whole import Whole
+from ..routes.groups import InGroups, Picked, checked_ids
 from ..routes.loop import Loop
 from ..routes.samples import AcrossSamples
 from ..rows import Layout
@@ -37,6 +40,7 @@ def per_sample_grad(
     chunk_size: ChunkSize = "auto",
     memory: Memory = None,
     progress: bool | None = None,
+    groups: Tensor | Callable[..., Tensor] | None = None,
 ) -> Transform[P, Any]:
     """Each sample's gradient. `per_sample_grad(fn)(params, x, y)` is the loop
 
@@ -70,6 +74,9 @@ def per_sample_grad(
         memory: The budget for `"auto"`, above inputs and result: bytes, or a size like `"2GB"`.
             None takes half of what is free.
         progress: Whether to show a bar. None shows one once the work runs long.
+        groups: A `(B,)` tensor of integer ids, or a function of the call's arguments that returns
+            one. There is then a row for each distinct id, in ascending order: the sum of its
+            samples' rows. Aux values stay one for each sample.
     """
     settings = Settings.checked(_NAME, chunk_size, memory, progress)
     if randomness not in ("different", "same", "error"):
@@ -79,15 +86,20 @@ def per_sample_grad(
     unpack(reduce, _NAME)
     argnums = checked_argnums(argnums, _NAME)
     options = {"in_dims": in_dims, "reduce": reduce, "has_aux": has_aux, "randomness": randomness}
-    return PerSampleGrad(per_sample_grad, fn, settings, argnums=argnums, **options)
+    return PerSampleGrad(per_sample_grad, fn, settings, argnums=argnums, groups=groups, **options)
 
 
 class PerSampleGrad(Transform[P, Any]):
     def _bind(self, args: Args, kwargs: Kwargs, shared: int | None = None) -> Call:
         options = dict(self._options)
         argnums, in_dims = options.pop("argnums"), options.pop("in_dims")
+        groups, options["settings"] = options.pop("groups"), self._settings
         arguments = flattened(_NAME, args, kwargs, argnums, in_dims, split=True, shared=shared)
-        return Losses.of(self._fn, arguments, settings=self._settings, **options)
+        if groups is None:
+            return Losses.of(self._fn, arguments, **options)
+        given = groups(*args, **kwargs) if callable(groups) else groups
+        ids = checked_ids(given, arguments.count or 0)
+        return GroupLosses.of(self._fn, arguments, sample_ids=ids, **options)
 
 
 class Losses(Call):
@@ -150,3 +162,60 @@ class Losses(Call):
         ]
         means = [own / count for own in sums]
         return min(relative_error(sums, whole), relative_error(means, whole)) <= tolerance
+
+
+class _PickedLosses(Picked, Losses):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupLosses(Losses):
+    """A row for each group's losses together."""
+
+    sample_ids: Tensor
+
+    @cached_property
+    def ids(self) -> Tensor:
+        """Each row's."""
+        return self.sample_ids.unique()
+
+    @cached_property
+    def members(self) -> list[list[int]]:
+        """Each row's samples."""
+        found: dict[int, list[int]] = {own: [] for own in self.ids.tolist()}
+        for sample, own in enumerate(self.sample_ids.tolist()):
+            found[own].append(sample)
+        return list(found.values())
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.layout_of([self.ids.shape])
+
+    def reference(self) -> Route:
+        samples = self._ungrouped()
+        return InGroups(samples.reference(), samples, self.members)
+
+    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
+        samples = self._ungrouped()
+        return (
+            InGroups(r, samples, self.members) for r in samples.routes(reductions, create_graph)
+        )
+
+    def segments(self, rows: slice) -> Iterator[Segment]:
+        samples = self._ungrouped()
+        samples.picked[:] = [sample for members in self.members[rows] for sample in members]
+        return samples.segments(slice(0, len(samples.picked)))
+
+    def signature(self) -> Hashable:
+        return super().signature(), tuple(map(len, self.members))
+
+    def cost_with_graph(self, cost: Cost | None) -> Cost:
+        each = super().cost_with_graph(None)
+        return each._replace(per_row=each.per_row * max(map(len, self.members), default=1))
+
+    def adds_up(self, tolerance: float) -> bool | None:
+        return self._ungrouped().adds_up(tolerance)
+
+    def _ungrouped(self) -> _PickedLosses:
+        same = {field.name: getattr(self, field.name) for field in fields(Call)}
+        return _PickedLosses(**same, picked=list(self.samples))

@@ -105,7 +105,7 @@ class Ranks(NamedTuple):
         return (self.sent_by(rank, tree) for rank in range(self.size))
 
     def sent_by(self, rank: int, tree: Any) -> Any:
-        """One rank's tree. Whatever can fail is done `together`, so that no rank is left waiting."""
+        """One rank's tree. Whatever can fail is done `together`, so no rank is left waiting."""
         source, mine = dist.get_global_rank(self.group, rank), rank == self.rank
         outline = [self.together(lambda: mine and pickle.dumps(trees.map_tensors(_Blank, tree)))[0]]
         dist.broadcast_object_list(outline, source, self.group, self.wire)

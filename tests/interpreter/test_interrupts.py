@@ -1,0 +1,89 @@
+"""Ctrl-C at any line, and other threads' random numbers."""
+
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import functional_grads as fg
+from tests.support import assert_matches
+
+
+def interrupted(call, at):
+    """Run `call` with an interrupt at its `at`-th event, and count the events."""
+    count = 0
+
+    def profile(frame, event, _):
+        nonlocal count
+        if event in ("call", "c_return"):  # where Python looks for signals
+            count += 1
+            if count == at:
+                raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        call()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+def state(model):
+    return (
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_inference_mode_enabled(),
+        torch.autograd.forward_ad._current_level,
+        torch._C._functorch.maybe_current_level(),
+        torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(),
+        torch.backends.cuda.flash_sdp_enabled(),
+        len(nn.modules.module._global_forward_pre_hooks),
+        [(id(t), t.tolist()) for t in model.state_dict(keep_vars=True).values()],
+        [(sorted(vars(m)), len(m._forward_hooks)) for m in model.modules()],
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["pure", "samples", "pixels", "forward", "patch"])
+def test_an_interrupt_anywhere_leaves_everything_as_it_was(name):
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Conv2d(2, 1, 3)).double()
+    model.train(name == "pure")
+    (f, params), x = fg.make_pure(model), torch.randn(2, 1, 12, 12, dtype=torch.float64)
+    call = {
+        "pure": lambda: f(params, x),
+        "samples": lambda: fg.per_sample_grad(lambda p, x: f(p, x).sum())(params, x),
+        "pixels": lambda: fg.pixel_jacobian(f, pixels=fg.at[0, 0, 0])(params, x),
+        "forward": lambda: fg.pixel_jacobian(lambda a: model(x * a))(x.new_ones(1)),
+        "patch": lambda: fg.input_patch_grad(model, fg.at[:, :, 3:5, 3:5])(x),
+    }[name]
+    expected, before = call(), state(model)
+    events = interrupted(call, None)
+    for at in random.Random(0).sample(range(1, events), 60):
+        interrupted(call, at)
+        assert state(model) == before, at
+    assert_matches(call(), expected)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_another_threads_draws_are_not_rewound(dropout):
+    draws = []
+
+    def augment():
+        draws.append((random.random(), np.random.rand(), torch.rand(()).item()))
+
+    model = nn.Sequential(nn.Dropout(dropout), nn.Linear(4, 1))
+    f, params = fg.make_pure(model)
+    with ThreadPoolExecutor(1) as prefetcher:
+        prefetcher.submit(augment).result()
+        model.register_forward_hook(lambda *_: prefetcher.submit(augment).result())
+        for _ in range(3):
+            fg.per_sample_grad(f, chunk_size=2)(params, torch.ones(6, 4))
+            prefetcher.submit(augment).result()
+    assert [len(set(own)) for own in zip(*draws, strict=True)] == [len(draws)] * 3

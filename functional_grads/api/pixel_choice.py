@@ -21,6 +21,7 @@ class Choice:
         picks: For each leaf that has rows, by its place: the chosen elements of one evaluation's
             flattened leaf, or None for all.
         shapes: Those leaves' rows' shapes.
+        outputs: Their own shapes, in one evaluation.
     """
 
     def __init__(self, pixels: Any, result: Any, count: int | None) -> None:
@@ -28,6 +29,7 @@ class Choice:
         self._seen, self._count = _shapes(leaves), count
         self.picks: dict[int, Tensor | None] = {}
         self.shapes: list[torch.Size] = []
+        self.outputs: list[torch.Size] = []
         try:
             indices = [...] * len(leaves) if pixels is None else _mirrored(pixels, result)
         except ValueError as error:
@@ -41,6 +43,7 @@ class Choice:
                     shape, picked = self._pick(leaf.shape, index)
                     self.picks[place] = None if picked is None else picked.to(leaf.device)
                 self.shapes.append(shape)
+                self.outputs.append(leaf.shape)
         if not self.shapes:
             problem = f"`fn` returned a {type(result).__name__} with no floating-point tensor"
             raise TypeError(f"{_NAME}: {problem} that `pixels` picks, so it has no rows.")

@@ -5,10 +5,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from ..engine.call import Call
@@ -17,23 +18,29 @@ from ..engine.recompute import nested
 from ..engine.route import Route
 from ..engine.settings import ChunkSize, Memory, Settings
 from ..interpreter import Neutral
+from ..parameter_names import are_parameters
 from ..reduce.base import Reduction
+from ..reduce.diagonal import Diagonal
+from ..reduce.diagonal_estimate import DiagonalEstimate
 from ..reduce.option import Reduce, unpack
+from ..reduce.sparse import Sparse
 from ..reduce.totals import Sum
+from ..routes.coloured import Coloured
 from ..routes.cone_pixels import PixelCones
 from ..routes.forward import Dual, Forward, columns_needed
 from ..routes.loop import Loop
 from ..routes.narrow import Narrow
 from ..routes.pixels import AcrossPixels, Jacrev, PixelCall
+from ..routes.probed import Probed
 from ..routes.samples import AcrossSamples
 from ..routes.summed import Summed
-from ..rows import Layout
+from ..rows.pixel_layout import PixelLayout
 from .arguments import Argnums, checked_argnums, flattened
-from .make_pure import are_parameters
 from .pixel_choice import Choice
 from .transform import Args, Kwargs, P, Transform
 
 _NAME = "pixel_jacobian"
+_FEW_INPUTS = 64
 
 
 def pixel_jacobian(
@@ -108,6 +115,40 @@ class Pixels(PixelCall):
         return Loop(self)
 
     def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
+        structural = any(isinstance(reduction, (Diagonal, Sparse)) for reduction in reductions)
+        if structural and self.mode != "forward" and self._has_one_image():
+            return self._by_structure(reductions, create_graph)
+        return self._by_any_means(reductions, create_graph)
+
+    def _has_one_image(self) -> bool:
+        """Many samples of a few numbers each are faster side by side, an element at a time."""
+        x, *others = self.arguments.differentiated
+        few = self.leaves[0].shape.numel() <= min(_FEW_INPUTS, self.arguments.count or 1)
+        plain = x.layout == torch.strided and x.is_floating_point() and not (others or few)
+        return plain and not are_parameters(self.layout_of([]).template)
+
+    def _by_structure(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
+        warning = None
+        if all(isinstance(reduction, DiagonalEstimate) for reduction in reductions):
+            if len(self.samples) > 1 and self.arguments.obstacle() is None:
+                yield Probed(self, create_graph, together=True)
+                self.findings.aux.forget(self.samples)
+            yield (probed := Probed(self, create_graph, together=False))
+            if not probed.too_few:
+                warning = "takes a backward pass for each element, and not for each probe"
+        else:
+            yield Coloured(self, reductions, create_graph)
+            if self.layout.count // len(self.samples) > self.leaves[0].shape.numel():
+                yield Forward(self, reductions, create_graph)
+            warning = (
+                "takes a backward pass for each element, where fg.reduce.diagonal_estimate() "
+                "would take a few for the diagonal"
+            )
+        for route in self._in_reverse(create_graph, taps=False):
+            route.warning = warning
+            yield route
+
+    def _by_any_means(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
         if reductions and all(isinstance(reduction, Sum) for reduction in reductions):
             yield Summed(self, create_graph)
         if self.mode != "reverse":
@@ -120,6 +161,9 @@ class Pixels(PixelCall):
             yield PixelCones(self, reductions)
         if Narrow.serves(reductions) and not create_graph:
             yield Narrow(self, reductions)
+        yield from self._in_reverse(create_graph, taps=not create_graph)
+
+    def _in_reverse(self, create_graph: bool, taps: bool) -> Iterator[Route]:
         one_chunk = self.settings.chunk_size is None and not self.split
         if one_chunk and (create_graph or not are_parameters(self.layout_of([]).template)):
             yield Jacrev(self, create_graph)
@@ -127,7 +171,7 @@ class Pixels(PixelCall):
         if self.split and self.arguments.obstacle() is None:
             most = max(shape[1:].numel() for shape in self.layout.shapes)
             across = AcrossSamples if most <= (self.arguments.count or 0) else AcrossPixels
-        if not create_graph:
+        if taps:
             yield across(self, taps=True)
         yield across(self, taps=False, create_graph=create_graph)
         self.findings.aux.forget([0])
@@ -135,11 +179,15 @@ class Pixels(PixelCall):
         yield Loop(self, create_graph, warns=not self.findings.warned)
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> PixelLayout:
         if self.findings.outputs is None:
             with Neutral():
                 Pass(self, [0], create_graph=nested())
-        return self.layout_of(self.findings.outputs.shapes, self.findings.outputs.by_output)
+        choice = self.findings.outputs
+        rows = self.layout_of(choice.shapes, choice.by_output)
+        common = {own.name: getattr(rows, own.name) for own in fields(rows)}
+        picks = list(choice.picks.values())
+        return PixelLayout(**common, outputs=choice.outputs, picks=picks, split=self.split)
 
     @property
     def picks(self) -> dict[int, Tensor | None]:

@@ -19,13 +19,12 @@ from ..locality.geometry import AxisField
 from ..ops.footprints.windows import indices
 from ..reduce.base import Reduction
 from ..routes.field_grid import Grid, Sight, look
-from ..routes.fields import FieldCones, FieldLoop
+from ..routes.fields import PASSES_IN_A_GRAPH, FieldCones, FieldLoop
 from ..rows import Layout, Leaf
 from .arguments import flattened, refuse_parameters
 from .transform import Args, Kwargs, P, Transform
 
 _NAME = "receptive_field_grad"
-_PASSES_IN_A_GRAPH = 4
 
 
 class FieldGradients(NamedTuple):
@@ -143,11 +142,6 @@ class Fields(Call):
             origins = origins[rows.to(self.device) % len(origins)]
         return FieldGradients(result, origins)
 
-    def join(self, results: list[Any], join: Callable[[list[Any]], Any]) -> FieldGradients:
-        """Inputs of one size have the same origins."""
-        origins = results[0].origins
-        return FieldGradients(join([results.pop(0).values for _ in results[:]]), origins)
-
     def backward_parts(self, span: slice) -> Iterator[Part]:
         """Positions that share a backward pass lie all over the image, and in no one chunk."""
         positions = self.grid.positions(span)
@@ -159,8 +153,8 @@ class Fields(Call):
             return pairing(found, [seeds[0][indices(group, self.device)] for group in groups])
 
         groups = self._with_graph().groups(positions)
-        for start in range(0, len(groups), _PASSES_IN_A_GRAPH):
-            yield partial(share, groups[start : start + _PASSES_IN_A_GRAPH])
+        for start in range(0, len(groups), PASSES_IN_A_GRAPH):
+            yield partial(share, groups[start : start + PASSES_IN_A_GRAPH])
 
 
 def require_one(owner: str, argnums: Any) -> None:

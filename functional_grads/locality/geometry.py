@@ -54,14 +54,14 @@ class AxisField(NamedTuple):
 
 def field_along(nodes: Sequence[Node], root: Node, output: Node, axis: int) -> AxisField | str:
     """The field along one of the input's axes, or the operation that makes it global."""
-    axes = _follow(nodes, root, axis)
+    axes = follow(nodes, root, axis)
     end = axes[output]
     if isinstance(end, str):
         return end
     fields = {output: [(position, position + 1) for position in range(output.shape[end])]}
     strides = {output: Fraction(1)}
     for node in reversed(nodes):
-        for operand, link in _links(node, axes) if node in fields else ():
+        for operand, link in links_of(node, axes) if node in fields else ():
             assert link is not None
             read = fields[node] if type(link) is Link else [link.field(*f) for f in fields[node]]
             fields[operand] = _joined(fields[operand], read) if operand in fields else read
@@ -82,25 +82,32 @@ def _joined(a: list[Interval], b: list[Interval]) -> list[Interval]:
     return [(min(p, r), max(q, s)) for (p, q), (r, s) in zip(a, b, strict=True)]
 
 
-def _links(node: Node, axes: dict[Node, int | str]) -> list[tuple[Node, Link | None]]:
+def links_of(node: Node, axes: dict[Node, int | str]) -> list[tuple[Node, Link | None]]:
     """The operands that still have the followed axis, each with its link."""
     assert node.step is not None
     pairs = zip(node.inputs, node.step.links, strict=True)
     return [(n, links[axis]) for n, links in pairs if isinstance(axis := axes.get(n), int)]
 
 
-def _follow(nodes: Sequence[Node], root: Node, axis: int) -> dict[Node, int | str]:
-    """Which axis of each node the input's `axis` has become, or what made it global."""
+def follow(
+    nodes: Sequence[Node], root: Node, axis: int, in_runs: bool = False
+) -> dict[Node, int | str]:
+    """Which axis of each node the input's `axis` has become, or what made it global.
+
+    An axis that wraps around or is joined to another has no one stride, but can be read `in_runs`.
+    """
     axes: dict[Node, int | str] = {root: axis}
     for node in nodes:
         if root.live and not node.live:
             continue
         causes = [cause for n in node.inputs if isinstance(cause := axes.get(n), str)]
-        links = [link for _, link in _links(node, axes)]
+        links = [link for _, link in links_of(node, axes)]
         targets = {None if link is None else link.axis for link in links}
         end = targets.pop() if len(targets) == 1 else None
         if causes:
             axes[node] = causes[0]
+        elif in_runs and end is not None:
+            axes[node] = end
         elif any(isinstance(link, Table) and link.wraps for link in links):
             axes[node] = "circular pad" if node.name == "pad" else node.name
         elif end is None or (isinstance(node.step, Join) and node.step.axis == end and links[1:]):
@@ -118,7 +125,7 @@ def fields_of(trace: Trace, output: Tensor, axes: Sequence[int]) -> list[AxisFie
     crossings = trace.crossings([end])
     if not crossings:
         return None
-    causes = [_follow(trace.nodes, trace.root, axis)[crossings[0].node] for axis in axes]
+    causes = [follow(trace.nodes, trace.root, axis)[crossings[0].node] for axis in axes]
     operation = crossings[0].operation.removeprefix("Tensor.")
     return [cause if isinstance(cause, str) else operation for cause in causes]
 

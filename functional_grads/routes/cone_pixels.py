@@ -22,6 +22,7 @@ from ..locality.geometry import AxisField, field_along
 from ..locality.graph import Node
 from ..locality.positions import Position
 from ..locality.tiles import Tiles
+from ..locality.trace import Trace
 from ..locality.weights import WeightTrace
 from ..ops import Cut
 from ..ops.footprints import windows as w
@@ -80,7 +81,7 @@ class PixelCones(Route):
         outputs = self._trace(sample)
         if call.layout.count < _FEWEST_ROWS * len(call.samples):
             raise Unsupported("there are few pixels")
-        self.cones = [self._cones(outputs[place]) for place in call.picks]
+        self.cones = [self._cones(output) for output in outputs]
         self.chosen = [None if p is None else p.cpu() for p in call.picks.values()]
         if call.settings.memory is None:
             self._require_finite(sample)
@@ -98,8 +99,7 @@ class PixelCones(Route):
             if any(grad.isnan().any() for grad in grads.values()):
                 raise Unsupported("a NaN or an infinity reaches rows from outside their cones")
 
-    def _trace(self, sample: int) -> list[Any]:
-        """Each leaf of the function's result, as a node if it is one."""
+    def _trace(self, sample: int) -> list[Node | None]:
         call, place = self.call, _image(self.call)
         assert place is not None
         values, wrt = call.arguments.of_samples([sample], detach=True), call.arguments.wrt
@@ -108,18 +108,7 @@ class PixelCones(Route):
         self.input_leaf = wrt.index(place) if place in wrt else None
         self.trace = trace = WeightTrace(values[place], list(weights.values()), place in wrt)
         self.device = trace.root.device
-        with call.context(sample=sample if call.split else None) as context, trace:
-            values[place] = trace.input()
-            try:
-                result, _ = call.evaluate(context, values)
-            except NeedsStatistics:
-                trace.give_up("a BatchNorm takes the whole batch's statistics")
-            trace.verify()
-            if context.hooks:
-                trace.give_up("the function attaches a backward hook")
-            leaves = trees.flatten(result)[0]
-            outputs = [trace.node_of(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
-        call.outputs(trees.map_tensors(_blank, result))
+        outputs = traced(call, trace, values, place, sample)
         self.leaf_of = {key: self.leaf_of[id(leaf)] for key, leaf in trace.weights.items()}
         return outputs
 
@@ -223,6 +212,28 @@ class PixelCones(Route):
         for leaf, spec in enumerate(specs):
             if leaf not in waiting:
                 fold.add(leaf, assemble([], spec.zeros(count)))
+
+
+def traced(
+    call: PixelCall, trace: Trace, values: list[Any], place: int, sample: int
+) -> list[Node | None]:
+    """Run `fn` with the trace's input at `place`. Each output that has rows, if it is a node."""
+    with call.context(sample=sample if call.split else None) as context, trace:
+        values[place] = trace.input()
+        try:
+            result, _ = call.evaluate(context, values)
+        except NeedsStatistics:
+            trace.give_up("a BatchNorm takes the whole batch's statistics")
+        trace.verify()
+        if context.hooks:
+            trace.give_up("the function attaches a backward hook")
+        leaves = trees.flatten(result)[0]
+        outputs = [trace.node_of(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
+        if call.autograd_state.grad:
+            own = [*trace.weights.values(), *[crossing.leaf for crossing in trace.frontier]]
+            call.findings.close_over(context.survey(trace.constants.tensors(), own).closed)
+    call.outputs(trees.map_tensors(_blank, result))
+    return [outputs[place] for place in call.picks]
 
 
 def _image(call: PixelCall) -> int | None:

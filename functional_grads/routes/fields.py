@@ -18,12 +18,36 @@ from ..locality.geometry import Unknown
 from ..locality.graph import Node, compute, missing
 from ..locality.patches import PatchCone
 from ..locality.positions import Position, Positions
+from ..locality.trace import Trace
 from ..ops.footprints import windows as w
 from .field_grid import Grid, Sight
 from .patches import require_unchanged
 
+PASSES_IN_A_GRAPH = 4
+"""How many passes share a forward pass when a result is differentiated."""
 _CHUNK_BYTES = {"cpu": 2**25}
 _WHOLE = "the pass over the whole input"
+
+
+def compute_statistics(call: Call, trace: Trace, output: Node) -> None:
+    """A global statistic that the function detached is computed once, for all the chunks."""
+    few = math.prod(output.shape[2:])
+    statistics = [
+        node
+        for node in missing(trace.nodes, [output])
+        if isinstance(node.step, Unknown) or (not node.live and node.shape.numel() < few)
+    ]
+    with call.budget.limited(_WHOLE):
+        compute(trace.nodes, statistics)
+
+
+def spoilt(call: Call, trace: Trace, output: Node) -> Tensor | None:
+    """Autograd multiplies zeros by derivatives everywhere, so one infinite derivative puts NaN
+    into windows whose cones never meet it. The gradient of zeros holds exactly those."""
+    zeros = torch.zeros((), dtype=output.dtype, device=output.device).expand(output.shape)
+    cone = PatchCone(trace, w.whole(trace.root.shape), {output: zeros})
+    grad = cone.run(call.budget.room_for(cone.peak_bytes) / 2)[0]
+    return grad if grad.isnan().any() else None
 
 
 class FieldRoute(SelfSized):
@@ -78,26 +102,9 @@ class FieldCones(FieldRoute):
         trace, output = self.sight.trace, self.sight.output
         if self.sight.doubt is not None or output is None:
             raise Unsupported(self.sight.doubt)
-        # A global statistic that the function detached is computed once, for all the chunks.
-        few = math.prod(self.grid.outputs[2:])
-        statistics = [
-            node
-            for node in missing(trace.nodes, [output])
-            if isinstance(node.step, Unknown) or (not node.live and node.shape.numel() < few)
-        ]
-        with self.call.budget.limited(_WHOLE):
-            compute(trace.nodes, statistics)
+        compute_statistics(self.call, trace, output)
         self.positions = Positions(trace, output, self.grid.fields, self.call.budget)
-        self.spoilt = self._spoilt(output)
-
-    def _spoilt(self, output: Node) -> Tensor | None:
-        """Autograd multiplies zeros by derivatives everywhere, so one infinite derivative puts NaN
-        into windows whose cones never meet it. The gradient of zeros holds exactly those."""
-        trace = self.sight.trace
-        zeros = torch.zeros((), dtype=output.dtype, device=output.device).expand(output.shape)
-        cone = PatchCone(trace, w.whole(trace.root.shape), {output: zeros})
-        grad = cone.run(self.call.budget.room_for(cone.peak_bytes) / 2)[0]
-        return grad if grad.isnan().any() else None
+        self.spoilt = spoilt(self.call, trace, output)
 
     @torch.no_grad()
     def fill(self, rows: slice, sink: Sink) -> None:

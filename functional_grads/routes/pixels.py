@@ -18,6 +18,7 @@ from ..engine.passes import Evaluation, Pass, Result
 from ..engine.route import Fold, Route, Sink
 from ..interpreter import Batch
 from ..ops import mend_distances
+from ..rows.pixel_layout import PixelLayout
 from .factored import Vectorised, fold_rows
 
 _CPU_CHUNK_BYTES = 3 * 2**23  # about a last-level cache
@@ -30,6 +31,10 @@ class PixelCall(Call):
 
     mode: str
     spare: list[Pass] = field(default_factory=list, init=False)
+
+    @property
+    @abstractmethod
+    def layout(self) -> PixelLayout: ...
 
     @property
     @abstractmethod
@@ -74,6 +79,12 @@ class PixelCall(Call):
 
     def forget_evaluations(self) -> None:
         self.spare.clear()
+
+
+def once_each(elements: Tensor, like: Tensor) -> Tensor:
+    """Weights for some chosen elements, so that one which `pixels` picks twice counts once."""
+    _, places, counts = elements.unique(return_inverse=True, return_counts=True)
+    return counts[places].to(like.device, like.dtype).reciprocal()
 
 
 def pull_rows(forward: Pass, output: int, seeds: Tensor, fold: Fold) -> None:
@@ -151,7 +162,6 @@ class Jacrev(Route):
         call.forget_evaluations()
         call.findings.aux.forget([0])
         evaluation = Evaluation(call, [0], vmap_safe=True, create_graph=self.create_graph)
-        evaluation.ordinary = True
 
         def pixels(*leaves: Tensor) -> tuple[Tensor, Result]:
             outputs, aux = evaluation(*leaves)
@@ -161,7 +171,7 @@ class Jacrev(Route):
 
         every_leaf = tuple(range(len(call.leaves)))
         jacobian, (outputs, aux) = torch.func.jacrev(pixels, every_leaf, has_aux=True)(
-            *evaluation.primals
+            *evaluation.primals_for_func()
         )
         evaluation.note(outputs, aux)
         fold = sink.open(rows)

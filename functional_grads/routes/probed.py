@@ -1,0 +1,139 @@
+"""`diagonal_estimate`: a backward pass for each probe, and no rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engine.attach import differentiable
+from ..engine.chunks import chunks
+from ..engine.heap import keep_freed_pages
+from ..engine.passes import Pass
+from ..engine.probe import measure
+from ..engine.recompute import Part, pairing
+from ..engine.route import AllAtOnce, Run, Values
+from ..errors import Disagreement, Unsupported
+from ..interpreter import Neutral
+from ..reduce.diagonal_estimate import Probes
+from .fields import PASSES_IN_A_GRAPH
+from .forward.jacobian import Transposed
+from .pixels import PixelCall, once_each
+from .samples import SamplesPass
+
+
+class Probed(AllAtOnce):
+    """With `together`, a chunk of samples goes through each pass side by side."""
+
+    name = "probes"
+
+    def __init__(self, call: PixelCall, create_graph: bool, together: bool) -> None:
+        self.call, self.create_graph, self.together = call, create_graph, together
+        self.too_few = False
+        """Whether it stepped down because exact rows cost no more."""
+        self._values: Values = []
+
+    def notes(self) -> list[str]:
+        return ["one backward pass for each probe"]
+
+    def sizing(self, run: Run) -> tuple[int, int]:
+        """The samples in a chunk."""
+        call, budget = self.call, self.call.budget
+
+        def one_probe() -> None:
+            forward = self._forward(call, range(1), create_graph=False)
+            for reduction in run.reductions:
+                self._probes(forward, reduction).estimate(partial(_pulled, forward, reduction), [0])
+
+        cost = measure(lambda: None, lambda: [(1, one_probe)], budget.meter("one backward pass"))
+        size = budget.size(len(call.samples) if self.together else 1, cost)
+        return size, budget.peak(cost, size)
+
+    def whole(self, run: Run) -> Values:
+        call, count = self.call, len(self.call.samples)
+        keep_freed_pages()
+        self._size = count if self.together else 1
+        if not self.create_graph and (self.together or call.settings.memory is not None):
+            self._size = self.sizing(run)[0]
+
+        def work(span: slice) -> Values:
+            forward = self._forward(call, range(span.start, span.stop), self.create_graph)
+            found = []
+            for reduction in run.reductions:
+                pull, probes = (
+                    partial(_pulled, forward, reduction),
+                    self._probes(forward, reduction),
+                )
+                bar = chunks(range(probes.count), 1, lambda own: own.start, call.settings, "probe")
+                numbers = range(probes.count) if count > self._size else (n for _, n in bar)
+                found.append([t[:, reduction.columns] for t in probes.estimate(pull, numbers)])
+            return found
+
+        spans = chunks(range(count), self._size, work, call.settings, "sample")
+        parts = [work(slice(0, count))] if count <= self._size else [part for _, part in spans]
+        self._values = [
+            [torch.cat(own).flatten().to(call.leaves[0].dtype) for own in zip(*one, strict=True)]
+            for one in zip(*parts, strict=True)
+        ]
+        return self._values
+
+    def _forward(self, call: PixelCall, samples: Sequence[int], create_graph: bool) -> Pass:
+        if not self.together:
+            forward = Pass(call, samples, create_graph=create_graph)
+        else:
+            try:
+                forward = SamplesPass(call, samples, vmap_safe=True, create_graph=create_graph)
+            except Disagreement as found:
+                raise Unsupported(f"the samples differ at `{found.operation}`") from None
+        if (forward.context.functions or forward.context.hooks) and not create_graph:
+            Transposed(forward, lenient=False, pulls=False)  # it raises if they are not linear
+        return forward
+
+    def _probes(self, forward: Pass, reduction: Any) -> Probes:
+        """In `over_batches`, a sample has the signs that it would have in one call on them all."""
+        layout, each = forward.call.layout, len(reduction.columns)
+        if each <= reduction.probes or not layout.count:
+            self.too_few = True
+            raise Unsupported("there are no more pixels than probes")
+        samples = [sample + (layout.offset or 0) // each for sample in forward.samples]
+        like = torch.empty((), dtype=layout.wide, device=layout.device)
+        return Probes(reduction, layout.leaves[0].shape, samples, like)
+
+    def attach(self, run: Run) -> Values:
+        call, count = self.call, len(self.call.samples)
+        size = max(1, self._size // (2 * PASSES_IN_A_GRAPH))
+
+        def share(
+            reduction: Any, samples: range, numbers: range, inputs: Any, seeds: list[Tensor]
+        ) -> Tensor:
+            with Neutral():
+                forward = self._forward(call.with_inputs(inputs), samples, create_graph=True)
+                probes, pull = (
+                    self._probes(forward, reduction),
+                    partial(_pulled, forward, reduction),
+                )
+                value: Any = sum(probes.share(z, pull(z)) for z in map(probes.probe, numbers))
+            weights = seeds[0].view(count, -1)[samples.start : samples.stop]
+            return pairing([value[:, reduction.columns]], [weights])
+
+        def parts(reduction: Any) -> Iterator[Part]:
+            for first in range(0, count, size):
+                for start in range(0, reduction.probes, PASSES_IN_A_GRAPH):
+                    numbers = range(start, min(start + PASSES_IN_A_GRAPH, reduction.probes))
+                    yield partial(share, reduction, range(first, min(first + size, count)), numbers)
+
+        return [
+            [*differentiable(call, [value], partial(parts, reduction)), stderr]
+            for reduction, (value, stderr) in zip(run.reductions, self._values, strict=True)
+        ]
+
+
+def _pulled(forward: Pass, reduction: Any, probes: Tensor) -> Tensor:
+    """`Jᵀ probe` for each sample, as `(samples, elements)`."""
+    (output,), (picks,) = forward.outputs, forward.call.layout.picks
+    seeds = probes if picks is None else probes[:, picks] * once_each(picks, probes)
+    grad = forward.pull({0: seeds.to(output.device, output.dtype).view(output.shape)}).get(0)
+    return torch.zeros_like(probes) if grad is None else grad.reshape(probes.shape).to(probes.dtype)

@@ -14,6 +14,7 @@ import torch
 from ..engine.reports import Check, Plan
 from ..locality.geometry import ReceptiveField
 from ..reduce.estimate import Estimate
+from ..reduce.kronecker_metric import Kronecker
 from ..reduce.totals import Moments
 from .receptive_field_grad import FieldGradients
 
@@ -33,3 +34,6 @@ for kind, old in _VERSION_1.items():
         module = sys.modules.setdefault(name, ModuleType(name))
     setattr(module, kind.__name__, kind)
     torch.serialization.add_safe_globals([kind, (kind, f"{path}.{kind.__name__}")])
+
+Kronecker.__module__ = _PACKAGE
+torch.serialization.add_safe_globals([Kronecker])

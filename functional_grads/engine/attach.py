@@ -46,7 +46,7 @@ def attached(runner: Runner, values: Values, span: slice) -> Values:
 def _attached(
     call: Call, cost: Cost | None, reduction: Reduction, values: list[Tensor], span: slice
 ) -> list[Tensor]:
-    carrying = reduction.additive(values)
+    carrying, reduction = reduction.additive(values), reduction.pinned(values)
 
     def share(rows: slice, inputs: list[Tensor], cotangents: list[Tensor]) -> Tensor:
         found = _with_graph(call.with_inputs(inputs), reduction, rows)[:carrying]
@@ -96,7 +96,7 @@ def attached_products(products: Tensor, left: Sequence[Runner], right: Sequence[
     return recomputed([products], inputs, closed, parts, [c.autograd_state for c in calls])[0]
 
 
-def attached_aux(call: Call, leaves: list[Any], samples: range) -> list[Any]:
+def attached_aux(call: Call, leaves: list[Any], samples: Sequence[int]) -> list[Any]:
     """An aux value such as the loss may be trained on too, so it must not lose its gradient."""
     places = [n for n in call.findings.aux.differentiable if isinstance(leaves[n], Tensor)]
 
@@ -106,8 +106,8 @@ def attached_aux(call: Call, leaves: list[Any], samples: range) -> list[Any]:
             Pass(twin, [sample], create_graph=True)
         found = twin.findings.aux.leaves([sample])
         if call.split:
-            row = slice(sample - samples.start, sample - samples.start + 1)
-            cotangents = [cotangent[row] for cotangent in cotangents]
+            row = samples.index(sample)
+            cotangents = [cotangent[row : row + 1] for cotangent in cotangents]
         return pairing([found[place] for place in places], cotangents)
 
     if not places or call.arguments.count == 0:

@@ -45,7 +45,7 @@ def values_of(runner: Runner) -> tuple[Runner, Values]:
     return runner, attached(runner, values, slice(0, runner.layout.count))
 
 
-def aux_of(runner: Runner, samples: range) -> Any:
+def aux_of(runner: Runner, samples: Sequence[int]) -> Any:
     call, aux, taken = runner.call, runner.call.findings.aux, samples or range(1)
     with runner.working():
         for sample in aux.missing(taken):
@@ -69,11 +69,10 @@ def _result(runner: Runner, values: Values, span: slice | None) -> Any:
     return (result, aux_of(runner, _samples_in(call, span))) if call.has_aux else result
 
 
-def _samples_in(call: Call, span: slice | None) -> range:
+def _samples_in(call: Call, span: slice | None) -> Sequence[int]:
     if span is None:
         return range(call.arguments.count or 0)
-    taken = [segment.samples for segment in call.segments(span)]
-    return range(min(own.start for own in taken), max(own.stop for own in taken))
+    return sorted({sample for segment in call.segments(span) for sample in segment.samples})
 
 
 def stream(call: Call) -> Iterator[tuple[slice, Any]]:

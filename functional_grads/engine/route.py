@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Protocol
 
 import torch
@@ -66,6 +67,12 @@ class Route(ABC):
     @abstractmethod
     def fill(self, rows: slice, sink: Sink) -> None:
         """Give the sink these rows, in one fold or several."""
+
+    def fill_some(self, numbers: Sequence[int], sink: Sink) -> None:
+        """`fill` of any rows. Those that are neighbours in `numbers` are best given in one fold."""
+        for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+            own = [number for _, number in run]
+            self.fill(slice(own[0], own[-1] + 1), sink)
 
     def prepare(self) -> None:  # noqa: B027
         """Do the work that all chunks share. It may be called more than once."""

@@ -63,7 +63,9 @@ class Runner:
     @cached_property
     def reductions(self) -> list[Reduction]:
         """The reductions, bound to this call."""
-        return [reduction.bind(self.layout) for reduction in self.asked]
+        layout = self.layout
+        with torch.set_grad_enabled(self.create_graph and torch.is_grad_enabled()):
+            return [reduction.bind(layout) for reduction in self.asked]
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -181,7 +183,7 @@ class Runner:
         if self.create_graph:
             route.prepare()
             return call.cost_with_graph(self.cost)
-        key = type(route), route.name, call.signature(), tuple(map(type, self.asked))
+        key = type(route), route.name, call.signature(), *(r.signature() for r in self.asked)
         # What `fn` closes over may have grown, so a budget that must hold is measured each time.
         doubtful = self.settings.memory is not None and key not in call.measured
         if afresh or doubtful or (cost := call.memo.get(key)) is None:

@@ -4,12 +4,14 @@
 reduction as `reduce=`, or a dict of them for a dict of results from one pass.
 """
 
+from .clipping import clipped_sum
+from .curvature import kronecker
 from .estimate import norm_estimate
 from .mapped import map
 from .measures import dot, norm
 from .pairs import gram
 from .projection import project
-from .totals import clipped_sum, moments, sum
+from .totals import moments, sum
 from .whole import flat
 
 __all__ = [
@@ -17,6 +19,7 @@ __all__ = [
     "dot",
     "flat",
     "gram",
+    "kronecker",
     "map",
     "moments",
     "norm",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -14,6 +14,20 @@ from ..rows import Layout, Rows
 
 Index = slice | Tensor
 """Some rows: a run of them, or their numbers on the CPU."""
+
+
+_WAITING = 2**16  # elements
+
+
+class _Terms(list[Tensor]):
+    """A sum that is still to be taken. Many small terms cost less at once than one by one."""
+
+
+class _Pieces(dict[Any, Any]):
+    def __getitem__(self, key: Any) -> Any:
+        if type(value := super().__getitem__(key)) is _Terms:
+            value = self[key] = value[0] if len(value) == 1 else torch.stack(value).sum(0)
+        return value
 
 
 @dataclass
@@ -28,18 +42,27 @@ class Chunk:
     """The result, where the reduction has allocated one to write straight into..."""
     place: Index = field(default_factory=lambda: slice(None))
     """...and these rows' place in it."""
-    pieces: dict[Any, Any] = field(default_factory=dict)
+    pieces: dict[Any, Any] = field(default_factory=_Pieces)
+    """What the reduction keeps between its steps. Read an accumulated one as `pieces[key]`."""
 
     def accumulate(self, key: Any, term: Tensor) -> None:
         """Add a leaf's share to a sum over the leaves."""
         if term.dtype != self.layout.wide or term.device != self.layout.device:
             term = term.to(self.layout.device, self.layout.wide)
-        self.pieces[key] = self.pieces[key] + term if key in self.pieces else term
+        so_far = self.pieces.get(key, _Terms())
+        terms = so_far if type(so_far) is _Terms else _Terms([so_far])
+        if terms and len(terms) * term.numel() > _WAITING:
+            self.pieces[key] = self.pieces[key] + term
+        else:
+            terms.append(term)
+            self.pieces[key] = terms
 
 
 class Reduction(ABC):
     kind: ClassVar[Literal["rows", "total", "pairs"]] = "rows"
     """Whether it has a value for each row, one for them all, or one for each pair."""
+    paired: ClassVar[bool] = False
+    """Whether it multiplies rows with each other. `kind` is then how its batches go together."""
     holds: ClassVar[bool] = False
     """Whether it keeps every leaf's rows until the chunk closes."""
     writes_rows: ClassVar[bool] = False
@@ -58,6 +81,10 @@ class Reduction(ABC):
     def tensors(self) -> list[Tensor]:
         """Its own tensors, which the result may be differentiated for."""
         return []
+
+    def signature(self) -> Hashable:
+        """What the memory that it works in depends on, besides the rows."""
+        return type(self)
 
     def result_bytes(self, layout: Layout) -> int:
         """The result's size, where that can be large."""
@@ -91,6 +118,10 @@ class Reduction(ABC):
     def additive(self, values: list[Tensor]) -> int:
         """How many of the values, from the first, carry derivatives, which add up over chunks."""
         return len(values)
+
+    def pinned(self, values: list[Tensor]) -> Reduction:
+        """The reduction that a backward pass from these values runs again."""
+        return self
 
     def finish(self, layout: Layout, values: list[Tensor]) -> Any:
         """What the user gets."""

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..rows import Layout, Rows
+from ..rows import Layout, Rows, root
 from .base import Chunk, Reduction, require_count
-from .measures import root
+from .metric import Measured
 
 
 class Estimate(NamedTuple):
@@ -20,8 +20,8 @@ class Estimate(NamedTuple):
     stderr: Tensor
 
 
-@dataclass(frozen=True, repr=False)
-class NormEstimate(Reduction):
+@dataclass(frozen=True, repr=False, eq=False)
+class NormEstimate(Measured):
     """Given rows, it measures them exactly. Forward mode makes its values without any rows."""
 
     exact = False
@@ -29,10 +29,10 @@ class NormEstimate(Reduction):
     seed: int
 
     def __repr__(self) -> str:
-        return f"norm_estimate(probes={self.probes}, seed={self.seed})"
+        return self.spelled("norm_estimate", f"probes={self.probes}", f"seed={self.seed}")
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
-        chunk.accumulate(0, rows.squares())
+        chunk.accumulate(0, self.squares(leaf, rows))
 
     def close(self, chunk: Chunk) -> list[Tensor]:
         value = root(chunk.pieces[0])
@@ -48,7 +48,7 @@ class NormEstimate(Reduction):
         return layout.per_row([value, stderr + rounding], Estimate._make)
 
 
-def norm_estimate(probes: int = 256, seed: int = 0) -> Reduction:
+def norm_estimate(probes: int = 256, seed: int = 0, *, metric: Any = None) -> Reduction:
     """Each row's norm from random directions `v`: `mean(dot(row, v) ** 2 for v in probes).sqrt()`.
 
     The result has `.value` and `.stderr`, each of shape `R`. Under `pixel_jacobian` a direction
@@ -70,8 +70,8 @@ def norm_estimate(probes: int = 256, seed: int = 0) -> Reduction:
     Args:
         probes: The budget: it costs as much as this many directions through all the leaves.
         seed: Which directions. They do not depend on the chunk size.
+        metric: `M`, as in `norm`.
     """
     owner = "norm_estimate"
-    return NormEstimate(
-        require_count(probes, "probes", owner), require_count(seed, "seed", owner, 0)
-    )
+    probes, seed = require_count(probes, "probes", owner), require_count(seed, "seed", owner, 0)
+    return NormEstimate(probes, seed, metric=metric)

@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import trees
-from ..rows import Layout, Rows, is_traced
+from ..rows import Layout, Rows, dots, root
 from .base import Chunk, Reduction
+from .metric import Measured
 
 
-def root(squares: Tensor) -> Tensor:
-    """A square root whose gradient at zero is zero, as `torch.norm`'s is."""
-    if not is_traced(squares):
-        return squares.sqrt()
-    zero = squares == 0
-    return torch.where(zero, 0, torch.where(zero, 1, squares).sqrt())
-
-
-@dataclass(frozen=True, repr=False)
-class Norm(Reduction):
+@dataclass(frozen=True, repr=False, eq=False)
+class Norm(Measured):
     per_leaf: bool
 
     def __repr__(self) -> str:
-        return "norm(per_leaf=True)" if self.per_leaf else "norm()"
+        return self.spelled("norm", "per_leaf=True" * self.per_leaf)
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         if self.per_leaf:
-            chunk.pieces[leaf] = rows.squares()
+            chunk.pieces[leaf] = self.squares(leaf, rows)
         else:
-            chunk.accumulate(0, rows.squares())
+            chunk.accumulate(0, self.squares(leaf, rows))
 
     def close(self, chunk: Chunk) -> list[Tensor]:
         return [root(chunk.pieces[key]) for key in range(len(chunk.pieces))]
@@ -42,33 +36,52 @@ class Norm(Reduction):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Dot(Reduction):
+class Dot(Measured):
     tree: Any
+    stacked: bool = False
     matrices: tuple[Tensor, ...] = ()
-    """Once bound: each leaf of the tree as a `(height, width)` matrix."""
+    """Once bound: each leaf of the metric times the tree, as `(queries, height, width)`."""
 
     def __repr__(self) -> str:
-        return "dot(...)"
+        return self.spelled("dot", "...", "stacked=True" * self.stacked)
 
-    def bind(self, layout: Layout) -> Reduction:
-        pairs = zip(layout.leaves, layout.like_a_row(self.tree, "tree"), strict=True)
-        matrices = [leaf.matrices(value.to(leaf.device)[None])[0] for leaf, value in pairs]
+    @cached_property
+    def queries(self) -> int:
+        lengths = (len(leaf) for leaf in trees.tensors(self.tree) if leaf.dim())
+        return next(lengths, 0) if self.stacked else 1
+
+    def signature(self) -> Hashable:
+        return Dot, self.queries
+
+    def bind(self, layout: Layout) -> Dot:
+        given = layout.like_a_row(self.tree, "tree", (self.queries,) if self.stacked else ())
+        matrices = [
+            leaf.matrices((value if self.stacked else value[None]).to(leaf.device))
+            for leaf, value in zip(layout.leaves, given, strict=True)
+        ]
+        for number, metric in enumerate(super().bind(layout).metrics):
+            matrices[number] = metric.times(matrices[number].to(layout.leaves[number].wide))
         return replace(self, matrices=tuple(matrices))
 
     def tensors(self) -> list[Tensor]:
-        return trees.tensors(self.tree)
+        return trees.tensors(self.tree) + super().tensors()
+
+    def result_bytes(self, layout: Layout) -> int:
+        return layout.count * self.queries * layout.wide.itemsize if self.stacked else 0
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
-        chunk.accumulate(0, rows.dot(self.matrices[leaf]))
+        matrices = self.matrices[leaf]
+        chunk.accumulate(0, dots(rows, matrices) if self.stacked else rows.dot(matrices[0]))
 
     def close(self, chunk: Chunk) -> list[Tensor]:
         return [chunk.pieces[0]]
 
 
-def norm(per_leaf: bool = False) -> Reduction:
+def norm(per_leaf: bool = False, *, metric: Any = None) -> Reduction:
     """Each row's Euclidean norm: `sum(leaf.square().sum() for leaf in row).sqrt()`.
 
     The result has the shape `R`. With `per_leaf` it is a tree of such tensors, one for each leaf.
+    With a metric it is `sqrt(row @ M @ row)`.
 
     Examples:
         >>> import torch, functional_grads as fg
@@ -78,18 +91,20 @@ def norm(per_leaf: bool = False) -> Reduction:
 
     Args:
         per_leaf: Whether to keep the leaves apart.
+        metric: `M`: a tree of non-negative numbers or tensors for a diagonal, or an `fg.Kronecker`.
     """
     if not isinstance(per_leaf, bool):
         raise TypeError(
-            f"norm: `per_leaf` is {per_leaf!r}. Pass True or False; the norm is always Euclidean."
+            f"norm: `per_leaf` is {per_leaf!r}. Pass True or False; a metric goes in `metric=`."
         )
-    return Norm(per_leaf)
+    return Norm(per_leaf, metric=metric)
 
 
-def dot(tree: Any) -> Reduction:
+def dot(tree: Any, *, stacked: bool = False, metric: Any = None) -> Reduction:
     """Each row's inner product with a tree: `sum((row[k] * tree[k]).sum() for k in row)`.
 
-    The result has the shape `R`. Complex leaves count as pairs of real numbers.
+    The result has the shape `R`, or `(*R, Q)` for `Q` stacked trees. With a metric it is
+    `row @ M @ tree`. Complex leaves count as pairs of real numbers.
 
     Examples:
         >>> import torch, functional_grads as fg
@@ -100,5 +115,9 @@ def dot(tree: Any) -> Reduction:
 
     Args:
         tree: A tree with a row's structure and shapes, such as `params`.
+        stacked: Whether each leaf is `(Q, *shape)`, as the rows of `per_sample_grad` are.
+        metric: `M`: a tree of non-negative numbers or tensors for a diagonal, or an `fg.Kronecker`.
     """
-    return Dot(tree)
+    if not isinstance(stacked, bool):
+        raise TypeError(f"dot: `stacked` is {stacked!r}. Pass True or False.")
+    return Dot(tree, stacked, metric=metric)

@@ -12,7 +12,7 @@ from .base import Chunk, Reduction
 
 class Gram(Reduction):
     kind = "pairs"
-    holds = True
+    holds = paired = True
 
     def __repr__(self) -> str:
         return "gram()"

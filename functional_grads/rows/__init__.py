@@ -5,8 +5,12 @@ from .base import Dense, Rows
 from .conv import Convolved, Geometry
 from .layout import Layout, Leaf
 from .lookup import Lookup
+from .metric import Metric
+from .moments import side_moments
 from .outer import Outer
 from .pieces import is_traced, widened, workspace
+from .queries import dots
+from .roots import root
 from .sketch import Sketch
 
 __all__ = [
@@ -16,12 +20,16 @@ __all__ = [
     "Layout",
     "Leaf",
     "Lookup",
+    "Metric",
     "Outer",
     "Rows",
     "Sketch",
     "Window",
     "assemble",
+    "dots",
     "is_traced",
+    "root",
+    "side_moments",
     "widened",
     "workspace",
 ]

@@ -112,18 +112,27 @@ class Layout:
             [build([part(value, *group) for value in values]) for group in self.groups()]
         )
 
-    def like_a_row(self, tree: Any, name: str) -> list[Tensor]:
-        """The leaves of a tree that must have a row's structure and shapes."""
+    def by_leaf(self, tree: Any, name: str) -> list[tuple[str, Any]]:
+        """Each leaf's path, and what a tree that mirrors a row has there."""
         given = trees.mirror(tree, self.template, name)
         places = zip(
             trees.paths(self.template), trees.flatten(self.template)[0], given, strict=True
         )
-        found = [(path, value) for path, leaf, value in places if leaf is not None]
+        return [(path, value) for path, leaf, value in places if leaf is not None]
+
+    def like_a_row(self, tree: Any, name: str, stack: tuple[int, ...] = ()) -> list[Tensor]:
+        """The leaves of a tree that must have a row's structure, and its shapes behind `stack`."""
+        found = self.by_leaf(tree, name)
         for leaf, (path, value) in zip(self.leaves, found, strict=True):
-            if not isinstance(value, Tensor) or value.shape != leaf.shape:
+            if not isinstance(value, Tensor) or value.shape != (*stack, *leaf.shape):
                 arrived = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+                remedy = "Pass a tree like the differentiated argument."
+                if stack:
+                    remedy = f"With stacked=True, pass {(*stack, *leaf.shape)}: one for each query."
+                elif isinstance(value, Tensor) and value.shape[1:] == leaf.shape:
+                    remedy += " For several of them on a first axis, pass stacked=True."
                 raise ValueError(
                     f"reduce: `{name}{path}` is {arrived}, but a row has a tensor of shape "
-                    f"{tuple(leaf.shape)} there. Pass a tree like the differentiated argument."
+                    f"{tuple(leaf.shape)} there. {remedy}"
                 )
         return [value for _, value in found]

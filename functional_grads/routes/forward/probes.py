@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from ... import torch_private
-from ...rows import Leaf
+from ...reduce.estimate import NormEstimate
+from ...rows import Leaf, Metric
 from .adjoints import Tangent
 from .jacobian import Transposed
 from .probe_groups import ProbeGroup, probe_groups
@@ -37,14 +38,17 @@ def size_of(leaves: Sequence[Leaf]) -> int:
     return sum(leaf.height * leaf.width for leaf in leaves)
 
 
-def as_tangents(flat: Tensor, leaves: Sequence[Leaf], which: Sequence[int]) -> list[Tangent]:
-    """Real `(k, size)` vectors, dealt out to some of the leaves."""
+def as_tangents(
+    flat: Tensor, leaves: Sequence[Leaf], which: Sequence[int], metrics: Sequence[Metric] = ()
+) -> list[Tangent]:
+    """Real `(k, size)` vectors, dealt out to some of the leaves, from a metric's coordinates."""
     tangents: list[Tangent] = [None] * len(leaves)
     parts = flat.split([size_of([leaves[place]]) for place in which], 1)
     for place, part in zip(which, parts, strict=True):
         leaf = leaves[place]
-        part = part.to(leaf.device, leaf.dtype.to_real())
-        tangents[place] = leaf.restore(part.view(len(flat), leaf.height, leaf.width))
+        part = part.to(leaf.device).view(len(flat), leaf.height, leaf.width)
+        part = metrics[place].colour(part) if metrics else part
+        tangents[place] = leaf.restore(part.to(leaf.dtype.to_real()))
     return tangents
 
 
@@ -84,8 +88,9 @@ class Estimator:
     most_held = 4 * _MOST_DIRECTIONS
 
     def __init__(
-        self, jacobian: Transposed, probes: int, seed: int, like: Tensor, pushes: Pushes, room: int
+        self, jacobian: Transposed, asked: NormEstimate, like: Tensor, pushes: Pushes, room: int
     ) -> None:
+        probes, seed, self.metrics = asked.probes, asked.seed, asked.metrics
         self.jacobian, self.like, self.pushes = jacobian, like, pushes
         self.most_directions = min(_MOST_DIRECTIONS, room // 4)
         self.block = _block(room)
@@ -94,9 +99,8 @@ class Estimator:
         energies = torch.zeros(len(everything), dtype=torch.float64, device="cpu")
         for pilot in range(_PILOTS):
             cotangent = self._signs("pilot", slice(pilot, pilot + 1), jacobian.count)[0]
-            pulled = [
-                like.new_zeros(1) if g is None else g for g in jacobian.pull(cotangent, everything)
-            ]
+            pulled = self._pull(cotangent, everything, 0.5)
+            pulled = [like.new_zeros(1) if g is None else g for g in pulled]
             energies += (
                 torch.stack([g.abs().to(like).norm() for g in pulled]).cpu().double().square()
             )
@@ -108,6 +112,16 @@ class Estimator:
         """About how many vectors of outputs it holds beside a push."""
         directions = min(probes // _PROBES_PER_DIRECTION, _MOST_DIRECTIONS, room // 4)
         return 2 * directions + 2 * _block(room) + 4
+
+    def _pull(self, cotangent: Tensor, leaves: Sequence[int], power: float) -> list[Tangent]:
+        """`M^power Jᵀ cotangent`, as one tangent."""
+        found = [None if g is None else g[None] for g in self.jacobian.pull(cotangent, leaves)]
+        for place, (metric, grad) in enumerate(zip(self.metrics, found, strict=False)):
+            if grad is not None:
+                leaf = self.jacobian.leaves[place]
+                moved = metric.times(leaf.matrices(grad).to(leaf.wide), power)
+                found[place] = leaf.restore(moved).to(leaf.dtype)
+        return found
 
     def squares(self) -> tuple[Tensor, Tensor]:
         squares, spread = (self.like.new_zeros(self.jacobian.count) for _ in range(2))
@@ -125,7 +139,7 @@ class Estimator:
 
         def pushed(make: Callable[[slice], Tensor], count: int) -> Iterator[Tensor]:
             def push(span: slice) -> Tensor:
-                tangents = as_tangents(make(span), self.jacobian.leaves, group.leaves)
+                tangents = as_tangents(make(span), self.jacobian.leaves, group.leaves, self.metrics)
                 return self.jacobian.push(tangents).to(self.like)
 
             return self.pushes(count, push)
@@ -161,8 +175,7 @@ class Estimator:
         span = _whitener(span @ span.T) @ span
         images = torch.empty_like(span)
         for row, cotangent in enumerate(span):
-            pulled = self.jacobian.pull(cotangent, group.leaves)
-            images[row] = self.jacobian.push([None if g is None else g[None] for g in pulled])[0]
+            images[row] = self.jacobian.push(self._pull(cotangent, group.leaves, 1))[0]
         mix = _whitener(span @ images.T)
         span = mix @ span
         return span, mix @ images

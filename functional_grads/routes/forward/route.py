@@ -96,9 +96,7 @@ class Forward(ByColumns):
         if place in self._spreads and isinstance(jacobian, Transposed):
             room = self._held // max(1, jacobian.count * out.element_size())
             like = out.new_empty(())
-            estimator = Estimator(
-                jacobian, reduction.probes, reduction.seed, like, self._pushes, room
-            )
+            estimator = Estimator(jacobian, reduction, like, self._pushes, room)
             for target, found in zip((out, self._spreads[place]), estimator.squares(), strict=True):
                 for rows, own in spans:
                     target[rows] = found[own]

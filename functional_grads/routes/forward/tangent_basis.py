@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ...reduce.base import Reduction
 from ...reduce.estimate import NormEstimate
-from ...reduce.measures import Dot, Norm, root
+from ...reduce.measures import Dot, Norm
+from ...reduce.metric import Measured
 from ...reduce.projection import Project
 from ...reduce.whole import Flat, Whole
-from ...rows import Layout, Leaf
+from ...rows import Layout, Leaf, root
 from .adjoints import Tangent
 from .probes import Signs, as_tangents, basis, size_of
 
@@ -37,7 +38,7 @@ def columns_needed(reductions: Sequence[Reduction], leaves: Sequence[Leaf]) -> t
     everything, total = size_of(leaves), 0
     for reduction in reductions:
         if isinstance(reduction, Dot):
-            total += 1
+            total += reduction.queries
         elif isinstance(reduction, Project):
             total += reduction.dim
         elif isinstance(reduction, NormEstimate) and reduction.probes < everything:
@@ -54,13 +55,14 @@ def columns_needed(reductions: Sequence[Reduction], leaves: Sequence[Leaf]) -> t
 def bases_of(reduction: Reduction, layout: Layout) -> list[TangentBasis]:
     """One for each of a bound reduction's values; for an estimate, of its plain form's value."""
     leaves, wide = layout.leaves, layout.wide
+    metrics = reduction.metrics if isinstance(reduction, Measured) else ()
     like, every = torch.empty((), dtype=wide, device=layout.device), range(len(leaves))
 
     def of_basis(which: Sequence[int], dtype: torch.dtype, finish: Callable) -> TangentBasis:
         size = size_of([leaves[leaf] for leaf in which])
 
         def tangents(span: slice) -> list[Tangent]:
-            return as_tangents(basis(span, size, like), leaves, which)
+            return as_tangents(basis(span, size, like), leaves, which, metrics)
 
         return TangentBasis(size, tangents, dtype, finish, finish is root)
 
@@ -69,20 +71,30 @@ def bases_of(reduction: Reduction, layout: Layout) -> list[TangentBasis]:
         return [leaf.restore(matrix.to(leaf.dtype.to_real())) for leaf, matrix in pairs]
 
     if isinstance(reduction, Dot):
-        along = from_matrices([matrix[None] for matrix in reduction.matrices])
-        return [TangentBasis(1, lambda _: along, wide, lambda matrix: matrix.squeeze(1))]
+        matrices, stacked = reduction.matrices, reduction.stacked
+
+        def queries(span: slice) -> list[Tangent]:
+            return from_matrices([own[span] for own in matrices])
+
+        return [
+            TangentBasis(reduction.queries, queries, wide, lambda m: m if stacked else m.squeeze(1))
+        ]
     if isinstance(reduction, Project):
         sketches = [reduction.sketch(layout, leaf) for leaf in every]
 
         def buckets(span: slice) -> list[Tangent]:
-            return from_matrices([sketch.columns(span, wide) for sketch in sketches])
+            columns = [sketch.columns(span, wide) for sketch in sketches]
+            rooted = [metric.times(own, 0.5) for metric, own in zip(metrics, columns, strict=False)]
+            return from_matrices(rooted or columns)
 
         return [TangentBasis(reduction.dim, buckets, wide, lambda matrix: matrix)]
     if isinstance(reduction, NormEstimate) and reduction.probes < size_of(leaves):
         signs, scale = Signs(reduction.seed, like), reduction.probes**-0.5
 
         def probes(span: slice) -> list[Tangent]:
-            return as_tangents(signs("plain", span, size_of(leaves)) * scale, leaves, every)
+            return as_tangents(
+                signs("plain", span, size_of(leaves)) * scale, leaves, every, metrics
+            )
 
         return [TangentBasis(reduction.probes, probes, wide, root, squared=True)]
     if isinstance(reduction, (Norm, NormEstimate)):

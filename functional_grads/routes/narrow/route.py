@@ -55,7 +55,9 @@ class Narrow(AllAtOnce):
 
     @staticmethod
     def serves(reductions: Sequence[Reduction]) -> bool:
-        return bool(reductions) and all(isinstance(reduction, Norm) for reduction in reductions)
+        return bool(reductions) and all(
+            isinstance(reduction, Norm) and reduction.metric is None for reduction in reductions
+        )
 
     def __init__(self, call: PixelCall, reductions: Sequence[Any]) -> None:
         self.call, self._note = call, ""

@@ -6,16 +6,21 @@ reduction as `reduce=`, or a dict of them for a dict of results from one pass.
 
 from .clipping import clipped_sum
 from .curvature import kronecker
+from .diagonal import diagonal
+from .diagonal_estimate import diagonal_estimate
 from .estimate import norm_estimate
 from .mapped import map
 from .measures import dot, norm
 from .pairs import gram
 from .projection import project
+from .sparse import sparse
 from .totals import moments, sum
 from .whole import flat
 
 __all__ = [
     "clipped_sum",
+    "diagonal",
+    "diagonal_estimate",
     "dot",
     "flat",
     "gram",
@@ -25,5 +30,6 @@ __all__ = [
     "norm",
     "norm_estimate",
     "project",
+    "sparse",
     "sum",
 ]

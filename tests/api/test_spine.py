@@ -119,12 +119,12 @@ def test_help_on_a_transform_shows_its_manual():
 
 def test_a_missing_private_name_costs_only_the_route_that_needs_it():
     program = """
-import torch, warnings
-del torch._C._functorch._unwrap_batched, torch._weight_norm
+import torch
+del torch._C._functorch._add_batch_dim, torch._weight_norm
 import functional_grads as fg
 f, params = fg.make_pure(torch.nn.Linear(3, 1))
-with warnings.catch_warnings(record=True) as caught:
-    rows = fg.per_sample_grad(f)(params, x := torch.randn(4, 3))
-assert torch.equal(rows["weight"][:, 0], x) and "_unwrap_batched" in str(caught[0].message)
+rows, x = fg.per_sample_grad(f), torch.randn(4, 3)
+assert torch.equal(rows(params, x)["weight"][:, 0], x)
+assert "_add_batch_dim" in fg.explain(rows)(params, x).why
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -20,12 +20,14 @@ from .engine.reports import Check, Plan
 from .indexing import at
 from .locality.geometry import ReceptiveField
 from .reduce.estimate import Estimate
+from .reduce.kronecker_metric import Kronecker
 from .reduce.totals import Moments
 
 __all__ = [
     "Check",
     "Estimate",
     "FieldGradients",
+    "Kronecker",
     "Moments",
     "Plan",
     "ReceptiveField",

@@ -458,6 +458,26 @@ def without_storage(kind: Any, shape: torch.Size, dtype: torch.dtype, device: to
     )
 
 
+# Sharded weights. A stand-in has a weight's shape and no memory, which no public constructor gives,
+# and FSDP has no public way to read a module's policy back.
+
+
+def without_memory(kind: Any, like: Tensor, device: torch.device) -> Any:
+    """An instance of a subclass with `__torch_dispatch__`, laid out as `like` is."""
+    return _optional("Tensor._make_wrapper_subclass")(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+as_view: Callable[..., Any] = _optional("utils._python_dispatch.return_and_correct_aliasing")
+"""`(func, args, kwargs, result)`: give such a result the storage of the tensor that it views."""
+
+
+def precision_policy(sharded: Any) -> Any:
+    """The `mp_policy` that `fully_shard` was given for a module."""
+    return sharded._get_fsdp_state()._mp_policy
+
+
 # Layers.
 
 weight_norm: Callable[..., Tensor] = _optional("_weight_norm")

@@ -1,6 +1,7 @@
 """What we rely on from each private torch API, so that a release which changes one fails here."""
 
 import re
+import sys
 from collections import OrderedDict
 from pathlib import Path
 
@@ -239,3 +240,58 @@ def test_script_calls():
     script = torch.jit.trace(nn.Embedding(3, 2, padding_idx=1), torch.tensor([0]))
     ((kind, arguments),) = torch_private.script_calls(script, ("aten::embedding",))
     assert (kind, arguments[:3]) == ("aten::embedding", [..., ..., 1])
+
+
+def test_a_tensor_without_memory_has_a_layout_and_views():
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            result = torch_private.without_memory(cls, func(meta), torch.device("cpu"))
+            return torch_private.as_view(func, args, {}, result)
+
+    meta = torch.empty(2, 3, device="meta")
+    whole = torch_private.without_memory(Hollow, meta, torch.device("cpu"))
+    assert whole.is_cpu and whole.t().stride() == (1, 3)
+    assert torch_private.shares_storage(whole, whole.t())
+
+
+def test_thread_state_puts_switches_and_stacks_back():
+    state = torch_private.ThreadState()
+    torch.set_grad_enabled(False)
+    torch.set_autocast_enabled("cpu", True)
+    TorchFunctionMode().__enter__()
+    state.restore()
+    assert torch.is_grad_enabled() and not torch_private.autocasting()
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_a_tensor_becomes_another():
+    tensor = torch.zeros(2)
+    torch_private.become(tensor, torch.ones(3))
+    assert tensor.tolist() == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_script_that_ran_is_noticed():
+    script, before = torch.jit.trace(torch.sin, torch.ones(1)), torch_private.scripts_run()
+    assert torch_private.scripts_run() == before
+    script(torch.ones(1))
+    assert torch_private.scripts_run() > before
+
+
+def test_a_modules_hooks_and_the_keywords_of_its_call():
+    module, seen = nn.Identity(), []
+    assert not torch_private.has_added_code(vars(module)) and not torch_private.children(module)
+
+    def hook(*_):
+        seen.append(list(torch_private.keywords_of_call(sys._getframe(1))))
+
+    with nn.modules.module.register_module_forward_pre_hook(hook):
+        assert hook in torch_private.global_forward_pre_hooks().values()
+        module(input=0)
+    module.register_forward_hook(hook), module.register_full_backward_hook(hook)
+    assert seen == [["input"]] and torch_private.has_added_code(vars(module))
+    assert torch_private.forward_hooks(module)[1] and torch_private.backward_hooks(module)[1]
+    weight = torch.ones(1, requires_grad=True)
+    with weight.register_hook(hook):
+        assert torch_private.has_hooks(weight)

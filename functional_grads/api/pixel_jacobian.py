@@ -145,7 +145,7 @@ class Pixels(PixelCall):
                 "would take a few for the diagonal"
             )
         for route in self._in_reverse(create_graph, taps=False):
-            route.warning = warning
+            route.warning = warning if self.pixels is None else None
             yield route
 
     def _by_any_means(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:

@@ -91,7 +91,7 @@ def _range(count: int) -> Tensor:
 
 
 def _run(reads: Reads, places: Tensor, extent: int) -> tuple[Tensor, Tensor]:
-    """`(places, longest)`: the inputs from each run's start on, sorted, and which are in the run."""
+    """`(places, longest)`: the inputs from each run's start on, sorted, and which it has."""
     steps = _range(max(int(reads.sizes.max()), 1))
     run, order = ((reads.starts[places, None] + steps) % extent).sort()
     return run, order < reads.sizes[places, None]

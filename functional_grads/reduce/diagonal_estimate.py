@@ -144,10 +144,10 @@ def _lattice(shape: torch.Size, colours: int) -> Tensor:
 def diagonal_estimate(probes: int = 64, seed: int = 0) -> Reduction:
     """`diagonal()` from a few backward passes: `sum(z * vjp(z) for z in probes)`.
 
-    The result has `.value` and `.stderr`, each in the input's shape. It is unbiased for any network,
-    and `.value` is differentiable. Each probe has random signs on a lattice of elements and zeros
-    between them, so an element's near neighbours add nothing to its error. With no more elements
-    than probes it is exact. A single probe cannot show its error, and its `.stderr` is infinite.
+    The result has `.value` and `.stderr`, each in the input's shape. It is unbiased for any
+    network, and `.value` is differentiable. Each probe has random signs on a lattice of elements
+    and zeros between them, so an element's near neighbours add nothing to its error. With no more
+    elements than probes it is exact. One probe cannot show its error: its `.stderr` is infinite.
 
     Examples:
         >>> import torch, functional_grads as fg

@@ -133,8 +133,8 @@ def sparse() -> Reduction:
     """`flat()` without its zeros: `flat.reshape(N, -1).to_sparse_csr()`.
 
     The result is a `torch.sparse_csr` matrix of shape `(N, n_inputs)`, and the dense one is never
-    held. For the input of a local network, pixels whose fields do not overlap share a backward pass,
-    so the number of passes does not depend on the image's size.
+    held. For the input of a local network, pixels whose fields do not overlap share a backward
+    pass, so the number of passes does not depend on the image's size.
 
     Examples:
         >>> import torch, functional_grads as fg

@@ -18,7 +18,6 @@ from ..errors import Unsupported
 from ..interpreter import Neutral
 from ..locality.combs import ENTRY_BYTES, Combs
 from ..locality.geometry import ShapeTrace
-from ..locality.graph import Node
 from ..locality.pattern import Pattern
 from ..ops.footprints.windows import Block, dense
 from ..reduce.base import Reduction
@@ -61,11 +60,7 @@ class Coloured(Route):
         call, (place,), self.sample = self.call, self.call.arguments.wrt, None
         values = call.arguments.of_samples([sample], detach=True)
         self.trace = trace = ShapeTrace(values[place])
-        found = traced(call, trace, values, place, sample)
-        outputs = [output for output in found if isinstance(output, Node) and output.live]
-        if len(outputs) < len(found):
-            causes = [f"`{own.operation}` is not a local operation" for own in trace.frontier]
-            raise Unsupported([*causes, "an output does not depend on the input"][0])
+        outputs = traced(call, trace, values, place, sample)
         self.patterns[sample] = [Pattern(trace.nodes, trace.root, output) for output in outputs]
         call.findings.reached = True
         if self.create_graph:
@@ -93,10 +88,10 @@ class Coloured(Route):
         return size, max(combs.peak_bytes for combs in self.combs)
 
     def whole(self, run: Run) -> Values | None:
-        """Tile by tile and colour by colour: a chunk of consecutive rows would have every colour."""
+        """Tile by tile and colour by colour: consecutive rows would have every colour."""
         self.prepare()
         run.require_room()
-        if any(reduction.kind == "pairs" for reduction in run.reductions):
+        if any(reduction.paired for reduction in run.reductions):
             return None
         orders = [self._keys(0, n, slice(None), self.diagonal) for n in range(len(self.elements))]
         orders = [keys.argsort(stable=True) for keys in orders]

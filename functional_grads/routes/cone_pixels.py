@@ -99,7 +99,7 @@ class PixelCones(Route):
             if any(grad.isnan().any() for grad in grads.values()):
                 raise Unsupported("a NaN or an infinity reaches rows from outside their cones")
 
-    def _trace(self, sample: int) -> list[Node | None]:
+    def _trace(self, sample: int) -> list[Node]:
         call, place = self.call, _image(self.call)
         assert place is not None
         values, wrt = call.arguments.of_samples([sample], detach=True), call.arguments.wrt
@@ -112,9 +112,9 @@ class PixelCones(Route):
         self.leaf_of = {key: self.leaf_of[id(leaf)] for key, leaf in trace.weights.items()}
         return outputs
 
-    def _cones(self, output: Node | None) -> Tiles:
+    def _cones(self, output: Node) -> Tiles:
         trace = self.trace
-        if output is None or not output.live or len(output.shape) < 3:
+        if len(output.shape) < 3:
             raise Unsupported("an output is not a map of the input")
         found = [
             field_along(trace.nodes, trace.root, output, a) for a in range(2, len(trace.root.shape))
@@ -216,8 +216,8 @@ class PixelCones(Route):
 
 def traced(
     call: PixelCall, trace: Trace, values: list[Any], place: int, sample: int
-) -> list[Node | None]:
-    """Run `fn` with the trace's input at `place`. Each output that has rows, if it is a node."""
+) -> list[Node]:
+    """Run `fn` with the trace's input at `place`. The node of each output that has rows."""
     with call.context(sample=sample if call.split else None) as context, trace:
         values[place] = trace.input()
         try:
@@ -228,12 +228,18 @@ def traced(
         if context.hooks:
             trace.give_up("the function attaches a backward hook")
         leaves = trees.flatten(result)[0]
-        outputs = [trace.node_of(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
+        ends = [trace.resolved(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
         if call.autograd_state.grad:
             own = [*trace.weights.values(), *[crossing.leaf for crossing in trace.frontier]]
             call.findings.close_over(context.survey(trace.constants.tensors(), own).closed)
     call.outputs(trees.map_tensors(_blank, result))
-    return [outputs[place] for place in call.picks]
+    outputs = [ends[place] for place in call.picks]
+    if crossings := trace.crossings([end for end in outputs if isinstance(end, Tensor)]):
+        raise Unsupported(f"`{crossings[0].operation}` is not a local operation")
+    nodes = [end for end in outputs if isinstance(end, Node) and end.live]
+    if len(nodes) < len(outputs):
+        raise Unsupported("an output is not a map of the input")
+    return nodes
 
 
 def _image(call: PixelCall) -> int | None:

@@ -214,9 +214,7 @@ class PixelCones(Route):
                 fold.add(leaf, assemble([], spec.zeros(count)))
 
 
-def traced(
-    call: PixelCall, trace: Trace, values: list[Any], place: int, sample: int
-) -> list[Node]:
+def traced(call: PixelCall, trace: Trace, values: list[Any], place: int, sample: int) -> list[Node]:
     """Run `fn` with the trace's input at `place`. The node of each output that has rows."""
     with call.context(sample=sample if call.split else None) as context, trace:
         values[place] = trace.input()

@@ -6,38 +6,40 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from .. import trees
 from ..engine import driver
 from ..engine.call import Call
-from ..engine.distributed import Ranks, without_derivatives
+from ..engine.distributed import without_derivatives
 from ..engine.runner import Runner
-from ..reduce.base import Reduction
 from ..reduce.option import repack
 from ..reduce.totals import Sum
-from .merging import PerSample, Total, joined
+from ..routes.groups import Seen
+from .batches import Batches
+from .merging import PerSample, Total, joined, picked, require_alike
 from .products import Pairs
 
 T = TypeVar("T")
 
 
 class Gathering:
-    def __init__(
-        self,
-        reductions: list[Reduction],
-        has_aux: bool,
-        ranks: Ranks | None,
-        call_on: Callable[[Any], Call],
-    ) -> None:
-        self.reductions, self.has_aux, self.ranks = reductions, has_aux, ranks
+    def __init__(self, batches: Batches) -> None:
+        self.batches, self.ranks = batches, batches.ranks
+        self.reductions = reductions = batches.reductions
+        self.has_aux = has_aux = batches.transform._options.get("has_aux", False)
         self.totals = [Total(reduction) for reduction in reductions if reduction.kind == "total"]
         self.paired = [reduction for reduction in reductions if reduction.kind == "pairs"]
-        self.pairs = Pairs(ranks, call_on)
+        self.pairs = Pairs(self.ranks, batches.call_on)
         self.parts: list[list[Any]] = [[] for r in reductions if r.kind == "rows"] + [[]] * has_aux
         """For each reduction with a value for each row, and then for aux: a tree for each batch."""
         self.last: Call | None = None
         self.reached, self.rows = False, 0
+        self.shapes: list[torch.Size] | None = None
+        """Of one row of each tensor in `parts`, aux aside."""
+        self.order: Tensor | None = None
+        """With `groups` whose ids do not ascend as they come: the order in which they do."""
         self.depends_on: list[Tensor] = []
 
     def add(self, batch: Any, call: Call) -> None:
@@ -51,6 +53,7 @@ class Gathering:
 
     def evaluate(self, call: Call) -> tuple[list[Any], list[list[Tensor]]]:
         """A batch's entry for each of `parts`, and its share of each of `totals`."""
+        self._require_rising_ids()
         own = [reduction for reduction in call.reductions if reduction.kind != "pairs"]
         runner, parts, shares = driver.runner_for(call, own), [], []
         if own:
@@ -60,6 +63,10 @@ class Gathering:
                     shares.append(value)
                 else:
                     parts.append(bound.finish(call.layout, value))
+        shapes = [tensor.shape[1:] for tensor in trees.tensors(parts)]
+        for pair in zip(self.shapes or shapes, shapes, strict=False):
+            require_alike(pair)  # now, and not after the last batch
+        self.shapes = shapes
         if self.has_aux:
             parts.append(_aux_of(runner))
         if own:
@@ -101,6 +108,7 @@ class Gathering:
                 "it up; pass a list or a DataLoader."
             )
         self.together(self._require_complete)
+        self._order_groups()
         grams = [self.pairs.result(reduction) for reduction in self.paired]
         if ranks is not None:
             for place, kept in enumerate(self.totals):
@@ -110,23 +118,48 @@ class Gathering:
                     self.together(partial(total.add, *share))
         return working, grams
 
-    def finished(self, rows: list[Any], grams: list[Any]) -> Any:
+    def finished(
+        self, rows: list[Any], grams: list[Any], reorder: Callable[[Tensor, Tensor], Any] = picked
+    ) -> Any:
         """The result, from one tree for each of `parts` and a value for each of `paired`."""
-        last = self.last
+        last, order = self.last, self.order
         assert last is not None
+        aux = rows.pop() if self.has_aux else None
+        if order is not None:
+            rows = trees.map_tensors(lambda tensor: reorder(tensor, order), rows)
+            grams = trees.map_tensors(lambda gram: gram[..., order, :][..., order], grams)
         by_kind = {
             "rows": (last.finish(tree, None) for tree in rows),
             "total": (total.result(last.layout) for total in self.totals),
             "pairs": iter(grams),
         }
         result = repack(last.reduce, [next(by_kind[r.kind]) for r in self.reductions])
-        return (result, rows[-1]) if self.has_aux else result
+        return (result, aux) if self.has_aux else result
 
     def is_aux(self, place: int) -> bool:
         return self.has_aux and place == len(self.parts) - 1
 
     def _joined(self) -> list[Any]:
         return [joined(kept, self.is_aux(place)) for place, kept in enumerate(self.parts)]
+
+    def _require_rising_ids(self) -> None:
+        """The weights of a sum are handed out as the rows come."""
+        weighted = any(isinstance(r, Sum) and r.weights is not None for r in self.reductions)
+        if weighted and self.batches.ids and (torch.cat(self.batches.ids).diff() < 0).any():
+            raise ValueError(
+                "over_batches: sum(weights) has a weight for each group in the order of their ids, "
+                "but the ids do not ascend from batch to batch. Sort the data by `groups`."
+            )
+
+    def _order_groups(self) -> None:
+        if self.batches.transform._options.get("groups") is None:
+            return
+        own, seen = torch.cat(self.batches.ids) if self.batches.ids else None, Seen()
+        every = [own] if self.ranks is None else list(self.ranks.gathered(own))
+        for ids in every:
+            seen.add(ids, "another rank")
+        ids = torch.cat([own for own in every if own is not None])
+        self.order = ids.argsort() if (ids.diff() < 0).any() else None
 
     def _require_complete(self) -> None:
         if self.last is None:

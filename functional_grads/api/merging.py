@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from .. import trees
 from ..engine.recompute import nested
 from ..reduce.base import Reduction
+from ..reduce.sparse import stacked
 from ..rows import Layout, is_traced
 from .products import products  # noqa: F401
 
@@ -41,20 +43,14 @@ def join(column: list[Any], ragged: bool = False) -> Any:
         return [entry for part in column if part is not None for entry in part]
     if not all(isinstance(part, Tensor) for part in column):
         return column
-    if len(shapes := {tuple(part.shape[1:]) for part in column}) > 1:
-        if ragged:
-            return [entry for part in column for entry in part]
-        raise ValueError(
-            f"over_batches: the batches' rows have different shapes, {sorted(shapes)[:2]}, so they "
-            "cannot be joined. Pad the batches to one shape, pass a `reduce=` that gives every row "
-            "the same, or take them one by one with fg.stream(fg.over_batches(...))."
-        )
+    shapes = {part.shape[1:] for part in column}
+    if ragged and len(shapes) > 1:
+        return [entry for part in column for entry in part]
+    require_alike(shapes)
     if not column[0].dim():
         return torch.stack(column)
-    if column[0].layout != torch.strided:
-        return torch.cat([part.to_sparse_coo() for part in column]).to_sparse(
-            layout=column[0].layout
-        )
+    if column[0].layout == torch.sparse_csr:
+        return stacked(column)
     if any(is_traced(part) or part.dtype != column[0].dtype for part in column) or nested():
         return torch.cat(column)
     # Each part goes once it is copied. A host gives the result its pages only as they are written.
@@ -63,6 +59,23 @@ def join(column: list[Any], ragged: bool = False) -> Any:
     for place in out.split(lengths):
         place.copy_(column.pop(0))
     return out
+
+
+def require_alike(shapes: Iterable[torch.Size]) -> None:
+    if len(found := sorted(set(map(tuple, shapes)))) > 1:
+        raise ValueError(
+            f"over_batches: the batches' rows have different shapes, {found[:2]}, so they "
+            "cannot be joined. Pad the batches to one shape, pass a `reduce=` that gives every row "
+            "the same, or take them one by one with fg.stream(fg.over_batches(...))."
+        )
+
+
+def picked(rows: Tensor, order: Tensor) -> Tensor:
+    """`rows[order]`, of a sparse matrix too."""
+    order = order.to(rows.device)
+    if rows.layout == torch.sparse_csr:
+        return rows.to_sparse_coo().index_select(0, order).to_sparse_csr()
+    return rows[order]
 
 
 class Total:
@@ -79,7 +92,9 @@ class Total:
                     f"over_batches: the batches' rows have different shapes, so {self.reduction} "
                     "cannot add them up. Pad the batches to one shape."
                 )
-            values = self.reduction.merge(self.values, self.count, values, count)
+            # Those from a store are on the CPU.
+            own = [old.to(new.device) for old, new in zip(self.values, values, strict=True)]
+            values = self.reduction.merge(own, self.count, values, count)
         self.values, self.count = values or self.values, self.count + count
 
     def result(self, layout: Layout) -> Any:

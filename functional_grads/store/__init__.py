@@ -1,0 +1,1 @@
+"""Results on disk. `docs/stores.md` describes the format, which every later release must read."""

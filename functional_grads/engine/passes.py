@@ -16,7 +16,9 @@ from .. import torch_private, trees
 from ..errors import NeedsStatistics, Unsupported, why_not
 from ..interpreter.graph import Survey, nodes_behind, survey
 from ..ops import Tape, Weight
+from ..ops.taps.small import SmallTap, SmallTaps
 from .backward_code import UsedInBackward
+from .budget import SURELY_FREE
 from .call import Call
 from .ordinary import Ordinary, UsesAutograd, nodes_outside
 from .recompute import under_transform
@@ -49,6 +51,7 @@ class Evaluation:
         self.call, self.samples, self.taps = call, samples, taps
         self.vmap_safe, self.create_graph = vmap_safe, create_graph
         self.tape: Tape | None = None
+        self.small: list[SmallTap] = []
         self.ordinary: list[Tensor] = []
         self._outside: set[Node] = set()
         self.values = call.arguments.of_samples(samples, detach=not create_graph)
@@ -128,13 +131,20 @@ class Evaluation:
     def _tape(self, given: list[Any], anchor: Tensor) -> Tape:
         arguments = self.call.arguments
         shared = [
-            (leaf, place)
+            (leaf, self.values[place])
             for leaf, place in enumerate(arguments.wrt)
             if arguments.axes[place] is None and not self.values[place].is_complex()
         ]
-        tape = Tape([(leaf, self.values[place]) for leaf, place in shared], anchor)
-        for leaf, place in shared:
-            tape.track(given[place], Weight(leaf, self.values[place]))
+        # One sample stands for a chunk when memory is measured, and small taps do not grow so.
+        batch, small = self.context.batch, None
+        if batch is not None and batch.level == 1 and batch.count > 1:
+            budget = self.call.budget
+            self.small = small = SmallTaps(
+                max(budget.workspace, 0 if budget.memory else SURELY_FREE)
+            )
+        tape = Tape(shared, anchor, small)
+        for leaf, value in shared:
+            tape.track(given[arguments.wrt[leaf]], Weight(leaf, value))
         return tape
 
     def survey(self, outputs: list[Tensor], leaves: Sequence[Tensor]) -> Survey:
@@ -147,7 +157,8 @@ class Evaluation:
             raise Unsupported("`fn` has hooks, custom Functions or scripts, or catches errors")
         if self.ordinary and self._ran_elsewhere(outputs):
             raise Unsupported("`fn` does part of its work in another thread")
-        self.call.findings.reached |= bool(found.reached)
+        self.small, found.nodes = [t for t in self.small if t.edge.node in found.nodes], set()
+        self.call.findings.reached |= bool(found.reached or self.small)
         return found
 
     def _ran_elsewhere(self, outputs: list[Tensor]) -> bool:
@@ -240,7 +251,7 @@ class Pass(Evaluation):
         keep = keep or self.create_graph
         if self.create_graph and self.pullback is None:
             self.found.require_twice_differentiable()
-        if not wanted:
+        if not wanted and not self.small:
             return {}
         with self.context:
             if self.pullback is None:
@@ -277,15 +288,18 @@ class Pass(Evaluation):
             return {}
         found = torch.autograd.grad(
             [self.outputs[n] for n in live],
-            [self.leaves[n] for n in wanted],
+            [*(self.leaves[n] for n in wanted), *(tap.edge for tap in self.small)],  # type: ignore[arg-type]
             [seeds[n] for n in live],
             retain_graph=keep,
             create_graph=self.create_graph,
             allow_unused=True,
         )
-        grads = {n: grad for n, grad in zip(wanted, found, strict=True) if grad is not None}
+        grads = {n: grad for n, grad in zip(wanted, found, strict=False) if grad is not None}
+        if self.small and self.tape is not None and self.tape.listener is not None:
+            of_taps, found = list(found[len(wanted) :]), ()
+            self.tape.listener.hear_small(self.small, of_taps)
         # A custom backward may run a backward pass of its own, which fills `.grad`.
-        for n, leaf in enumerate(self.leaves):
+        for n, leaf in enumerate(self.leaves if self.context.has_backward_code() else ()):
             if leaf.is_leaf and leaf.grad is not None:
                 if self.vmap_safe or self.create_graph:
                     raise Unsupported("a custom backward calls `backward` itself")

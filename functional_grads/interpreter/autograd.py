@@ -119,6 +119,8 @@ def register_hook(
     context.hooks.append("register_hook")
     if context.tape is not None and context.tape.weight(tensor) is not None:
         context.flags.require("differentiates")  # a tapped use would pass the hook by
+    if context.tape is not None and context.tape.small:
+        context.flags.require("hooks_tensors")
     if (batch := context.own_batch()) is None:
         return NotImplemented
     physical, axis = _physical(batch, tensor)

@@ -155,6 +155,8 @@ class Context:
     ) -> Any:
         flags, mode = self.flags, self._begin(outer)
         scripts, patched = torch_private.scripts_run(), flags.patches
+        if self.tape is not None and (patched or flags.hooks_tensors):
+            self.tape.small = None  # the user's backward code must see each gradient first
         patches.listen(Interceptor(self), modules=self.autograd_state is not None, patched=patched)
         leaves, spec = trees.flatten((args, kwargs))
         own = [self.mutation.protect(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -276,15 +278,19 @@ class Context:
     def redirect(self, old: Tensor, new: Tensor) -> None:
         self.stand_ins.redirect(old, new)
 
-    def dropout_mask(self, like: Tensor, p: float) -> Tensor | None:
+    def random_bits(
+        self, shape: torch.Size, device: torch.device, dtype: torch.dtype
+    ) -> Tensor | None:
         replay, batch = self.replay, self.own_batch()
-        if replay is None or not replay.is_own_level():
+        if replay is None or not replay.is_own_level() or not shape.numel():
             return None
         if batch is not None:
-            masks = replay.masks(batch.samples, like, p)
-            return None if masks is None else batch.wrap(masks).to(like.dtype)
-        masks = None if replay.sample is None else replay.masks([replay.sample], like, p)
-        return None if masks is None else masks[0].to(like.dtype)
+            bits = replay.bits(batch.samples, shape, device, dtype)
+            return None if bits is None else batch.wrap(bits)
+        if (sample := replay.sample) is None:
+            return None
+        bits = replay.bits(range(sample, sample + 1), shape, device, dtype)
+        return None if bits is None else bits[0]
 
     def batch_statistics(
         self, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, affine: bool

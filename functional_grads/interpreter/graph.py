@@ -28,6 +28,7 @@ class Survey:
     """The custom `autograd.Function`s on the way."""
     distances: list[Node] = field(default_factory=list)
     """The nodes of `cdist`, however it was called."""
+    nodes: set[Node | None] = field(default_factory=set)
 
     def require_twice_differentiable(self) -> None:
         """Autograd would drop the second derivative of such a function without a word."""
@@ -59,7 +60,8 @@ def survey(
             edges.append((output.grad_fn, output.output_nr))
         elif output.requires_grad:
             ends[id(output)] = output
-    seen: set[Node | None] = {None}
+    seen = found.nodes
+    seen.add(None)
     while edges:
         edge = edges.pop()
         node = edge[0]

@@ -25,7 +25,8 @@ class Interceptor:
         """Start a module's call."""
         context, split = self.context, self.context.statistics is not None
         context.modules.open(scope, fills_parameters)
-        if context.vmap_safe and any(type(t).__name__ == "DTensor" for t in scope.replaced):
+        given = map(torch_private.innermost, scope.own.values())
+        if context.vmap_safe and any(type(t).__name__ == "DTensor" for t in given):
             raise Unsupported("its weights are DTensors, whose layers cannot run under `vmap`")
         for script in scope.scripts:
             context.scripted = context.flags.patches = True

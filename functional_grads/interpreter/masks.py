@@ -1,11 +1,14 @@
-"""Dropout masks from a counter (SplitMix64), so that all samples get theirs in a few operations."""
+"""Random bits from a counter (SplitMix64), so that all samples get theirs in a few operations."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 _STEP = 0x9E3779B97F4A7C15
+_STRETCH = _STEP << 32
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
 
@@ -17,21 +20,43 @@ def mix(number: int) -> int:
     return word >> 1
 
 
-def keep_masks(key: Tensor, samples: Tensor, like: Tensor, p: float) -> Tensor:
-    """`(samples, *like.shape)`: True and, with probability `p`, False.
+def stretches(samples: int) -> int:
+    """How far these many samples move the counter."""
+    return _signed(samples * _STRETCH)
 
-    Each sample reads its own stretch of the stream that `key` starts, 32 bits for each entry.
+
+class Streams:
+    """Some samples' own stretches of the stream that `counter` starts.
+
+    They are made once, as far as they are read. Each draw scrambles them with a key of its own.
     """
-    count = like.numel()
-    starts = key + samples * _signed(_STEP << 32)
-    words = starts[:, None] + torch.arange((count + 1) // 2, device=like.device) * _signed(_STEP)
-    for shift, factor in _ROUNDS:
-        words ^= (words >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # `>>` copies the sign
-        if factor != 1:
-            words *= _signed(factor)
-    lowest_kept = min(round(p * 2**32), 2**32 - 1) - 2**31
-    kept = words.view(torch.int32)[:, :count] >= lowest_kept
-    return kept.reshape(len(samples), *like.shape)
+
+    def __init__(self, counter: Tensor, samples: Sequence[int], device: torch.device) -> None:
+        self.samples, self.device = samples, device
+        if isinstance(samples, range):  # a list would be copied to the device, which is a wait
+            numbers = torch.arange(samples.start, samples.stop, samples.step, device=device)
+        else:
+            numbers = torch.tensor(samples, device=device)
+        self._starts = (numbers * _signed(_STRETCH) + counter).unsqueeze(1)
+        self._words = self._starts[:, :0]
+
+    def bits(self, key: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """`(samples, *shape)`: uniform over all of int32 or int64."""
+        count = shape.numel()
+        length = -(-count * dtype.itemsize // 8)
+        if length > self._words.shape[1]:
+            self._words = self._made(length)
+        words = self._words if length == self._words.shape[1] else self._words[:, :length]
+        bits = (words ^ mix(key)).mul_(mix(~key) | 1).view(dtype)
+        return (bits if bits.shape[1] == count else bits[:, :count]).view(-1, *shape)
+
+    def _made(self, length: int) -> Tensor:
+        words = self._starts + torch.arange(length, device=self.device) * _signed(_STEP)
+        for shift, factor in _ROUNDS:
+            words ^= (words >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # `>>` copies the sign
+            if factor != 1:
+                words *= _signed(factor)
+        return words
 
 
 def _signed(word: int) -> int:

@@ -38,6 +38,8 @@ class Replay:
         """The number of the draw that is being made, and of the last one inside it."""
         self._strayed = self._in_turn = False
         self._audit: set[str] = set()
+        self._streams: masks.Streams | None = None
+        self._began_alone = threading.active_count() == 1
         if batched and self._separate and rng.sets_torch:
             raise Unsupported("`fn` seeds torch's generator")
 
@@ -74,15 +76,19 @@ class Replay:
         finally:
             self._under_way = outer
 
-    def masks(self, samples: Sequence[int], like: Tensor, p: float) -> Tensor | None:
-        """A dropout mask for each sample; None where the function is to get torch's own."""
+    def bits(
+        self, samples: Sequence[int], shape: torch.Size, device: torch.device, dtype: torch.dtype
+    ) -> Tensor | None:
+        """Random integers for each sample; None where the function is to get torch's own draws."""
         if not self._numbered:
             return None
 
         def make() -> Tensor:
             with torch_private.unobserved():
-                numbers = torch.as_tensor(samples, device=like.device) + self.rng.offset
-                return masks.keep_masks(self.rng.seed + self._key(), numbers, like, p)
+                own = self._streams
+                if own is None or (own.samples, own.device) != (samples, device):
+                    own = self._streams = masks.Streams(self.rng.counter, samples, device)
+                return own.bits(self._key(), shape, dtype)
 
         return self.draw(make)
 
@@ -141,12 +147,15 @@ class Replay:
 
     def _own_among(self, moved: set[str]) -> set[str]:
         """Which of the sources that moved the function has moved, and not another thread."""
-        if not moved or threading.active_count() == 1:
+        if not moved or self._is_alone():
             return moved
         if self.rng.audited is None:
             self.rng.audited = self._callers
             raise Again
         return moved & self._audit
+
+    def _is_alone(self) -> bool:
+        return self._began_alone and threading.active_count() == 1
 
     def _take_torch(self) -> None:
         """At the call's first draw. The pass goes on if it is just as a replay would have been."""
@@ -176,17 +185,15 @@ class Replay:
     def _from_stream(self, operation: Callable[[], T]) -> T:
         """With torch's generators seeded for this sample and this draw."""
         assert self.sample is not None
-        with torch_private.unobserved():
-            first = masks.mix(int(self.rng.seed) + self._key())
         state = self._torch.read()
         try:
-            self._torch.seed(first + self.rng.offset + self.sample)
+            self._torch.seed(self.rng.stream_seed(self._key(), self.sample))
             return operation()
         finally:
             self._torch.write(state)
 
     def _give_back(self) -> None:
-        alone = threading.active_count() == 1
+        alone, self._streams = self._is_alone(), None
         for name in self.rng.sources if alone else self._taken:
             if name == "torch" and self._strayed and not alone:
                 continue  # another thread has drawn, and must not get the same numbers again

@@ -24,6 +24,8 @@ class RetryFlags:
     """The dtypes of new tensors that it fills with each sample's values."""
     differentiates: bool = False
     """Whether it takes gradients itself, whose use of a weight no tap would see."""
+    hooks_tensors: bool = False
+    """Whether it registers hooks on tensors. A small tap would miss their effect."""
     only_plainly: bool = False
     """Whether it has a kernel whose gradient only plain double backward differentiates rightly."""
     inference: bool = False

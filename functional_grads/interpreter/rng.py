@@ -18,7 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import claims, generators, journal
+from .. import torch_private
+from . import claims, generators, journal, masks
 
 
 class RNGState:
@@ -61,6 +62,17 @@ class RNGState:
         """The first number that the caller's generator would have given."""
         return generators.tick(self.start["torch"][0])
 
+    @cached_property
+    def counter(self) -> Tensor:
+        """Where this call's first sample starts in the stream of `masks`."""
+        with torch_private.unobserved():
+            return self.seed + masks.stretches(self.offset)
+
+    def stream_seed(self, key: int, sample: int) -> int:
+        """For torch's generators, at one draw of one sample."""
+        with torch_private.unobserved():
+            return masks.mix(int(self.seed) + key) + self.offset + sample
+
     def read(self) -> dict[str, Any]:
         return {name: source.read() for name, source in self.sources.items()}
 
@@ -73,7 +85,8 @@ class RNGState:
         given, own = pickle.loads(origin), self.start["torch"]
         self.start = {**given, "torch": given["torch"][: len(own)] + own[len(given["torch"]) :]}
         self.offset = offset
-        vars(self).pop("seed", None)
+        for name in ("seed", "counter"):
+            vars(self).pop(name, None)
 
     def commit(self) -> None:
         """Move the caller's generators on, if the function drew from them."""

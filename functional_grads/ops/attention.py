@@ -15,6 +15,7 @@ from torch import Tensor
 from .. import torch_private, trees
 from ..rows import widened
 from .context import Batch, Context
+from .draws import bernoulli
 from .registry import Operation, opened, rule, spellings
 from .taps.one_forward import WithBackward, shares_forward
 
@@ -135,15 +136,19 @@ def _side_by_side(batch: Batch, call: Attention) -> Tensor:
         if rank < 4:
             return batch.wrap(_in_parts(call, physical))
         # Fused kernels want four axes, so the samples join each sample's own batch axis.
-        (size,) = torch.broadcast_shapes(*(t.shape[1:2] for t in physical if t is not None))
-        joined = [
-            None if t is None else t.expand(-1, size, *t.shape[2:]).flatten(0, 1) for t in physical
-        ]
+        size = next((t.shape[1] for t in physical if t is not None and t.shape[1] != 1), 1)
+        joined = [None if t is None else _with_samples(t, size) for t in physical]
         return batch.wrap(_in_parts(call, joined).unflatten(0, (batch.count, size)))
 
 
+def _with_samples(physical: Tensor, size: int) -> Tensor:
+    if physical.shape[1] != size:
+        physical = physical.expand(-1, size, *physical.shape[2:])
+    return physical.flatten(0, 1)
+
+
 def _in_parts(call: Attention, tensors: list[Any]) -> Tensor:
-    if len(tensors[0]) <= _LARGEST_BATCH:
+    if tensors[0].shape[0] <= _LARGEST_BATCH:
         return call.fused(tensors)
     parts = [itertools.repeat(None) if t is None else t.split(_LARGEST_BATCH) for t in tensors]
     return torch.cat([call.fused(part) for part in zip(*parts, strict=False)])
@@ -168,7 +173,7 @@ def _by_arithmetic(context: Context, call: Attention, keep: Tensor | None) -> Te
         scores = (q * scale) @ k.mT
         weights = torch.softmax(scores if mask is None else scores + mask, -1)
         if keep is not None:
-            weights = weights * keep.div_(1 - call.dropout_p)
+            weights = weights * widened(keep).div_(1 - call.dropout_p)
         elif call.dropout_p:
             weights = context.run(F.dropout, weights, call.dropout_p)
         out = weights @ v
@@ -180,9 +185,11 @@ def _dropout_mask(context: Context, call: Attention) -> Tensor | None:
         return None
     query, key = call.query, call.key
     shared = (*key.shape[:-3], 1) if call.enable_gqa else key.shape[:-2]
-    shape = *torch.broadcast_shapes(query.shape[:-2], shared), query.shape[-2], key.shape[-2]
-    like = widened(torch.empty((), dtype=query.dtype, device=query.device)).expand(shape)
-    return context.dropout_mask(like, call.dropout_p)
+    lead = (
+        shared if shared == query.shape[:-2] else torch.broadcast_shapes(query.shape[:-2], shared)
+    )
+    shape = *lead, query.shape[-2], key.shape[-2]
+    return bernoulli(context, query, 1 - call.dropout_p, shape)
 
 
 def _is_well_formed(call: Attention) -> bool:

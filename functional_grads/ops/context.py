@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from .. import torch_private
@@ -73,9 +74,11 @@ class Context(Protocol):
     def redirect(self, old: Tensor, new: Tensor) -> None:
         """From now on, operations get `new` wherever they would have got `old`."""
 
-    def dropout_mask(self, like: Tensor, p: float) -> Tensor | None:
-        """Ones and, with probability `p`, zeros, from each sample's own random stream. None where
-        the function is to get torch's own masks."""
+    def random_bits(
+        self, shape: torch.Size, device: torch.device, dtype: torch.dtype
+    ) -> Tensor | None:
+        """Uniform int32 or int64 from each sample's own random stream. None where the function is
+        to get torch's own draws."""
 
     def batch_statistics(
         self, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, affine: bool

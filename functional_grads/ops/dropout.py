@@ -10,10 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .context import Context
+from .draws import bernoulli
 from .registry import footprint, rule
 
+_SELU_LIMIT = 1.7580993408473766
+_BATCHED_DIMS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}
 
-@rule(F.dropout)
+
+@rule(F.dropout, F.alpha_dropout, *_BATCHED_DIMS)
 def dropout(
     context: Context,
     func: Callable[..., Any],
@@ -22,12 +26,27 @@ def dropout(
     training: bool = True,
     inplace: bool = False,
 ) -> Any:
-    if not training or p == 0:
+    if func is F.dropout and (not training or p == 0):
         return input
-    if not 0 < p < 1 or (mask := context.dropout_mask(input, p)) is None:
+    shape = None
+    if func in _BATCHED_DIMS:  # whole channels; torch warns of other inputs, or guesses their axes
+        if input.dim() != _BATCHED_DIMS[func]:
+            return NotImplemented
+        shape = *input.shape[:2], *[1] * (input.dim() - 2)
+    if not (training and 0 < p < 1) or (keep := bernoulli(context, input, 1 - p, shape)) is None:
         return NotImplemented
-    mask.div_(1 - p)
-    return context.run(Tensor.mul_, input, mask) if inplace else input * mask
+    if func is not F.alpha_dropout:
+        keep.div_(1 - p)
+        return context.run(Tensor.mul_, input, keep) if inplace else input * keep
+    out = (input * keep + (keep - (1 - p)) * _SELU_LIMIT) * (
+        (_SELU_LIMIT**2 * p + 1) * (1 - p)
+    ) ** -0.5
+    return context.run(Tensor.copy_, input, out) if inplace else out
+
+
+@rule(torch.dropout, torch.dropout_)
+def kernel(context: Context, func: Callable[..., Any], input: Tensor, p: float, train: bool) -> Any:
+    return dropout(context, F.dropout, input, p, train, func is torch.dropout_)
 
 
 @footprint("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")

@@ -29,36 +29,47 @@ LINEAR = Operation({Linear: spellings("linear")})
 
 
 @LINEAR.factors
-def factors(context: Context, call: Linear) -> Any:
+def factors(context: Context, call: Linear, flipped: bool = False) -> Any:
+    """`flipped` says that the weight is `(inputs, outputs)`, as in `input @ weight`."""
     _, input, weight, bias = call
-    if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+    if weight.dim() != 2:
+        return NotImplemented
+    outputs, inputs = reversed(weight.shape) if flipped else weight.shape
+    if bias is not None and bias.shape != (outputs,):
         return NotImplemented
     site = Site.of(context, weight, bias)
     if site is None or not site.takes(input) or not input.numel():
         return NotImplemented
-    outputs, inputs = weight.shape
+    matrix, shift = site.values
+    matrix, few = matrix.t() if flipped else matrix, None
     shared: dict[str, Tensor] = {}
-    few = None
     if site.tapped and shares_forward(context, input) and not any(map(_requires_grad, site.values)):
-        few = FewTokens(site.values[0])
+        few = FewTokens(matrix)
 
     def of_weight(g: Tensor, a: Tensor) -> Rows:
-        g, a = g.reshape(len(g), -1, outputs), a.reshape(len(a), -1, inputs)
-        return (few and few.rows(g, a)) or Outer(g, a, shared)
+        g, a = _tokens(g, outputs), _tokens(a, inputs)
+        rows = (few and few.rows(g, a)) or Outer(g, a, shared)
+        return rows.transposed() if flipped else rows
 
     with site:
         x = site.enter(input)
-        out = F.linear(x if few is None else x.detach(), *site.values)
+        out = F.linear(x if few is None else x.detach(), matrix, shift)
         if few is not None:
             out = WithBackward.apply([out], few.pull, x)
-        saved = [] if site.weights[0].leaf is None else [x.to(out.dtype)]
-        return site.leave(out, (of_weight, bias_rows), *saved)
+        saved = (
+            [] if site.weights[0].leaf is None else [x if x.dtype == out.dtype else x.to(out.dtype)]
+        )
+        return site.leave(out, (of_weight, bias_rows), *saved, kind=("linear", flipped))
+
+
+def _tokens(tensor: Tensor, width: int) -> Tensor:
+    return tensor if tensor.dim() == 3 else tensor.reshape(tensor.shape[0], -1, width)
 
 
 def bias_rows(g: Tensor, *_: Tensor) -> Rows:
     rows, outputs = g.shape[0], g.shape[-1]
     if g.numel() > rows * outputs:
-        g = widened(g).reshape(rows, -1, outputs).sum(1)
+        g = _tokens(widened(g), outputs).sum(1)
     return Dense(g.reshape(rows, outputs, 1))
 
 
@@ -91,7 +102,7 @@ class FewTokens:
     def _used(g: Tensor) -> Tensor:
         return (g.amax(2) != 0) | (g.amin(2) != 0)
 
-    def rows(self, g: Tensor, a: Tensor) -> Rows | None:
+    def rows(self, g: Tensor, a: Tensor) -> Outer | None:
         """The weight's rows, as one outer product each. The tap asks just before `pull`."""
         self._found = self.single(g)
         if self._found is None:

@@ -5,7 +5,8 @@ The rows of a scale and a shift are `Σ g·x̂` and `Σ g`. Their factors keep t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,7 @@ class LastAxes(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     eps: Any
+    func: Callable[..., Any]
 
 
 def _layer_norm(
@@ -50,9 +52,9 @@ def _layer_norm(
     shape = tuple(normalized_shape)
 
     def normalise(x: Tensor, weight: Any, bias: Any) -> Tensor:
-        return F.layer_norm(x, shape, weight, bias, eps)
+        return torch.layer_norm(x, shape, weight, bias, eps)
 
-    return LastAxes(normalise, input, shape, weight, bias, eps)
+    return LastAxes(normalise, input, shape, weight, bias, eps, func)
 
 
 def _rms_norm(
@@ -67,7 +69,7 @@ def _rms_norm(
     def normalise(x: Tensor, weight: Any, _: Any) -> Tensor:
         return func(x.to(dtype), shape, weight, eps)  # the default eps follows the dtype
 
-    return LastAxes(normalise, input, shape, weight, None, eps)
+    return LastAxes(normalise, input, shape, weight, None, eps, func)
 
 
 LAYER_NORM = Operation({_layer_norm: spellings("layer_norm")})
@@ -77,15 +79,15 @@ RMS_NORM = Operation({_rms_norm: functions("rms_norm")})
 @LAYER_NORM.factors
 @RMS_NORM.factors
 def _last_axes_factors(context: Context, call: LastAxes) -> Any:
-    normalise, input, shape, weight, bias, _ = call
-    return affine_factors(context, normalise, input, weight, bias, shape, channels_first=False)
+    normalise, input, shape, weight, bias, eps, func = call
+    return affine_factors(context, normalise, input, weight, bias, shape, False, (func, eps))
 
 
 @LAYER_NORM.form
 def _layer_norm_form(context: Context, call: LastAxes) -> Any:
     """Plain arithmetic: the derivative of the kernel's forward rule is wrong, and its batching
     rule refuses the mixed dtypes of autocast."""
-    _, input, shape, weight, bias, eps = call
+    _, input, shape, weight, bias, eps, _ = call
     mixed = weight is not None and weight.dtype != input.dtype
     if not (context.create_graph or (context.vmap_safe and mixed)):
         return NotImplemented
@@ -96,7 +98,7 @@ def _layer_norm_form(context: Context, call: LastAxes) -> Any:
 @LAYER_NORM.footprint
 @RMS_NORM.footprint
 def _last_axes_footprint(call: LastAxes) -> Step | None:
-    normalise, input, shape, weight, bias, _ = call
+    normalise, input, shape, weight, bias, *_ = call
     if input.shape[-len(shape) :] != shape:
         return None
     links = aligned(input.ndim, but=tuple(range(input.ndim - len(shape), input.ndim)))
@@ -161,7 +163,7 @@ def _group_norm_factors(context: Context, call: GroupNorm) -> Any:
         return torch.group_norm(_for_group_norm(context, x), groups, weight, bias, eps)
 
     return affine_factors(
-        context, normalise, input, weight, bias, input.shape[1:2], channels_first=True
+        context, normalise, input, weight, bias, input.shape[1:2], True, (F.group_norm, groups, eps)
     )
 
 
@@ -220,11 +222,12 @@ def affine_factors(
     bias: Tensor | None,
     shape: Sequence[int],
     channels_first: bool,
+    kind: Hashable = None,
 ) -> Any:
+    """`kind` is all that `normalise` depends on, if that is no tensor."""
     site = Site.of(context, weight, bias)
     if site is None or not site.takes(input) or not input.numel() or not shape:
         return NotImplemented
-    size = torch.Size(shape).numel()
 
     def apply(x: Tensor, weight: Any, bias: Any) -> Tensor:
         if not channels_first:
@@ -235,17 +238,17 @@ def affine_factors(
         if channels_first:
             sums = g.sum([1, *range(3, g.dim())])
         else:
-            sums = g.reshape(len(g), -1, size).sum(1)
-        return Dense(sums.view(len(g), shape[0], -1))
+            sums = g.reshape(g.shape[0], -1, math.prod(shape)).sum(1)
+        return Dense(sums.view(g.shape[0], shape[0], -1))
 
     def of_weight(g: Tensor, x: Tensor) -> Rows:
         standard = widened(apply(widened(x), None, None))
-        return total(standard.mul_(g) if len(x) == len(g) else standard * g)
+        return total(standard.mul_(g) if x.shape[0] == g.shape[0] else standard * g)
 
     with site:
         x = site.enter(input)
         factors = of_weight, lambda g, _: total(widened(g))
-        return site.leave(apply(x, *site.values), factors, x)
+        return site.leave(apply(x, *site.values), factors, x, kind=kind)
 
 
 def standardised(

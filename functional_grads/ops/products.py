@@ -36,7 +36,7 @@ def matmul(context: Context, call: Product) -> Any:
     if context.tape is None:
         return NotImplemented
     if _is_weight(context, right) and right.dim() == 2 and left.dim():
-        return _as_linear(context, left, context.run(Tensor.t, right))
+        return _as_linear(context, left, right, flipped=True)
     if _is_weight(context, left) and left.dim() == 2 and right.dim():
         if right.dim() == 1:
             return _as_linear(context, right, left)
@@ -77,7 +77,7 @@ def addmm(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any)
         return NotImplemented
     bias, input, weight = args
     if not kwargs and bias.shape == weight.shape[1:] and input.dim() == weight.dim() == 2:
-        return _as_linear(context, input, context.run(Tensor.t, weight), bias)
+        return _as_linear(context, input, weight, bias, flipped=True)
     beta, alpha = kwargs.get("beta", 1), kwargs.get("alpha", 1)
     product = matmul(context, Product(torch.mm, input, weight)) if beta else NotImplemented
     if product is NotImplemented:
@@ -136,5 +136,11 @@ def _is_weight(context: Context, tensor: Any) -> bool:
     return context.tape is not None and context.tape.weight(tensor) is not None
 
 
-def _as_linear(context: Context, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return linear.factors(context, linear.Linear(F.linear, input, weight, bias))
+def _as_linear(
+    context: Context,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    flipped: bool = False,
+) -> Any:
+    return linear.factors(context, linear.Linear(F.linear, input, weight, bias), flipped)

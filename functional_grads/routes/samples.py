@@ -33,20 +33,29 @@ class SamplesPass(Pass):
             return value.movedim(axis, 0)
         return value.expand(len(self.samples), *value.shape)
 
+    def leaves_for_autograd(self) -> list[Tensor]:
+        """Each primal is a view of its own already."""
+        return [t if t.requires_grad else t.requires_grad_() for t in self.primals]
+
     def __call__(self, *primals: Tensor) -> Result:
         call, count = self.call, len(self.call.leaves)
 
-        def one_sample(leaves: Sequence[Tensor], data: dict[int, Tensor]) -> Result:
-            self.context.batch = Batch(self.samples, call.rng)
-            values = [data.get(place, value) for place, value in enumerate(self.values)]
-            result = self.run(values, [*leaves, *primals[count:]])
+        stacked = call.arguments.stacked(self.values)
+
+        def one_sample(*data: Tensor) -> Result:
+            batch = self.context.batch = Batch(self.samples, call.rng)
+            values = list(self.values)
+            for place, own in zip(stacked, data, strict=True):
+                values[place] = own
+            # `vmap` would wrap the weights just so, after a slow walk over them as a pytree.
+            result = self.run(values, [*map(batch.wrap, primals[:count]), *primals[count:]])
             if not all(isinstance(leaf, _PLAIN) for leaf in self.aux):  # it may hide tensors
                 raise Unsupported("the aux values hold an object that is not a pytree")
             return result
 
         every_sample = torch.func.vmap(one_sample, randomness=call.rng.under_vmap)
         with self.open_context(None):
-            return every_sample(primals[:count], call.arguments.stacked(self.values))
+            return every_sample(*stacked.values())
 
 
 class AcrossSamples(Vectorised):

@@ -2,7 +2,8 @@
 
 Rounded Gram matrices lose twice the digits that the dense row does. A CPU looks which rows have
 lost any, and makes those densely. On another device looking would be a wait, so there the Gram
-matrices are made without that rounding in the first place.
+matrices are made without that rounding in the first place. The same goes for factors so large or
+small that their squares leave float32, though the row's do not.
 """
 
 from __future__ import annotations
@@ -38,45 +39,71 @@ def gram(factor: Tensor) -> Tensor:
     return sliced_gram(widened(factor)) if _is_sliced(factor) else product(factor, factor.mT)
 
 
+def squares_of_one_term(left: Tensor, right: Tensor) -> Tensor:
+    """`(count,)`: `‖g aᵀ‖² = ‖g‖²‖a‖²`."""
+    wide = torch.float32 if left.is_mps else torch.float64
+    lengths = vector_norm(left, dim=(1, 2), dtype=wide) * vector_norm(right, dim=(1, 2), dtype=wide)
+    return lengths.square_() if left.dtype == wide else lengths.square_().float()
+
+
 def squares_by_gram(left: Tensor, right: Tensor, of_right: Tensor) -> Tensor:
     """`(count,)`, from both factors and `gram(right)`."""
-    terms = gram(left).mul_(of_right)
-    squares = terms.sum((1, 2))
-    if _is_sliced(left):
-        return squares.clamp_min_(0).float()
-    apart = terms.diagonal(dim1=1, dim2=2).sum(1)
-    if left.is_cpu:
-        return torch.ops.functional_grads.redo_cancelled(squares, apart, left, right)
-    # Float64 has digits to spare. Half-precision factors have lost more than this margin, which
-    # keeps the norm from falling short where tensor cores truncate their sums.
-    margin = (left.shape[2] + right.shape[2]) * 2.0**-28 if has_tensor_cores(left) else 0
-    return squares.add_(apart, alpha=margin).clamp_min_(0)
+    of_left = gram(left)
+    if left.is_cpu and not _is_sliced(left):
+        return torch.ops.functional_grads.checked_squares(of_left, of_right, left, right)
+    squares = (of_left * of_right).sum((1, 2)).clamp_min_(0)
+    if not has_tensor_cores(left):
+        return squares.to(left.dtype)
+    # Half-precision factors have lost more than this margin. It keeps the norm from falling short
+    # where tensor cores truncate their sums, or these underflow.
+    lefts, rights, sides = _diagonal(of_left), _diagonal(of_right), left.shape[2] + right.shape[2]
+    margin = torch.add(lefts * rights, lefts + rights, alpha=2.0**-98).sum(1)
+    return squares.add_(margin, alpha=sides * 2.0**-28)
 
 
 def sliced_gram(factor: Tensor) -> Tensor:
     """`gram` in float64, to about 37 bits, from four float32 products (Ozaki's scheme)."""
-    high = _leading(factor)
-    rest = factor - high
+    units = _power_of_two(vector_norm(factor, torch.inf, dim=2, keepdim=True))
+    high = _leading(scaled := factor / units)
+    rest = scaled.sub_(high)
     middle = _leading(rest)
-    exact = torch.bmm(high, high.mT).double()
+    found = torch.bmm(high, high.mT).double()
     cross = torch.bmm(high, middle.mT).double()
     cross += torch.bmm(high, (rest - middle).mT)
-    return exact.add_(cross).add_(cross.mT).add_(torch.bmm(rest, rest.mT))
+    found.add_(cross).add_(cross.mT).add_(torch.bmm(rest, rest.mT))
+    return found.mul_(units).mul_(units.mT)
 
 
 def _leading(factor: Tensor) -> Tensor:
     """Each token rounded to `_GRID` times the power of two above its length."""
-    lengths = vector_norm(factor, dim=2, keepdim=True).clamp_min_(2.0**-100)
-    step = (lengths / torch.frexp(lengths).mantissa).mul_(_GRID)
+    step = _power_of_two(vector_norm(factor, dim=2, keepdim=True)).mul_(_GRID)
     return (factor / step).round_().mul_(step)
+
+
+def _power_of_two(sizes: Tensor) -> Tensor:
+    sizes = sizes.clamp_min(2.0**-100)
+    return sizes / torch.frexp(sizes).mantissa
+
+
+def _diagonal(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(dim1=1, dim2=2)
 
 
 def _is_sliced(factor: Tensor) -> bool:
     return not (factor.is_cpu or factor.dtype == torch.float64 or has_tensor_cores(factor))
 
 
-def _redo_cancelled(squares: Tensor, apart: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    doubtful, squares = (squares * _CANCELLATION < apart).nonzero().squeeze(1), squares.clone()
+def _checked_squares(of_left: Tensor, of_right: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    squares, lefts, rights = (
+        (of_left * of_right).sum((1, 2)),
+        _diagonal(of_left),
+        _diagonal(of_right),
+    )
+    underflow = torch.finfo(squares.dtype).tiny * 2.0**40  # what it may hide, with room to spare
+    least = torch.add(lefts * rights, lefts + rights, alpha=underflow).sum(1).div_(_CANCELLATION)
+    doubtful = (~((squares >= least) & (squares < torch.inf))).nonzero().squeeze(1)
+    if len(doubtful):  # rows that are plainly zero are common, and right as they are
+        doubtful = doubtful[left[doubtful].flatten(1).any(1) | (squares[doubtful] != 0)]
     if len(doubtful):
         right, size = right.expand(len(left), -1, -1), left.shape[2] * right.shape[2]
         groups = [doubtful[span] for span in spans(len(doubtful), size)]
@@ -86,6 +113,8 @@ def _redo_cancelled(squares: Tensor, apart: Tensor, left: Tensor, right: Tensor)
 
 # A CPU kernel of its own, so that a recording holds the choice of rows and not one outcome of it.
 _library = torch.library.Library("functional_grads", "FRAGMENT")
-_library.define("redo_cancelled(Tensor squares, Tensor apart, Tensor left, Tensor right) -> Tensor")
-_library.impl("redo_cancelled", _redo_cancelled, "CPU")
-_library.impl("redo_cancelled", lambda squares, *_: torch.empty_like(squares), "Meta")
+_library.define(
+    "checked_squares(Tensor of_left, Tensor of_right, Tensor left, Tensor right) -> Tensor"
+)
+_library.impl("checked_squares", _checked_squares, "CPU")
+_library.impl("checked_squares", lambda of_left, *_: of_left.new_empty(of_left.shape[:1]), "Meta")

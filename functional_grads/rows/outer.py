@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
-from .cancellation import cost_of_gram, gram, scratch_of_gram, squares_by_gram
+from .cancellation import cost_of_gram, gram, scratch_of_gram, squares_by_gram, squares_of_one_term
 from .pairs import OverTokens
 from .pieces import spans, widened, workspace
 from .products import has_tensor_cores, product
@@ -86,9 +85,7 @@ class Outer(OverTokens):
 
     def squares(self) -> Tensor:
         if self.tokens == 1:
-            left, right = self._wide()
-            lengths = vector_norm(left, dim=(1, 2)) * vector_norm(right, dim=(1, 2))
-            return lengths.square_()
+            return squares_of_one_term(self.left, self.right)
         if not self.prefers_gram():
             return super().squares()
         scratch = scratch_of_gram(self.left, self.tokens, self.height + self.width)

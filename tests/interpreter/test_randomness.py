@@ -153,3 +153,36 @@ def test_a_mask_that_the_function_replays(device):
 
     x = torch.randn(3, WIDTH, device=device)
     assert_matches(fg.per_sample_grad(loss)(x), torch.ones_like(x))
+
+
+DISTRIBUTIONS = {
+    "dropout": lambda h: F.dropout(h, 0.3),
+    "kernel": lambda h: torch.dropout(h, 0.3, True),
+    "channels": lambda h: F.dropout1d(h.view(1, -1, 2), 0.3).flatten(1),
+    "alpha": lambda h: F.alpha_dropout(h, 0.3, training=True),
+    "bernoulli_": lambda h: torch.empty_like(h).bernoulli_(0.2),
+    "rand": lambda h: torch.rand(h.shape, dtype=h.dtype, device=h.device),
+    "uniform_": lambda h: torch.empty_like(h).uniform_(-3, to=1),
+    "randn_like": torch.randn_like,
+    "normal_": lambda h: torch.empty_like(h).normal_(1, std=2),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+def test_draws_from_the_counter_have_torchs_distribution(name, dtype, device):
+    draw, x = DISTRIBUTIONS[name], torch.ones(4, 20_002, dtype=dtype, device=device)
+
+    def loss(x):
+        return x.sum(), torch.stack([draw(x.detach()) for _ in range(3)], 1)
+
+    torch.manual_seed(0)
+    seen = fg.per_sample_grad(loss, has_aux=True)(x)[1]
+    torch.manual_seed(0)
+    assert torch.equal(seen, fg.per_sample_grad(loss, has_aux=True, chunk_size=1)(x)[1])
+    own = torch.cat([draw(x[:1]) for _ in range(12)])
+    levels = torch.tensor([0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99], dtype=dtype, device=device)
+    assert_matches(seen.quantile(levels), own.quantile(levels), 0.02)
+    # Between samples, between draws, and between neighbours.
+    series = torch.cat([seen[..., :-2:2], seen[..., 2::2]]).flatten(0, 1)
+    assert (series.corrcoef() - torch.eye(24, device=device)).abs().max() < 0.05

@@ -39,7 +39,13 @@ class Attends(nn.Module):
 DROPOUTS = {
     "dropout": nn.Dropout(0.2),
     "in place": nn.Dropout(0.2, inplace=True),
+    "kernel": lambda x: torch.dropout(x, 0.2, True),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.2, is_causal=True),
+    "channels": nn.Dropout2d(0.2),
+    "alpha": nn.AlphaDropout(0.2),
+    "stochastic depth": lambda x: x * x.new_empty(len(x), 1, 1, 1).bernoulli_(0.8),
+    "uniform": lambda x: x * (torch.rand(x.shape) < 0.8),
+    "noise": lambda x: x + torch.randn_like(x),
 }
 
 

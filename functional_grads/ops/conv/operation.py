@@ -126,7 +126,7 @@ def _factors(context: Context, call: Conv) -> Any:
             out = func(joined, *site.values, stride, padding, extra, groups, dilation)
         out = out.unflatten(0, x.shape[:-axes])
         saved = [] if site.weights[0].leaf is None else [x.to(out.dtype)]
-        return site.leave(out, (of_weight, of_bias), *saved)
+        return site.leave(out, (of_weight, of_bias), *saved, kind=(geometry, transposed))
 
 
 @CONV.footprint

@@ -6,8 +6,8 @@ autograd and makes dense rows. A tap only ever replaces a use that it has seen w
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,10 @@ from torch import Tensor
 
 from ... import torch_private, trees
 from ...rows import Rows, Window
+from ...rows.alike import Member
 from ..context import Context, at_own_level
 from .function import Function
+from .small import SmallTap, SmallTaps, rows_of
 
 Factors = Callable[..., Rows]
 """`(output gradient, *saved) -> rows` of the weight as the operation saw it. Every tensor has a
@@ -32,18 +34,18 @@ class Weight(NamedTuple):
 
 
 class Tape:
-    def __init__(self, leaves: Sequence[tuple[int, Tensor]], anchor: Tensor | None = None) -> None:
-        """`leaves` are the shared leaves' numbers and detached values. Under `torch.func.vjp`,
-        `anchor` is one of its primals, with no axes."""
+    def __init__(
+        self, leaves: Sequence[tuple[int, Tensor]], anchor: Tensor, small: SmallTaps | None
+    ) -> None:
+        """`leaves` are the shared leaves' numbers and detached values. `anchor` requires grad, and
+        has no axes. `small` is given if the backward pass can return such taps' gradients."""
         self.level = torch_private.transform_level()
-        self.anchor = (
-            torch.empty((), device="cpu", requires_grad=True) if anchor is None else anchor
-        )
-        """Every tap depends on this, so a backward pass to it runs them all."""
-        self.link = self.anchor.view(())
-        """Between the two. A backward pass that a hook runs for other tensors stops short of it."""
+        self.link = anchor.view(())
+        """Each tap's node depends on this, so a backward pass to the anchor runs them all. One that
+        a hook runs for other tensors stops short of it."""
+        self.small = small
         self.values = dict(leaves)
-        self.uses: Counter[int] = Counter()
+        self.uses: dict[int, int] = {}
         self._known: dict[int, tuple[Tensor, Weight]] = {}
         self.listener: Listener | None = None
 
@@ -56,10 +58,13 @@ class Tape:
 
     def rewind(self) -> None:
         self.uses.clear()
+        if self.small:
+            self.small.clear()
 
     def close(self) -> None:
         """Let go of the function's tensors, which refer back to us through the graph."""
         self._known.clear()
+        self.small = None
 
 
 def known_weight(context: Context, args: Any, kwargs: Any) -> Weight | None:
@@ -67,6 +72,8 @@ def known_weight(context: Context, args: Any, kwargs: Any) -> Weight | None:
     weight = context.tape.weight(args[0]) if context.tape is not None and args else None
     if weight is None or not torch.is_grad_enabled() or not at_own_level(context):
         return None
+    if len(args) == 1 and not kwargs:
+        return weight
     options = trees.map_operands(lambda s: (s.start, s.stop, s.step), (args[1:], kwargs), slice)
     return None if trees.operands(options) else weight
 
@@ -81,8 +88,9 @@ class Listener:
         hand_on: Callable[[int, list[tuple[Rows, Window | None]]], None],
         physical: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self.waiting = Counter(tape.uses)
-        self.waiting.update(also_dense)
+        self.waiting = tape.uses.copy()
+        for leaf in also_dense & self.waiting.keys():
+            self.waiting[leaf] += 1
         self.terms: dict[int, list[tuple[Rows, Window | None]]] = defaultdict(list)
         self.hand_on, self.physical = hand_on, physical
 
@@ -96,22 +104,34 @@ class Listener:
             with torch_private.OneLevelDown():
                 self._gather(grad, saved, uses)
 
+    def hear_small(self, taps: Sequence[SmallTap], grads: list[Tensor | None]) -> None:
+        with torch.no_grad():
+            for weight, rows in rows_of(taps, grads):
+                self._add(weight, rows)
+
     def _gather(self, grad: Tensor, saved: Any, uses: list[tuple[Weight, Factors]]) -> None:
-        for (leaf, _, window), factors in uses:
-            assert leaf is not None
-            self.terms[leaf].append((factors(grad, *saved), window))
-            self.waiting[leaf] -= 1
-            if not self.waiting[leaf]:
-                self.hand_on(leaf, self.terms.pop(leaf))
+        for weight, factors in uses:
+            self._add(weight, factors(grad, *saved))
+
+    def _add(self, weight: Weight, rows: Rows) -> None:
+        leaf, _, window = weight
+        assert leaf is not None
+        self.waiting[leaf] -= 1
+        if window is None and not self.waiting[leaf] and leaf not in self.terms:
+            return self.hand_on(leaf, [(rows, None)])
+        self.terms[leaf].append((rows.plain if isinstance(rows, Member) else rows, window))
+        if not self.waiting[leaf]:
+            self.hand_on(leaf, self.terms.pop(leaf))
 
 
 class Site:
     """One operation on weights, run on physical tensors. `with site:` steps outside `vmap`."""
 
-    def __init__(self, context: Context, weights: list[Weight]) -> None:
-        self.tape, self.batch, self.weights = context.tape, context.batch, weights
-        self.values = [weight.value for weight in weights]
-        self.tapped = any(weight.leaf is not None for weight in weights)
+    __slots__ = ("_down", "batch", "tape", "tapped", "values", "weights")
+
+    def __init__(self, context: Context, weights: list[Weight], tapped: bool) -> None:
+        self.tape, self.batch = context.tape, context.batch
+        self.weights, self.values, self.tapped = weights, [own.value for own in weights], tapped
         self._down = None if self.batch is None else torch_private.OneLevelDown()
 
     @staticmethod
@@ -122,14 +142,16 @@ class Site:
             return None
         if context.create_graph or not torch.is_grad_enabled():
             tape = None
-        weights = []
+        weights, tapped = [], False
         for tensor in tensors:
             weight = tape.weight(tensor) if tape is not None else None
-            if weight is None and batch is not None and batch.holds(tensor):
-                return None
-            weights.append(weight or Weight(None, tensor))
-        site = Site(context, weights)
-        return site if site.tapped or batch is not None else None
+            if weight is None:
+                if batch is not None and batch.holds(tensor):
+                    return None
+                weight = Weight(None, tensor)
+            tapped = tapped or weight.leaf is not None
+            weights.append(weight)
+        return Site(context, weights, tapped) if tapped or batch is not None else None
 
     def __enter__(self) -> Site:
         if self._down is not None:
@@ -152,16 +174,24 @@ class Site:
         """The inverse of `enter`."""
         return out.squeeze(0) if self.batch is None else self.batch.wrap(out)
 
-    def leave(self, out: Tensor, factors: Sequence[Factors], *saved: Tensor) -> Tensor:
-        """The operation's result, from `(samples, ...)`; `factors` has an entry for each weight."""
+    def leave(
+        self, out: Tensor, factors: Sequence[Factors], *saved: Tensor, kind: Hashable = None
+    ) -> Tensor:
+        """The operation's result, from `(samples, ...)`; `factors` has an entry for each weight.
+
+        Operations of one `kind` and of the same shapes must be able to share their `factors`.
+        """
         if self.batch is None:
             out = out.squeeze(0)
         if self.tapped:
-            assert self.tape is not None
-            pairs = zip(self.weights, factors, strict=True)
-            uses = [(weight, make) for weight, make in pairs if weight.leaf is not None]
-            self.tape.uses.update(weight.leaf for weight, _ in uses)  # type: ignore[misc]
-            out = _Tap.apply(out, self.tape.link, (self.tape, uses, saved))
+            tape, uses, small = self.tape, [], self.tape.small
+            for use in zip(self.weights, factors, strict=True):
+                if (leaf := use[0].leaf) is not None:
+                    uses.append(use)
+                    tape.uses[leaf] = tape.uses.get(leaf, 0) + 1
+            taken = kind is not None and small is not None
+            if not (taken and small.take((kind, self.weights[0].leaf is None), out, saved, uses)):
+                out = _Tap.apply(out, tape.link, (tape, uses, saved))
         return out if self.batch is None else self.batch.wrap(out)
 
 
@@ -169,7 +199,7 @@ class _Tap(Function):
     @staticmethod
     def forward(ctx: Any, out: Tensor, anchor: Tensor, note: Any) -> Tensor:
         ctx.tape, ctx.uses, saved = note
-        ctx.save_for_backward(*(tensor.detach() for tensor in saved))
+        ctx.save_for_backward(*[t.detach() if t.requires_grad else t for t in saved])
         ctx.set_materialize_grads(False)
         return out.detach()  # not a view, so the function may change it in place
 

@@ -1,0 +1,94 @@
+"""Taps on small operations, where Python would take longer than the arithmetic.
+
+They add no node to the graph. The backward pass returns their outputs' gradients, and the factors
+of those that are alike, as a stack of layers has them, are then made together.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ... import torch_private
+from ...errors import Unsupported
+from ...rows.alike import Alike
+
+_SMALL = 2**14
+"""The most elements of weights, output and saved input together, for one sample."""
+
+
+class SmallTap(NamedTuple):
+    edge: GradientEdge
+    kind: Hashable
+    """Taps of one kind have the same shapes, and each one's factors serve for all."""
+    shape: torch.Size
+    saved: Sequence[Tensor]
+    versions: list[int]
+    uses: list[Any]
+
+
+class SmallTaps(list[SmallTap]):
+    """Those of one pass. They may hold `room` bytes, until its backward pass ends."""
+
+    def __init__(self, room: int = 0) -> None:
+        self.room = room
+
+    def take(self, kind: Hashable, out: Tensor, saved: Sequence[Tensor], uses: list[Any]) -> bool:
+        """False where the operation is large, or the backward pass may not come to it by itself."""
+        if (node := out.grad_fn) is None:
+            return False
+        shape, dtype, elements = out.shape, out.dtype, out.numel()
+        key = [kind, shape, dtype, out.device]
+        for tensor in saved:
+            if not tensor.requires_grad:
+                return False
+            elements += tensor.numel()
+            key += tensor.shape, tensor.dtype
+        each = elements // shape[0]
+        for weight, _ in uses:
+            key.append(own := weight.value.shape)
+            each += own.numel()
+        if each > _SMALL or elements * dtype.itemsize > self.room:
+            return False
+        # A write to a view takes its node out of the graph, but leaves its base's.
+        if (base := torch_private.base_of(out)) is not None:
+            if not (base.numel() == shape.numel() and base.is_contiguous() and out.is_contiguous()):
+                return False
+            node = base.grad_fn
+        self.room -= elements * dtype.itemsize
+        versions = list(map(torch_private.version_of, saved))
+        self.append(SmallTap(GradientEdge(node, 0), tuple(key), shape, saved, versions, uses))  # type: ignore[arg-type]
+        return True
+
+
+def rows_of(taps: Sequence[SmallTap], grads: list[Tensor | None]) -> Iterator[tuple[Any, Any]]:
+    """Each use's weight and its rows. It empties `grads`, so that they go as they are used."""
+    kinds: dict[Hashable, list[tuple[SmallTap, Tensor]]] = defaultdict(list)
+    for tap, grad in zip(taps, grads, strict=True):
+        if grad is not None:
+            if tap.versions != list(map(torch_private.version_of, tap.saved)):
+                raise Unsupported("`fn` writes to a layer's input after the layer has read it")
+            kinds[tap.kind, grad.shape].append((tap, grad))
+    grads.clear()
+    while kinds:
+        own, parts = zip(*kinds.popitem()[1], strict=True)
+        grad, first = _joined(parts).reshape(-1, *own[0].shape[1:]), own[0]
+        saved = [_joined(column) for column in zip(*(tap.saved for tap in own), strict=True)]
+        del parts
+        for place, (weight, factors) in enumerate(first.uses):
+            if len(own) == 1:
+                yield weight, factors(grad, *saved)
+            else:
+                alike = Alike(factors(grad, *saved), len(own))
+                yield from ((tap.uses[place][0], alike[n]) for n, tap in enumerate(own))
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    if len(parts) > 1:
+        return torch.cat(parts)
+    return parts[0].detach() if parts[0].requires_grad else parts[0]

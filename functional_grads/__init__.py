@@ -8,6 +8,7 @@ from . import plot, reduce
 from .api import saved  # noqa: F401
 from .api.cross_gram import cross_gram
 from .api.input_patch_grad import input_patch_grad
+from .api.load import load
 from .api.make_pure import make_pure
 from .api.over_batches import over_batches
 from .api.per_sample_grad import per_sample_grad
@@ -37,6 +38,7 @@ __all__ = [
     "cross_gram",
     "explain",
     "input_patch_grad",
+    "load",
     "make_pure",
     "over_batches",
     "per_sample_grad",

@@ -10,16 +10,18 @@ from torch import Tensor
 
 from ..engine.call import Call
 from ..reduce.pairs import Gram
-from .merging import products
 from .per_sample_grad import PerSampleGrad
 from .pixel_jacobian import PixelJacobian
+from .products import products
 from .transform import Applied, Transform
 
 
-def cross_gram(transform: Transform[..., Any]) -> Callable[[Sequence[Any], Sequence[Any]], Tensor]:
+def cross_gram(
+    transform: Transform[..., Any], *, metric: Any = None
+) -> Callable[[Sequence[Any], Sequence[Any]], Tensor]:
     """Inner products of two sets of rows, such as training against test gradients:
 
-        flat_rows(*args_a) @ flat_rows(*args_b).T
+        flat_rows(*args_a) @ M @ flat_rows(*args_b).T
 
     The result is `(N_a, N_b)`. It is made from both sides' factors, and is exact: the transform's
     own `reduce` plays no part.
@@ -33,7 +35,9 @@ def cross_gram(transform: Transform[..., Any]) -> Callable[[Sequence[Any], Seque
 
     Args:
         transform: What `per_sample_grad` or `pixel_jacobian` returned.
+        metric: `M`, as in `reduce.norm`. None is the identity.
     """
+    gram = Gram(metric=metric)
 
     def bound(args: Sequence[Any], name: str) -> Call:
         if not isinstance(args, (tuple, list)):
@@ -46,12 +50,12 @@ def cross_gram(transform: Transform[..., Any]) -> Callable[[Sequence[Any], Seque
                 f"cross_gram: `transform` is {transform.__name__}, which makes no rows to pair. "
                 "Pass a per_sample_grad or a pixel_jacobian."
             )
-        return replace(transform._bind(tuple(args), {}), reduce=Gram())
+        return replace(transform._bind(tuple(args), {}), reduce=gram)
 
     def inner(args_a: Sequence[Any], args_b: Sequence[Any]) -> Tensor:
         a, b = bound(args_a, "args_a"), bound(args_b, "args_b")
         b.rng.offset = a.arguments.count or 0
-        result = products([a], [b], "cross_gram")
+        result = products(gram, [a], [b], "cross_gram")
         for call in (a, b) if result.numel() else ():
             call.require_reached()
         a.rng.commit()

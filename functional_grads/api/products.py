@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -15,10 +16,9 @@ from ..engine.call import Call
 from ..engine.distributed import Ranks
 from ..engine.driver import runner_for
 from ..engine.panels import inner_products
-from ..engine.runner import real_rows
+from ..engine.runner import Runner
 from ..reduce.base import Reduction
 from ..reduce.pairs import Gram
-from ..reduce.whole import Flat
 from ..rows import Layout
 
 
@@ -42,11 +42,12 @@ class Pairs:
                 "needs. Yield a clone of each tensor."
             )
 
-    def result(self, reduction: Reduction) -> Tensor:
-        """The matrix of all the ranks' rows."""
+    def result(self, reduction: Reduction) -> Any:
+        """The inner products of all the ranks' rows."""
+        assert isinstance(reduction, Gram)
         mine, ranks = [call for _, call in self.batches], self.ranks
         if ranks is None:
-            gram, every = products(mine, None, "over_batches"), mine
+            gram, every = products(reduction, mine, None, "over_batches"), mine
         else:
             # Batches are far smaller than their rows, so each rank gets them all.
             own = [(b, c.rng.origin(), c.rng.offset) for b, c in self.batches]
@@ -54,17 +55,20 @@ class Pairs:
 
             def block() -> list[Tensor]:
                 every.extend(self._call_with_rng(*entry) for entry in batches)
-                return [products(mine, every, "over_batches").detach()] if mine else []
+                return [products(reduction, mine, every, "over_batches").detach()] if mine else []
 
             every = []
             blocks, _ = ranks.together(block)
             blocks = [block for blocks in ranks.gathered(blocks) for block in blocks]
-            (gram,), _ = ranks.together(lambda: [torch.cat(blocks)])
+            (gram,), _ = ranks.together(lambda: [torch.cat(blocks, -2)])
         if mine and not any(call.findings.reached for call in (*mine, *every)):
             mine[0].require_reached()
         for call in mine[:1]:
             call.rng.commit()
-        return in_leaf_order(gram, [call.layout for call in every])
+        layouts = [call.layout for call in every]
+        gram = gram if reduction.block is not None else in_leaf_order(gram, layouts)
+        bound = replace(reduction, metric=None).bind(layouts[0])
+        return bound.finish(layouts[0], bound.share(bound.values(gram)))
 
     def _call_with_rng(self, batch: Any, origin: Any, offset: int) -> Call:
         call = self.call_on(batch)
@@ -72,7 +76,7 @@ class Pairs:
         return call
 
 
-def products(left: Sequence[Call], right: Sequence[Call] | None, owner: str) -> Tensor:
+def products(gram: Gram, left: Sequence[Call], right: Sequence[Call] | None, owner: str) -> Tensor:
     """The inner products of two lists of calls' rows, or of one list's with themselves."""
     calls = [*left, *(right or ())]
     orders = {tuple(trees.paths(call.layout_of([]).template)) for call in calls}
@@ -88,15 +92,29 @@ def products(left: Sequence[Call], right: Sequence[Call] | None, owner: str) -> 
             f"{owner}: some rows have leaves of the shapes {a} and others {b}, so they have no "
             "inner product. Differentiate the same parameters on both sides."
         )
-    runners = [runner_for(call, [Gram()], keeps=False) for call in calls]
-    down, across = runners[: len(left)], runners[len(left) :] if right is not None else None
+    runners = [runner_for(call, [gram], keeps=False, crosses=True) for call in calls]
     with runners[0].working():
-        if runners[0].create_graph:
-            rows = [real_rows(runner_for(call, [Flat()]).values()[0][0]) for call in calls]
-            out = torch.cat(rows[: len(left)]) @ torch.cat(rows[len(left) :] or rows).T
-        else:
-            out = attached_products(inner_products(down, across), down, across or down)
-    return out
+        sides = [(runner, runner.grams[0]) for runner in runners]
+        _require_same_groups(sides, owner)
+        down, across = sides[: len(left)], sides[len(left) :] if right is not None else None
+        if not runners[0].create_graph:
+            return attached_products(inner_products(down, across), down, across or down)
+        rows = [own.grouped(runner_for(r.call, [own.flat()]).values()[0][0]) for r, own in sides]
+        strips = rows[: len(left)], rows[len(left) :] or rows
+        return sides[0][1].products(*(torch.cat(strip, 1) for strip in strips))
+
+
+def _require_same_groups(sides: Sequence[tuple[Runner, Gram]], owner: str) -> None:
+    def groups(gram: Gram) -> Any:
+        if gram.blocks:
+            return tuple(map(tuple, gram.blocks.layout.shapes))
+        return gram.traces and gram.traces.size
+
+    if len(found := {groups(gram) for _, gram in sides}) > 1:
+        raise ValueError(
+            f"{owner}: {sides[0][1]} pairs rows that agree along some axes, but the batches have "
+            f"the sizes {' and '.join(map(str, found))} there. Pad them to one shape."
+        )
 
 
 def in_leaf_order(gram: Tensor, layouts: Sequence[Layout]) -> Tensor:

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, product
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..interpreter import Neutral
 from ..reduce.base import Reduction
-from ..reduce.whole import Flat
+from ..reduce.pairs import Gram
 from .budget import Budget, Cost
 from .call import Call
+from .collect import Accumulator
+from .panels import first_members
 from .passes import Pass
 from .recompute import Part, pairing, recomputed
 from .route import Values
-from .runner import Runner, real_rows
+from .runner import Runner
 
 
 def differentiable(
@@ -36,8 +38,8 @@ def attached(runner: Runner, values: Values, span: slice) -> Values:
     if (own_way := runner.fallback.route.attach(runner)) is not None:
         return own_way
     return [
-        [attached_products(own[0], [runner], [runner])]
-        if reduction.kind == "pairs"
+        [_attached_gram(runner, reduction, own[0], span), *own[1:]]
+        if isinstance(reduction, Gram)
         else _attached(runner.call, runner.cost, reduction, own, span)
         for reduction, own in zip(runner.reductions, values, strict=True)
     ]
@@ -61,35 +63,73 @@ def _attached(
     return differentiable(call, values[:carrying], parts) + values[carrying:]
 
 
-def attached_products(products: Tensor, left: Sequence[Runner], right: Sequence[Runner]) -> Tensor:
+def _attached_gram(runner: Runner, gram: Gram, products: Tensor, span: slice) -> Tensor:
+    """A stream's `span` counts blocks."""
+    if (blocks := gram.blocks) is None:
+        return attached_products(products, [(runner, gram)], [(runner, gram)])
+    call, cost, size = runner.call, runner.cost, max(1, blocks.size)
+    first = span.start if runner.streams else 0
+
+    def share(rows: slice, inputs: list[Tensor], cotangents: list[Tensor]) -> Tensor:
+        own = slice(-(-rows.start // size), -(-rows.stop // size))  # the blocks that start there
+        if own.start == own.stop:
+            return products.new_zeros(())
+        twin, which = _graphed(call.with_inputs(inputs), gram.flat()), range(own.start, own.stop)
+        with twin.working():
+            flat = Accumulator(gram.flat(), twin.layout, slice(0, twin.layout.count), True)
+            twin.run_through([flat], which, blocks)
+        numbers = blocks.numbers[own]
+        found = flat.values()[0][numbers.flatten().argsort().argsort().view_as(numbers)]
+        return pairing([found @ found.mT], [cotangents[0][own.start - first : own.stop - first]])
+
+    def parts() -> Iterator[Part]:
+        rows = slice(first * size, (first + len(products)) * size)
+        return (partial(share, own) for own in _spans(call, cost, rows))
+
+    return differentiable(call, [products], parts)[0]
+
+
+class _Strip(NamedTuple):
+    """Some of a call's rows, with their groups and their places among those groups' members."""
+
+    call: Call
+    gram: Gram
+    rows: slice
+    groups: Tensor
+    members: Tensor
+
+
+def attached_products(
+    products: Tensor, left: Sequence[tuple[Runner, Gram]], right: Sequence[tuple[Runner, Gram]]
+) -> Tensor:
     """`rows(left) @ rows(right).T`, differentiable if the rows are."""
-    calls = list(dict.fromkeys(runner.call for runner in (*left, *right)))
+    calls = list(dict.fromkeys(runner.call for runner, _ in (*left, *right)))
     if not any(call.wants_graph for call in calls):
         return products
     starts = dict(zip(calls, [0, *accumulate(len(call.inputs) for call in calls)], strict=False))
-    sides = [[(runner.call, runner.cost) for runner in side] for side in (left, right)]
+    sides = [
+        [(r.call, r.cost, gram, n) for (r, gram), n in zip(side, first_members(side), strict=False)]
+        for side in (left, right)
+    ]
 
-    def pieces(side: list[tuple[Call, Cost | None]]) -> list[tuple[Call, slice, slice]]:
-        firsts = [0, *accumulate(call.layout.count for call, _ in side)]
-        return [
-            (call, rows, slice(first + rows.start, first + rows.stop))
-            for (call, cost), first in zip(side, firsts, strict=False)
-            for rows in _spans(call, cost, slice(0, call.layout.count))
-        ]
+    def strips(side: list[tuple[Call, Cost | None, Gram, int]]) -> Iterator[_Strip]:
+        for call, cost, gram, first in side:
+            for rows in _spans(call, cost, slice(0, call.layout.count)):
+                groups, members = gram.locate(rows)
+                yield _Strip(call, gram, rows, groups, members + first)
 
-    def share(
-        pair: tuple[tuple[Call, slice, slice], ...], inputs: list[Tensor], cotangents: list[Tensor]
-    ) -> Tensor:
-        def flat(call: Call, rows: slice) -> Tensor:
-            twin = call.with_inputs(inputs[starts[call] :][: len(call.inputs)])
-            return real_rows(_with_graph(twin, Flat(), rows)[0])
+    def share(a: _Strip, b: _Strip, inputs: list[Tensor], cotangents: list[Tensor]) -> Tensor:
+        def flat(strip: _Strip) -> Tensor:
+            twin = strip.call.with_inputs(inputs[starts[strip.call] :][: len(strip.call.inputs)])
+            return _with_graph(twin, strip.gram.flat(), strip.rows)[0]
 
-        a, b = (flat(call, rows) for call, rows, _ in pair)
-        return pairing([a @ b.T], [cotangents[0][pair[0][2], pair[1][2]]])
+        matrix = (a.groups[:, None],) if a.gram.blocks else ()
+        weights = cotangents[0][(*matrix, a.members[:, None], b.members)]
+        paired = (a.groups[:, None] == b.groups).to(weights.device)
+        return pairing([flat(a) @ flat(b).T], [weights * paired])
 
     def parts() -> Iterator[Part]:
-        downs, acrosses = map(pieces, sides)
-        return (partial(share, (a, b)) for a in downs for b in acrosses)
+        return (partial(share, a, b) for a, b in product(*map(strips, sides)))
 
     inputs = [tensor for call in calls for tensor in call.inputs]
     closed = list({key: t for call in calls for key, t in call.findings.closed.items()}.values())
@@ -128,9 +168,14 @@ def _spans(call: Call, cost: Cost | None, span: slice) -> Iterator[slice]:
     return (slice(n, min(n + size, span.stop)) for n in range(span.start, span.stop, size))
 
 
-def _with_graph(call: Call, bound: Reduction, rows: slice) -> list[Tensor]:
+def _graphed(call: Call, bound: Reduction) -> Runner:
     settings = replace(call.settings, chunk_size=None, memory=None, progress=False)
     runner = Runner(replace(call, settings=settings), [bound], create_graph=True)
     runner.reductions = [bound]
+    return runner
+
+
+def _with_graph(call: Call, bound: Reduction, rows: slice) -> list[Tensor]:
+    runner = _graphed(call, bound)
     with runner.working():
         return runner.values_of(rows)[0]

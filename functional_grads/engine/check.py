@@ -11,7 +11,9 @@ from torch import Tensor
 
 from .. import torch_private
 from ..reduce.base import Reduction
+from ..reduce.pairs import Gram, in_blocks
 from ..rows import Layout
+from .blocks import Blocks
 from .call import Call
 from .collect import fill_chunk, length
 from .driver import small_values
@@ -20,11 +22,12 @@ from .route import Route, Values
 from .runner import Runner
 
 _CHECKED_ROWS = 3
+_LARGEST_BLOCK = 64  # rows, each of which takes a backward pass of the loop
 
 
 def check(call: Call) -> Check:
     asked, runner = call.reductions, Runner(call, call.reductions, keeps=False)
-    exact = [r for r in asked if r.exact and not r.writes_rows and r.kind != "pairs"]
+    exact = [r for r in asked if r.exact and not (r.writes_rows or r.paired)]
     compared: list[Reduction] = []
 
     def sampled(route: Route) -> list[Values]:
@@ -55,10 +58,41 @@ def check(call: Call) -> Check:
             found = [r.select(own, span) for r, own in zip(exact, values, strict=True)]
             pairs += zip(found, expected, strict=True)
 
+    for gram in filter(in_blocks, asked):
+        route, own = _blocks_compared(call, gram, route)
+        pairs += own
+
     error = max((relative_error(*pair) for pair in pairs), default=0.0)
     tolerance = _tolerance([leaf.dtype for leaf in call.leaves] + list(used.dtypes))
     rows, cautions = sum(map(length, spans)), tuple(call.flags.cautions)
     return Check(error, tolerance, route.label, rows, call.adds_up(tolerance), cautions)
+
+
+def _blocks_compared(
+    call: Call, reduction: Any, route: Route
+) -> tuple[Route, list[tuple[list[Tensor], list[Tensor]]]]:
+    """The route that makes blocks, and a few of them beside the reference's. An estimate's rows
+    are compared exactly."""
+    runner = Runner(
+        call, [Gram(reduction.block, metric=reduction.metric)], keeps=False, streams=True
+    )
+    (gram,) = runner.grams
+    assert gram.blocks is not None
+    if gram.blocks.size > _LARGEST_BLOCK:
+        return route, []
+    values, pairs = small_values(runner) if reduction.exact else None, []
+    reference = replace(call, settings=replace(call.settings, memory=None)).reference()
+    for own in _few_rows(gram.blocks.layout):
+        span = slice(own.start, own.start + 1)
+        ours, theirs = (Blocks(gram, call.layout, span) for _ in range(2))
+        if values is None:
+            runner.run_through([ours], range(span.start, span.stop), gram.blocks)
+        with runner.working():
+            reference.prepare()
+            numbers = gram.blocks.numbers[own.start].tolist()
+            fill_chunk(lambda _, sink, own=numbers: reference.fill_some(own, sink), span, [theirs])  # type: ignore[misc]
+        pairs.append((ours.values() if values is None else [values[0][0][span]], theirs.values()))
+    return runner.fallback.route if reduction.exact else route, pairs
 
 
 def _few_rows(layout: Layout) -> list[slice]:

@@ -117,7 +117,7 @@ class Accumulator:
             self._pending.append((chunk.place, values))
         elif not self.direct:
             count = length(self.span)
-            if chunk.count == count:
+            if chunk.count == count and isinstance(chunk.place, slice):
                 self.out = values
                 return
             if self.out is None:
@@ -142,7 +142,7 @@ class Accumulator:
             return self.out
         if not self._done:
             return self._of_no_rows()
-        if len(self._done) == 1:
+        if len(self._done) == 1 and isinstance(self._done[0][0], slice):
             return self._done[0][1]
         places, parts = zip(*self._done, strict=True)
         numbers = [number for place in places for number in numbers_of(place)]

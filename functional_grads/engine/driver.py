@@ -9,7 +9,10 @@ from torch import Tensor
 
 from ..reduce.base import Reduction
 from ..reduce.option import repack
+from ..reduce.pairs import Gram, in_blocks
+from ..rows import Partition
 from .attach import attached, attached_aux
+from .blocks import Blocks
 from .call import Call
 from .collect import Accumulator, length
 from .passes import Pass
@@ -42,7 +45,8 @@ def values_of(runner: Runner) -> tuple[Runner, Values]:
         if call.autograd_state.grad:
             return values_of(Runner(call, runner.asked, create_graph=True))
         values = [[value.detach() for value in own] for own in values]
-    return runner, attached(runner, values, slice(0, runner.layout.count))
+    values = attached(runner, values, slice(0, runner.layout.count))
+    return runner, [r.share(own) for r, own in zip(runner.reductions, values, strict=True)]
 
 
 def aux_of(runner: Runner, samples: Sequence[int]) -> Any:
@@ -64,55 +68,79 @@ def _result(runner: Runner, values: Values, span: slice | None) -> Any:
     call = runner.call
     layout = call.layout if span is None else call.layout.flat(length(span))
     with runner.working():
-        pairs = zip(runner.reductions, values, strict=True)
-        result = repack(call.reduce, [call.finish(r.finish(layout, own), span) for r, own in pairs])
-    return (result, aux_of(runner, _samples_in(call, span))) if call.has_aux else result
+        finished = [
+            (r.finish_blocks if span and isinstance(r, Gram) else r.finish)(layout, own)
+            for r, own in zip(runner.reductions, values, strict=True)
+        ]
+        result = repack(call.reduce, [call.finish(own, span) for own in finished])
+    return (result, aux_of(runner, _samples_in(runner, span))) if call.has_aux else result
 
 
-def _samples_in(call: Call, span: slice | None) -> Sequence[int]:
+def _samples_in(runner: Runner, span: slice | None) -> Sequence[int]:
+    call = runner.call
     if span is None:
         return range(call.arguments.count or 0)
+    if (blocks := _blocks(runner)) is not None:
+        span = slice(int(blocks.numbers[span].min()), int(blocks.numbers[span].max()) + 1)
     return sorted({sample for segment in call.segments(span) for sample in segment.samples})
 
 
 def stream(call: Call) -> Iterator[tuple[slice, Any]]:
-    if any(reduction.kind == "pairs" for reduction in call.reductions):
+    grams = [reduction for reduction in call.reductions if isinstance(reduction, Gram)]
+    for gram in grams:
+        across = gram.kind == "pairs" and call.offset is not None
+        if gram.block is None or gram.trace is not None or across:
+            raise ValueError(
+                f"stream: `{gram}` has no value for a chunk on its own. Call the transform, or "
+                "take blocks of it with fg.cross_gram."
+            )
+    if len({getattr(reduction, "block", None) for reduction in call.reductions}) > 1:
         raise ValueError(
-            "stream: `gram()` has no value for a chunk on its own. Call the transform, or take "
-            "blocks of it with fg.cross_gram."
+            f"stream: a chunk of `{grams[0]}` is some blocks, which the other reductions do not "
+            "share. Stream it alone; its diagonal holds the squared norms."
         )
     return _stream(runner_for(call, call.reductions, keeps=False, streams=True))
+
+
+def _blocks(runner: Runner) -> Partition | None:
+    """What a stream's spans count, if not rows."""
+    return runner.grams[0].blocks if runner.pairs else None
 
 
 def _stream(runner: Runner) -> Iterator[tuple[slice, Any]]:
     call, values = runner.call, small_values(runner)
     for span, part in _chunk_by_chunk(runner) if values is None else _in_slices(runner, values):
-        call.require_reached(finished=values is not None or span.stop == call.layout.count)
+        last = span.stop == (_blocks(runner) or call.layout).count
+        call.require_reached(finished=values is not None or last)
         call.rng.commit()
         result = [_result(runner, part, span)]
         part.clear()
         if call.split:
-            call.findings.aux.forget(_samples_in(call, span)[:-1])
+            call.findings.aux.forget(_samples_in(runner, span)[:-1])
         yield span, result.pop()  # no name holds it while the next chunk is made
 
 
 def _chunk_by_chunk(runner: Runner) -> Iterator[tuple[slice, Values]]:
-    current: list[Accumulator] = []
+    current: list[Accumulator | Blocks] = []
 
-    def collectors(span: slice) -> list[Accumulator]:
-        current[:] = runner.accumulators(span, runner.reductions)
+    def collectors(span: slice) -> list[Accumulator | Blocks]:
+        blocks = [Blocks(gram, runner.layout, span) for gram in runner.grams]
+        current[:] = blocks or runner.accumulators(span, runner.reductions)
         return current
 
     with runner.working():
         runner.fallback.first(runner.size)
-    for span in runner.sweep(collectors, range(runner.layout.count)):
+    blocks = _blocks(runner)
+    for span in runner.sweep(collectors, range((blocks or runner.layout).count), blocks):
         yield span, attached(runner, [current.pop(0).values() for _ in runner.reductions], span)
 
 
 def _in_slices(runner: Runner, values: Values) -> Iterator[tuple[slice, Values]]:
-    count, settings = runner.layout.count, runner.settings
+    blocks, settings = _blocks(runner), runner.settings
+    count = (blocks or runner.layout).count
     pairs = list(zip(runner.reductions, attached(runner, values, slice(0, count)), strict=True))
-    size = _STREAMED_ROWS if settings.automatic else settings.fixed_size(count)
+    size = _STREAMED_ROWS if settings.automatic else settings.fixed_size(runner.layout.count)
+    size = max(1, size // max(1, blocks.size)) if blocks else size
     for start in range(0, count, size):
         span = slice(start, min(start + size, count))
         yield span, [reduction.select(own, span) for reduction, own in pairs]
@@ -122,13 +150,13 @@ def small_values(runner: Runner) -> Values | None:
     """Every row's values, if they are small and a route has them for less than rows would cost."""
 
     def whole(route: Route) -> Values | None:
-        nbytes = 8 * runner.result_bytes()
+        nbytes = 8 * runner.result_bytes() * all(r.exact for r in runner.asked)
         values = route.whole(runner) if nbytes <= runner.budget.room_for(nbytes) else None
         if values is None:
             route.prepare()  # one that cannot run gives way to the next
         return values
 
-    if any(reduction.writes_rows or reduction.kind != "rows" for reduction in runner.asked):
+    if any(r.writes_rows or (r.kind != "rows" and not in_blocks(r)) for r in runner.asked):
         return None
     with runner.working():
         return runner.fallback.first(whole)

@@ -38,6 +38,7 @@ def _held_bytes(runner: Runner, but_chunks: int = 0) -> int:
     """The rows that wait in a panel for their inner products with later chunks."""
     route = runner.fallback.route
     size, each = runner.size(route), runner.cost_of(route).held_per_row
+    each *= runner.in_panels(runner.cost)
     held = min((runner.layout.count - 1) // size * size * each, runner.room_to_hold())
     return max(0, held - but_chunks * size * each)
 
@@ -49,7 +50,7 @@ def _rehearsed(runner: Runner, derived: int) -> int:
     if not harmless or derived + result > free_bytes(call.device) // 2:
         return derived
     with runner.working():
-        later = _held_bytes(runner, 2) if runner.pairs else route.piles_up()
+        later = _held_bytes(runner, 2) if runner.in_panels(runner.cost) else route.piles_up()
     call.forget_evaluations()
     chunks = 1 if all(reduction.kind == "rows" for reduction in runner.asked) else 2
     return rehearsed(Runner(call, runner.asked).values, call.device, chunks, result, later)

@@ -6,7 +6,9 @@ When the panel cannot hold every row, the rows after it are made again for the n
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Protocol
 
@@ -14,11 +16,10 @@ import torch
 from torch import Tensor
 
 from ..reduce.base import Chunk, Index
+from ..reduce.pairs import Gram
 from ..rows import Layout, Rows
 from .budget import Budget
 from .collect import Collector, length, numbers_of, shifted
-
-_Held = tuple[Index, list[Rows]]
 
 
 class Side(Protocol):
@@ -34,108 +35,164 @@ class Side(Protocol):
     def room_to_hold(self) -> int: ...
 
 
-class Panel:
-    """A collector that writes the inner products of the held rows with those that pass."""
+@dataclass
+class _Part(Chunk):
+    """A fold's rows of one group. Its `index` numbers them among that group's members."""
 
-    def __init__(self, layout: Layout, out: Tensor, start: int, symmetric: bool) -> None:
-        self.layout, self.out, self.symmetric = layout, out, symmetric
-        self.end = start
-        """The held rows are those from `start` to here."""
+    group: int = 0
+    taken: Tensor | None = None
+    """Their places in the fold, unless they are all of it."""
+    rows: dict[int, Rows] = field(default_factory=dict)
+
+
+class Panel:
+    """A collector that writes the inner products of the held rows with those that pass.
+
+    Args:
+        out: `(matrices, members, members)`.
+        rows: The rows still to hold, numbered through all the calls.
+    """
+
+    def __init__(self, gram: Gram, out: Tensor, rows: range, symmetric: bool) -> None:
+        self.out, self.symmetric, self.count = out, symmetric, rows.stop
+        self.adds = gram.traces is not None and gram.blocks is None
+        self.whiten = [metric.whitener() for metric in gram.metrics]
+        self.end = rows.start
+        """The held rows end here."""
         self.filling = True
-        self.offset = 0
-        """The number, among all rows, of the passing call's first."""
-        self.held: list[_Held] = []
-        self._pending: list[_Held] = []
+        self.held = defaultdict[int, list[_Part]](list)
         self._bytes = self._latest = 0
 
+    def meet(self, layout: Layout, gram: Gram, first_row: int, first_member: int) -> None:
+        """Another call's rows come."""
+        self.layout, self.gram = layout, gram
+        self.first_row, self.first_member = first_row, first_member
+
     def begin(self, rows: slice) -> None:
-        self._pending, self._rows = [], shifted(rows, self.offset)
+        self._rows = slice(rows.start + self.first_row, rows.stop + self.first_row)
+        self._pending = defaultdict[int, list[_Part]](list)
+        self._terms: list[tuple[Index, Index, Tensor]] = []
 
     def open(self, index: Index) -> Chunk:
-        return Chunk(self.layout, shifted(index, self.offset), length(index))
+        chunk = Chunk(self.layout, index, length(index))
+        chunk.pieces["parts"] = list(self._parts(index))
+        return chunk
 
-    def _partners(self) -> list[_Held]:
-        return self.held + self._pending if self.symmetric or not self.filling else []
+    def _parts(self, index: Index) -> Iterator[_Part]:
+        if not (self.gram.blocks or self.gram.traces):
+            yield _Part(self.layout, shifted(index, self.first_member), length(index))
+            return
+        groups, members = self.gram.locate(index)
+        for group in groups.unique().tolist():
+            taken = (groups == group).nonzero().squeeze(1)
+            own, whole = members[taken] + self.first_member, len(taken) == len(groups)
+            yield _Part(self.layout, own, len(own), group=group, taken=None if whole else taken)
+
+    def _partners(self, group: int) -> list[_Part]:
+        return self.held[group] + self._pending[group] if self.symmetric or not self.filling else []
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
-        assert isinstance(self._rows, slice)
-        last = self._rows.stop == len(self.out) and chunk.count == length(self._rows)
+        last = self._rows.stop == self.count and chunk.count == length(self._rows)
         keep = self.filling and not (self.symmetric and last)
+        rows = self.whiten[leaf](rows) if self.whiten else rows
+        for part in chunk.pieces["parts"]:
+            self._step(part, leaf, rows if part.taken is None else rows[part.taken], keep)
+
+    def _step(self, part: _Part, leaf: int, rows: Rows, keep: bool) -> None:
         if keep:
-            rows = chunk.pieces["rows", leaf] = rows.compact()
-        if self._partners():
+            rows = part.rows[leaf] = rows.compact()
+        if partners := self._partners(part.group):
             rows = rows.explicit()
-        for number, (index, others) in enumerate(self._partners()):
-            block = others[leaf].inner(rows)
-            if number in chunk.pieces:
-                chunk.pieces[number] += block.to(self.out.device)
-            elif isinstance(index, slice) and isinstance(chunk.index, slice):
+        for number, other in enumerate(partners):
+            block = other.rows[leaf].inner(rows)
+            if number in part.pieces:
+                part.pieces[number] += block.to(self.out.device)
+            elif isinstance(other.index, slice) and isinstance(part.index, slice):
                 # All the partners' blocks together may be most of the result, so they grow in it.
-                chunk.pieces[number] = self.out[index, chunk.index].copy_(block)
+                part.pieces[number] = self.out[0, other.index, part.index].copy_(block)
             else:
-                chunk.pieces[number] = block.to(self.out)
+                part.pieces[number] = block.to(self.out)
         if self.filling and self.symmetric:
-            chunk.accumulate("own", rows.inner(rows))
+            part.accumulate("own", rows.inner(rows))
 
     def close(self, chunk: Chunk) -> None:
-        for number, (index, _) in enumerate(self._partners()):
-            self._write(index, chunk.index, chunk.pieces[number])
-            if self.symmetric:
-                self._write(chunk.index, index, chunk.pieces[number].T)
-        if "own" in chunk.pieces:
-            self._write(chunk.index, chunk.index, (chunk.pieces["own"] + chunk.pieces["own"].T) / 2)
-        if ("rows", 0) in chunk.pieces:
-            leaves = range(len(self.layout.leaves))
-            self._pending.append((chunk.index, [chunk.pieces["rows", leaf] for leaf in leaves]))
+        for part in chunk.pieces["parts"]:
+            for number, other in enumerate(self._partners(part.group)):
+                self._write(part.group, other.index, part.index, part.pieces[number])
+                if self.symmetric:
+                    self._write(part.group, part.index, other.index, part.pieces[number].T)
+            if "own" in part.pieces:
+                own = part.pieces["own"]
+                self._write(part.group, part.index, part.index, (own + own.T) / 2)
+            part.pieces.clear()
+            if part.rows:
+                self._pending[part.group].append(part)
 
     def commit(self) -> None:
+        for rows, columns, block in self._terms:  # only now: a chunk that fails is made again
+            self.out[0, rows, columns] += block
+        self._terms = []
         if self.filling:
-            assert isinstance(self._rows, slice)
-            self._latest = sum(rows.nbytes for _, leaves in self._pending for rows in leaves)
-            self._bytes += self._latest
-            self.held, self._pending, self.end = self.held + self._pending, [], self._rows.stop
+            parts = [part for own in self._pending.values() for part in own]
+            self._latest = sum(rows.nbytes for part in parts for rows in part.rows.values())
+            self._bytes, self.end = self._bytes + self._latest, self._rows.stop
+            for part in parts:
+                self.held[part.group].append(part)
 
     def stop_if_full(self, room: int, last_to_come: bool) -> None:
         """The last chunk of a symmetric product meets no later one, so it is never held."""
         coming = 0 if last_to_come and self.symmetric else self._latest
         self.filling = self.filling and self._bytes + coming <= room
 
-    def _write(self, rows: Index, columns: Index, block: Tensor) -> None:
+    def _write(self, group: int, rows: Index, columns: Index, block: Tensor) -> None:
         if not (isinstance(rows, slice) and isinstance(columns, slice)):
             rows, columns = (torch.tensor(numbers_of(i), device="cpu") for i in (rows, columns))
             rows = rows.unsqueeze(1)
-        self.out[rows, columns] = block
+        if self.adds:
+            self._terms.append((rows, columns, block))
+        else:
+            self.out[group, rows, columns] = block
+
+
+Paired = Sequence[tuple[Side, Gram]]
+"""Calls, each with the reduction bound to it."""
+
+
+def first_members(sides: Paired) -> list[int]:
+    """Where each call's rows start among a group's members, and where the last one's end."""
+    return [0, *accumulate(gram.extent(side.layout)[1] for side, gram in sides)]
 
 
 def inner_products(
-    left: Sequence[Side], right: Sequence[Side] | None = None, also: Sequence[Collector] = ()
+    left: Paired, right: Paired | None = None, also: Sequence[Collector] = ()
 ) -> Tensor:
     """`rows(left) @ rows(right).T`, or with themselves. `also` share a lone call's first pass."""
-    layout, symmetric = left[0].layout, right is None
-    starts = [0, *accumulate(side.layout.count for side in left)]
-    columns = starts if right is None else [0, *accumulate(r.layout.count for r in right)]
-    shape = starts[-1], columns[-1]
-    left[0].budget.require_result(shape[0] * shape[1] * layout.wide.itemsize, pairs=True)
-    out = torch.empty(shape, dtype=layout.wide, device=layout.device)
+    (first, gram), symmetric = left[0], right is None
+    layout, starts = first.layout, [0, *accumulate(side.layout.count for side, _ in left)]
+    down, across = first_members(left), first_members(right or left)
+    shape = torch.Size([gram.extent(layout)[0], down[-1], across[-1]])
+    first.budget.require_result(shape.numel() * layout.wide.itemsize, pairs=True)
+    make = torch.zeros if gram.traces else torch.empty
+    out = make(shape, dtype=layout.wide, device=layout.device)
 
     done = room = 0
-    while done < len(out) and out.numel():
-        panel = Panel(layout, out, done, symmetric)
-        for side, first in zip(left, starts, strict=False):
+    while done < starts[-1] and out.numel():
+        panel = Panel(gram, out, range(done, starts[-1]), symmetric)
+        for (side, own), start, member in zip(left, starts, down, strict=False):
             if not (symmetric or panel.filling):
                 break
-            panel.offset = first
-            rows = range(max(done - first, 0), side.layout.count)
+            panel.meet(side.layout, own, start, member)
+            rows = range(max(done - start, 0), side.layout.count)
             for span in side.sweep([panel, *also], rows):
-                if panel.filling and (left_over := len(out) - first - span.stop):
+                if panel.filling and (left_over := starts[-1] - start - span.stop):
                     room = room or side.room_to_hold()  # before the panel has taken any of it
                     panel.stop_if_full(room, left_over <= length(span))
                 if not (symmetric or panel.filling):
                     break
         panel.filling = False
-        for side, first in zip(right or (), columns, strict=False):
-            panel.offset = first
+        for (side, own), member in zip(right or (), across, strict=False):
+            panel.meet(side.layout, own, 0, member)
             for _ in side.sweep([panel], range(side.layout.count)):
                 pass
         done, also = panel.end, ()
-    return out
+    return out if gram.blocks else out[0]

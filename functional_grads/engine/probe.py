@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..reduce.base import Chunk, Index, Reduction
+from ..reduce.pairs import Gram
 from ..rows import Layout, Rows
 from .budget import Cost
 from .collect import length
@@ -87,8 +88,8 @@ class _Sink:
                     if reduction.writes_rows
                     else None
                 )
-                if reduction.kind == "pairs":
-                    self._weigh(rows)
+                if isinstance(reduction, Gram):
+                    self._weigh(reduction.whitened(leaf, rows))
             with self.meter.aside():
                 reduction.step(chunk, leaf, rows) if out is None else rows.write(out)
 
@@ -103,7 +104,7 @@ class _Sink:
         with self.meter.aside():
             kept: list[Any] = []
             for reduction, chunk in zip(self.reductions, self.chunks, strict=True):
-                if reduction.kind == "total":
+                if reduction.kind == "total" and not reduction.paired:
                     kept += reduction.close(chunk)
                 elif reduction.calls_the_user:
                     self.held += [rows[:1].densified() for rows in self.held for _ in range(2)]

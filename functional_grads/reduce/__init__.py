@@ -9,6 +9,7 @@ from .curvature import kronecker
 from .diagonal import diagonal
 from .diagonal_estimate import diagonal_estimate
 from .estimate import norm_estimate
+from .gram_estimate import gram_estimate
 from .mapped import map
 from .measures import dot, norm
 from .pairs import gram
@@ -24,6 +25,7 @@ __all__ = [
     "dot",
     "flat",
     "gram",
+    "gram_estimate",
     "kronecker",
     "map",
     "moments",

@@ -106,6 +106,10 @@ class Reduction(ABC):
         """Two shares of a total as one. It may write to `a` if no graph follows it."""
         raise NotImplementedError
 
+    def share(self, values: list[Tensor]) -> list[Tensor]:
+        """A whole call's values, as `finish` takes them and as other calls' add to them."""
+        return values
+
     def select(self, values: Sequence[Tensor], rows: slice) -> list[Tensor]:
         """Of the values for each row, those for some."""
         return [value[rows] for value in values]

@@ -1,4 +1,4 @@
-"""The one reduction that is not exact."""
+"""Every row's norm, from random directions that they all share."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .metric import Measured
 
 
 class Estimate(NamedTuple):
-    """Estimated norms and their standard errors, each in the rows' shape."""
+    """Estimated values and their standard errors, in one shape."""
 
     value: Tensor
     stderr: Tensor
@@ -43,9 +43,13 @@ class NormEstimate(Measured):
 
     def finish(self, layout: Layout, values: list[Tensor]) -> Any:
         value, stderr = values
-        eps = max(torch.finfo(leaf.dtype).eps for leaf in layout.leaves)
-        rounding = value.detach() * min(eps**0.6, 4 * eps + 1e-4)
-        return layout.per_row([value, stderr + rounding], Estimate._make)
+        return layout.per_row([value, stderr + value.detach() * rounding(layout)], Estimate._make)
+
+
+def rounding(layout: Layout) -> float:
+    """A norm's relative error where no probe adds any."""
+    eps = max(torch.finfo(leaf.dtype).eps for leaf in layout.leaves)
+    return min(eps**0.6, 4 * eps + 1e-4)
 
 
 def norm_estimate(probes: int = 256, seed: int = 0, *, metric: Any = None) -> Reduction:

@@ -2,13 +2,15 @@
 
 from .assemble import Window, assemble
 from .base import Dense, Rows
+from .blocks import block_products, shortened
 from .conv import Convolved, Geometry
 from .layout import Layout, Leaf
 from .lookup import Lookup
 from .metric import Metric
 from .moments import side_moments
 from .outer import Outer
-from .pieces import is_traced, widened, workspace
+from .partition import Partition
+from .pieces import is_traced, spans, widened, workspace
 from .queries import dots
 from .roots import root
 from .sketch import Sketch
@@ -22,14 +24,18 @@ __all__ = [
     "Lookup",
     "Metric",
     "Outer",
+    "Partition",
     "Rows",
     "Sketch",
     "Window",
     "assemble",
+    "block_products",
     "dots",
     "is_traced",
     "root",
+    "shortened",
     "side_moments",
+    "spans",
     "widened",
     "workspace",
 ]

@@ -130,7 +130,7 @@ class Scaled(Rows):
         return Scaled(self.rows[rows], self.scale)
 
     def tensors(self) -> list[Tensor]:
-        return [self.scale, *self.rows.tensors()]
+        return self.rows.tensors()
 
     @property
     def scratch(self) -> int:

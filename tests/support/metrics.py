@@ -79,3 +79,18 @@ def kronecker_factors(rows, max_side=4096):
         right = right / left.trace() if left.trace() else right
         factors[name] = tuple(f if len(f) <= max_side else f.diag() for f in (left, right))
     return factors
+
+
+def dense_gram(rows, matrix=None, block=None, trace=None):
+    """`gram`'s definition, from `(*R, n_params)` rows."""
+    axes = "abcdef"[: rows.dim() - 1]
+    moved = rows if matrix is None else rows @ matrix
+    summed = "" if trace is None else axes[trace]
+    if block is None:
+        first, second = (axes.replace(summed, ""), axes.replace(summed, "").upper())
+        other = axes.upper().replace(summed.upper(), summed)
+        pairs = torch.einsum(f"{axes}p,{other}p->{first}{second}", moved, rows)
+        return pairs.reshape(pairs.shape[: len(first)].numel(), -1)
+    own = axes[block]
+    rest = axes.replace(own, "").replace(summed, "")
+    return torch.einsum(f"{axes}p,{axes.replace(own, 'z')}p->{rest}{own}z", moved, rows)

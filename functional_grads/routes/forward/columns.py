@@ -18,10 +18,9 @@ from ...engine.route import AllAtOnce, Route, Run, Values
 from ...errors import Unsupported
 from ...interpreter import Neutral
 from ...reduce.base import Reduction
-from ...reduce.estimate import NormEstimate
 from ..pixels import PixelCall
 from .jacobian import DoubleBackward, DualPass
-from .tangent_basis import TangentBasis, bases_of, columns_needed
+from .tangent_basis import ESTIMATES, TangentBasis, bases_of, columns_needed
 
 
 class ByColumns(Route):
@@ -42,10 +41,13 @@ class ByColumns(Route):
         found = []
         for place, (reduction, own) in enumerate(zip(run.reductions, self._read, strict=True)):
             values = [basis.finish(raw(reduction, basis, read)) for basis, read in own]
-            if isinstance(reduction, NormEstimate):
+            if isinstance(reduction, ESTIMATES):
                 value = values[0].detach()
-                spread = self._spreads.get(place, torch.zeros_like(value))
-                values.append(torch.where(value == 0, 0, spread / (2 * value)))
+                spread = self._spreads[place] if place in self._spreads else torch.zeros_like(value)
+                of_norms = not reduction.paired
+                values.append(
+                    torch.where(value == 0, 0, spread / (2 * value)) if of_norms else spread
+                )
             found.append(values)
         return found
 
@@ -80,10 +82,11 @@ def _share(
             Pass(call.with_inputs(inputs), [sample], vmap_safe=True, create_graph=True)
         )
         (pushed,) = jacobian.push(basis.tangents(slice(column, column + 1)))
-    own = torch.cat([cotangents[0][rows] for rows, _ in call.rows_of(sample)])
-    return (
-        pairing([pushed.square()], [own]) if basis.squared else pairing([pushed], [own[:, column]])
-    )
+    if basis.squared:
+        squares = basis.squares(list(call.rows_of(sample)))
+        return pairing([squares.of(pushed[None])], [cotangents[0][squares.place]])
+    own = torch.cat([cotangents[0][rows, column] for rows, _ in call.rows_of(sample)])
+    return pairing([pushed], [own])
 
 
 class Dual(ByColumns, AllAtOnce):
@@ -105,6 +108,8 @@ class Dual(ByColumns, AllAtOnce):
 
     def _evaluate(self) -> None:
         call = self.call
+        if self.asked[0].paired:
+            raise Unsupported("blocks need the rows' shape beforehand")
         layout = call.layout_of([])  # the rows' shape is not known yet
         bases = bases_of(self.asked[0].bind(layout), layout)
         (tangents,) = [basis.tangents(slice(0, 1)) for basis in bases if basis.columns]

@@ -19,10 +19,12 @@ from torch import Tensor
 
 from ... import torch_private
 from ...reduce.estimate import NormEstimate
-from ...rows import Leaf, Metric
+from ...reduce.gram_estimate import GramEstimate
+from ...rows import Leaf, Metric, spans
 from .adjoints import Tangent
 from .jacobian import Transposed
 from .probe_groups import ProbeGroup, probe_groups
+from .squares import Squares
 
 _PILOTS = 3  # backward passes that show which leaves matter
 _PROBES_PER_DIRECTION = 16
@@ -80,7 +82,7 @@ def basis(span: slice, size: int, like: Tensor) -> Tensor:
 
 
 class Estimator:
-    """`squares()` gives each row's squared norm and its standard error, for `probes` pushes.
+    """`add_to` gives one evaluation's `squares` and their standard errors, for `probes` pushes.
 
     `like` has the dtype and device to work in. At most `room` vectors of outputs are held.
     """
@@ -88,12 +90,18 @@ class Estimator:
     most_held = 4 * _MOST_DIRECTIONS
 
     def __init__(
-        self, jacobian: Transposed, asked: NormEstimate, like: Tensor, pushes: Pushes, room: int
+        self,
+        jacobian: Transposed,
+        asked: NormEstimate | GramEstimate,
+        squares: Squares,
+        like: Tensor,
+        pushes: Pushes,
+        room: int,
     ) -> None:
         probes, seed, self.metrics = asked.probes, asked.seed, asked.metrics
         self.jacobian, self.like, self.pushes = jacobian, like, pushes
         self.most_directions = min(_MOST_DIRECTIONS, room // 4)
-        self.block = _block(room)
+        self.squares, self.block = squares, _block(room, squares.least)
         self._signs = Signs(seed, like)
         everything = range(len(jacobian.leaves))
         energies = torch.zeros(len(everything), dtype=torch.float64, device="cpu")
@@ -123,19 +131,18 @@ class Estimator:
                 found[place] = leaf.restore(moved).to(leaf.dtype)
         return found
 
-    def squares(self) -> tuple[Tensor, Tensor]:
-        squares, spread = (self.like.new_zeros(self.jacobian.count) for _ in range(2))
+    def add_to(self, total: Tensor, spread: Tensor) -> None:
         for group in self.groups:
-            exact, estimated, probes = self._squares(group)
-            squares += exact + estimated
-            # A Gaussian's variance bounds that of signs; few probes also misjudge their own error.
-            spread = torch.hypot(spread, estimated * ((2 / probes) ** 0.5 * (1 + 4 / probes)))
-        return squares, spread
+            sampled = torch.zeros_like(total)
+            probes = self._add_group(group, total, sampled)
+            total += sampled.div_(probes)
+            for span in spans(len(total), 8 * total.shape[1:].numel()):
+                spread[span] = torch.hypot(spread[span], self.squares.spread(sampled[span], probes))
+            del sampled
 
-    def _squares(self, group: ProbeGroup) -> tuple[Tensor, Tensor, int]:
-        """A group's part of the squared norms: what is exact, what is not, and from how many."""
-        size = size_of([self.jacobian.leaves[leaf] for leaf in group.leaves])
-        exact, estimated = self.like.new_zeros(2, self.jacobian.count)
+    def _add_group(self, group: ProbeGroup, exact: Tensor, sampled: Tensor) -> int:
+        """Add a group's exact part, and its other part summed over the probes that it counts."""
+        size, add = size_of([self.jacobian.leaves[leaf] for leaf in group.leaves]), self.squares.add
 
         def pushed(make: Callable[[slice], Tensor], count: int) -> Iterator[Tensor]:
             def push(span: slice) -> Tensor:
@@ -146,22 +153,22 @@ class Estimator:
 
         if size <= group.probes:
             for columns in pushed(partial(basis, size=size, like=self.like), size):
-                exact += columns.square().sum(0)
-            return exact, estimated, 1
+                add(exact, columns)
+            return 1
 
         name = f"leaf {group.leaves[0]}"
         directions = min(group.probes // _PROBES_PER_DIRECTION, self.most_directions)
         sketch = pushed(partial(self._signs, f"{name} sketch", size=size), directions)
         reader, images = self._dominant(group, sketch, directions)
-        for image in images:
-            exact.addcmul_(image, image)
+        for some in images.split(self.block) if len(images) else ():
+            add(exact, some)
         probes = group.probes - round(2.5 * directions)  # a direction is two pushes and a pull
         samples = pushed(partial(self._signs, name, size=size), probes)
-        for block in _gathered(samples, self.block if len(images) else 1):
+        for block in gathered(samples, self.block):
             if len(images):
                 block = torch.addmm(block, block @ reader.T, images, alpha=-1)
-            estimated += block.square().sum(0)
-        return exact, estimated / probes, probes
+            add(sampled, block)
+        return probes
 
     def _dominant(
         self, group: ProbeGroup, sketch: Iterator[Tensor], count: int
@@ -181,8 +188,8 @@ class Estimator:
         return span, mix @ images
 
 
-def _block(room: int) -> int:
-    return max(1, min(8, room // 8))
+def _block(room: int, wanted: int = 1) -> int:
+    return max(1, min(max(8, wanted), room // 8))
 
 
 def _whitener(gram: Tensor) -> Tensor:
@@ -195,7 +202,7 @@ def _whitener(gram: Tensor) -> Tensor:
     return (vectors[:, kept] * values[kept].rsqrt()).T.to(gram)
 
 
-def _gathered(chunks: Iterator[Tensor], least: int) -> Iterator[Tensor]:
+def gathered(chunks: Iterator[Tensor], least: int) -> Iterator[Tensor]:
     """Chunks joined into blocks, so that the dominant directions are read once for several."""
     waiting: list[Tensor] = []
     for chunk in chunks:

@@ -14,14 +14,14 @@ from ...engine.probe import measure
 from ...engine.route import Run, Sink, Values
 from ...errors import Unsupported
 from ...reduce.base import Reduction
-from ...reduce.estimate import NormEstimate
+from ...reduce.pairs import Gram
 from ...reduce.whole import Whole
 from ..pixels import PixelCall
 from .columns import ByColumns
 from .jacobian import Transposed
 from .opening import Opener
-from .probes import Estimator, size_of
-from .tangent_basis import TangentBasis, bases_of
+from .probes import Estimator, gathered, size_of
+from .tangent_basis import TangentBasis, bases_of, probes_of
 
 _CPU_CHUNK_BYTES = 2**25  # beyond this a batch of tangents leaves the cache, and gains nothing
 _FEWEST_FOR_JACFWD = 16  # columns in an automatic chunk, as each chunk repeats the evaluation
@@ -34,11 +34,10 @@ class Forward(ByColumns):
     ) -> None:
         super().__init__(call, reductions)
         self.create_graph = create_graph
-        self.estimates = self.direct and any(
-            isinstance(r, NormEstimate) and r.probes < size_of(call.leaves) for r in reductions
-        )
+        self.probes = max((probes_of(r, call.leaves) for r in reductions), default=0)
+        self.estimates = self.direct and self.probes > 0
         self.opener = Opener(call, create_graph, pulls=self.estimates)
-        self._size, self._cost, self._held = 0, Cost(0, 0), 0
+        self._size, self._cost, self._held, self._block = 0, Cost(0, 0), 0, 0
         self._table: tuple[int, slice, list[Tensor]] | None = None
 
     def notes(self) -> list[str]:
@@ -50,14 +49,14 @@ class Forward(ByColumns):
     def whole(self, run: Run) -> Values | None:
         self.opener.require_fewer(self.columns)
         run.require_room()
-        if not self.direct:
+        if not self._is_direct(run):
             return None
         self._plan(self.columns)
         self._read, self._spreads = [], {}
         for place, reduction in enumerate(run.reductions):
             bases = bases_of(reduction, run.layout)
             self._read.append([(basis, self._blank(basis)) for basis in bases])
-            if self.estimates and isinstance(reduction, NormEstimate):
+            if probes_of(reduction, run.layout.leaves):
                 self._spreads[place] = self._blank(bases[0])
         for sample in self.call.samples:
             for place, (reduction, own) in enumerate(zip(run.reductions, self._read, strict=True)):
@@ -66,24 +65,37 @@ class Forward(ByColumns):
         self.opener.close()
         return self.values(run, lambda _, __, read: read)
 
+    def _is_direct(self, run: Run) -> bool:
+        """Whether the values come from the reductions' own columns, an evaluation at a time."""
+        partitions = [r.blocks for r in run.reductions if isinstance(r, Gram) and r.blocks]
+        self._block = max((blocks.size for blocks in partitions), default=0)
+        if self.call.split and any(0 in blocks.axes for blocks in partitions):
+            self.direct = self.estimates = False
+        return self.direct
+
     def sizing(self, run: Run) -> tuple[int, int] | None:
         try:
             self.opener.require_fewer(self.columns)
         finally:
             self.call.forget_evaluations()  # the next route's peak is to include its evaluation
-        if not self.direct:
+        if not self._is_direct(run):
             return None
         self._plan(self.columns, afresh=True)
         return self._size, self._cost.peak(self._size, self.call.device)
 
     def piles_up(self) -> int:
-        probes = [r.probes for r in self.asked if self.estimates and isinstance(r, NormEstimate)]
         each = self.call.layout.wide.itemsize * self.opener.rows
-        return Estimator.vectors_held(max(probes), self._held // each) * each if probes else 0
+        return (
+            Estimator.vectors_held(self.probes, self._held // each) * each if self.estimates else 0
+        )
 
     def _blank(self, basis: TangentBasis, rows: int | None = None) -> Tensor:
         rows = self.call.layout.count if rows is None else rows
         shape = (rows,) if basis.squared else (rows, basis.columns)
+        if (blocks := basis.blocks) is not None:
+            return torch.zeros(
+                blocks.count, *[blocks.size] * 2, dtype=basis.dtype, device=self.call.device
+            )
         make = torch.zeros if basis.squared else torch.empty
         return make(shape, dtype=basis.dtype, device=self.call.device)
 
@@ -93,19 +105,20 @@ class Forward(ByColumns):
         """`out` with one sample's rows filled in."""
         spans = list(self.call.rows_of(sample))
         jacobian = self.opener.jacobian(sample)
-        if place in self._spreads and isinstance(jacobian, Transposed):
+        if place not in self._spreads:
+            return self._filled(basis, sample, out, spans)
+        squares = basis.squares(spans)
+        if isinstance(jacobian, Transposed):
             room = self._held // max(1, jacobian.count * out.element_size())
-            like = out.new_empty(())
-            estimator = Estimator(jacobian, reduction, like, self._pushes, room)
-            for target, found in zip((out, self._spreads[place]), estimator.squares(), strict=True):
-                for rows, own in spans:
-                    target[rows] = found[own]
+            estimator = Estimator(
+                jacobian, reduction, squares, out.new_empty(()), self._pushes, room
+            )
+            with squares.within(out) as total, squares.within(self._spreads[place]) as spread:
+                estimator.add_to(total, spread)
             return out
         out = self._filled(basis, sample, out, spans)
-        if place in self._spreads:
-            self._spreads[place] = out.detach() * (
-                (2 / basis.columns) ** 0.5 * (1 + 4 / basis.columns)
-            )
+        spread = squares.spread(out.detach()[squares.place], basis.columns)
+        self._spreads[place] = squares.put(self._spreads[place], spread)
         return out
 
     def _filled(
@@ -116,18 +129,23 @@ class Forward(ByColumns):
         parts = self._pushes(basis.columns, lambda span: jacobian.push(basis.tangents(span)))
         if self.create_graph and basis.columns:  # another transform's tensors cannot be written in
             found = torch.cat(list(parts)).to(out.device, out.dtype)
-            found = found.square().sum(0) if basis.squared else found.T
+            if basis.squared:
+                squares = basis.squares(spans)
+                return squares.put(out, squares.of(found))
             for rows, own in spans:
-                out = torch.cat([out[: rows.start], found[own], out[rows.stop :]])
-            return out
-        for part in parts:
-            for rows, own in spans:
-                if basis.squared:
-                    out[rows] += part[:, own].to(out).square().sum(0)
-                else:
+                out = torch.cat([out[: rows.start], found.T[own], out[rows.stop :]])
+        elif basis.squared:
+            squares = basis.squares(spans)
+            with squares.within(out) as total:
+                for part in gathered(parts, min(squares.least, self._block // 2)):
+                    squares.add(total, part.to(out))
+                    del part
+        else:
+            for part in parts:
+                for rows, own in spans:
                     out[rows, first : first + len(part)] = part[:, own].T
-            first += len(part)
-            del part
+                first += len(part)
+                del part
         return out
 
     def _pushes(self, count: int, push: Callable[[slice], Tensor]) -> Iterator[Tensor]:
@@ -145,6 +163,11 @@ class Forward(ByColumns):
             self._cost = call.memo[key] = self._measure(afresh)
         else:
             self._cost = call.memo[key]
+        # A group of probes' sums, and the numbers of each block's rows
+        blocks = (
+            self.opener.rows * (self._block * call.layout.wide.itemsize + 32) * bool(self._block)
+        )
+        self._cost = self._cost._replace(fixed=self._cost.fixed + blocks)
         if self.estimates or not self.direct or self.opener.wants_rows:
             budget, one = call.budget.total(), self._cost.peak(1, device)
             wanted = call.layout.wide.itemsize * call.layout.count // len(call.samples)

@@ -11,13 +11,16 @@ from torch import Tensor
 
 from ...reduce.base import Reduction
 from ...reduce.estimate import NormEstimate
+from ...reduce.gram_estimate import GramEstimate
 from ...reduce.measures import Dot, Norm
 from ...reduce.metric import Measured
+from ...reduce.pairs import Gram, in_blocks
 from ...reduce.projection import Project
 from ...reduce.whole import Flat, Whole
-from ...rows import Layout, Leaf, root
+from ...rows import Layout, Leaf, Partition, root
 from .adjoints import Tangent
 from .probes import Signs, as_tangents, basis, size_of
+from .squares import BlockProducts, Squares
 
 
 class TangentBasis(NamedTuple):
@@ -28,6 +31,20 @@ class TangentBasis(NamedTuple):
     finish: Callable[[Tensor], Tensor]
     """From `(rows, columns)`, or from `(rows,)` if it is `squared`, to one of the values."""
     squared: bool = False
+    blocks: Partition | None = None
+    """Where the squares are those of blocks of rows, `(blocks, K, K)`."""
+
+    def squares(self, rows: list[tuple[slice, slice]]) -> Squares:
+        return Squares(rows) if self.blocks is None else BlockProducts(rows, self.blocks)
+
+
+ESTIMATES = (NormEstimate, GramEstimate)
+
+
+def probes_of(reduction: Reduction, leaves: Sequence[Leaf]) -> int:
+    """How many random columns it takes; none, if all the columns are no more."""
+    probes = reduction.probes if isinstance(reduction, ESTIMATES) else 0
+    return probes if probes < size_of(leaves) else 0
 
 
 def columns_needed(reductions: Sequence[Reduction], leaves: Sequence[Leaf]) -> tuple[int, bool]:
@@ -41,11 +58,11 @@ def columns_needed(reductions: Sequence[Reduction], leaves: Sequence[Leaf]) -> t
             total += reduction.queries
         elif isinstance(reduction, Project):
             total += reduction.dim
-        elif isinstance(reduction, NormEstimate) and reduction.probes < everything:
-            total += reduction.probes
+        elif probes := probes_of(reduction, leaves):
+            total += probes
         elif isinstance(reduction, Flat) and any(leaf.dtype.is_complex for leaf in leaves):
             return everything, False
-        elif isinstance(reduction, (Whole, Norm, NormEstimate)):
+        elif isinstance(reduction, (Whole, Norm, NormEstimate)) or in_blocks(reduction):
             total += everything
         else:
             return everything, False
@@ -88,7 +105,9 @@ def bases_of(reduction: Reduction, layout: Layout) -> list[TangentBasis]:
             return from_matrices(rooted or columns)
 
         return [TangentBasis(reduction.dim, buckets, wide, lambda matrix: matrix)]
-    if isinstance(reduction, NormEstimate) and reduction.probes < size_of(leaves):
+    blocks = reduction.blocks if isinstance(reduction, Gram) else None
+    finish = root if blocks is None else lambda products: products
+    if isinstance(reduction, ESTIMATES) and probes_of(reduction, leaves):
         signs, scale = Signs(reduction.seed, like), reduction.probes**-0.5
 
         def probes(span: slice) -> list[Tangent]:
@@ -96,7 +115,9 @@ def bases_of(reduction: Reduction, layout: Layout) -> list[TangentBasis]:
                 signs("plain", span, size_of(leaves)) * scale, leaves, every, metrics
             )
 
-        return [TangentBasis(reduction.probes, probes, wide, root, squared=True)]
+        return [TangentBasis(reduction.probes, probes, wide, finish, True, blocks)]
+    if blocks is not None:
+        return [of_basis(every, wide, finish)._replace(squared=True, blocks=blocks)]
     if isinstance(reduction, (Norm, NormEstimate)):
         apart = isinstance(reduction, Norm) and reduction.per_leaf
         groups = [[leaf] for leaf in every] if apart else [list(every)]

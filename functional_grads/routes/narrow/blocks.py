@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...engine.passes import Pass
-from ...rows import Dense, Outer, Rows
+from ...rows import Rows, shortened
 from ..pixels import pull_rows
 
 Scope = Callable[[], AbstractContextManager[None]]
@@ -22,7 +22,7 @@ class _GramFold:
     def add(self, leaf: int, rows: Rows) -> None:
         if leaf not in self.skipped:
             with self.aside():
-                rows = _shortened(rows)
+                rows = shortened(rows)
                 self.total[leaf if len(self.total) > 1 else 0] += rows.inner(rows).to(self.total)
 
     def close(self) -> None:
@@ -50,13 +50,3 @@ def gram(
     fold = _GramFold(torch.zeros(shape, dtype=call.layout.wide, device=call.device), skipped, aside)
     pull_rows(forward, 0, seeds, fold)
     return fold.total
-
-
-def _shortened(rows: Rows) -> Rows:
-    """Rows with the same inner products: `Gᵀ A = Gᵀ Rᵀ Qᵀ`, and the shared `Q` drops out."""
-    if not (isinstance(rows, Outer) and rows.shares and 1 < rows.tokens < rows.width):
-        return rows
-    left, right = rows.factors()
-    if (root := rows.shared.get("root")) is None:
-        root = rows.shared["root"] = torch.linalg.qr(right[0].T, mode="r").R
-    return Dense(torch.bmm(root.expand(len(left), -1, -1), left))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from inspect import getattr_static
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -30,7 +31,7 @@ def keyed_by(tensors: Iterable[Tensor], functions: Iterable[Any]) -> str | None:
 
 def code_of(modules: Iterable[nn.Module]) -> Iterator[Any]:
     for module in modules:
-        yield type(module).forward
+        yield getattr_static(type(module), "forward")
         for hooks in torch_private.forward_hooks(module):
             yield from hooks.values()
 

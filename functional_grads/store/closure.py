@@ -34,6 +34,7 @@ class Closure:
         self.tensors: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self.modules: set[nn.Module] = set()
         self._replaced = set(replaced)
+        self._titles: dict[nn.Module, str] = {}
         self._words: dict[str, list[str]] = defaultdict(list)
         self._seen: dict[tuple[Any, ...], Any] = {}
         self._states: set[str] = set()
@@ -53,7 +54,7 @@ class Closure:
         elif isinstance(value, Tensor) or type(value).__module__ == "numpy":
             words.append(digest(value) if type(value).__name__ != "memmap" else str(value.shape))
         elif self._is_new(value, names):
-            for key, part in self._parts(value, words, names):
+            for key, part in self._parts(value, variable, names):
                 self._visit(part, variable, path + key, names)
 
     def _is_new(self, value: Any, key: Any = None) -> bool:
@@ -61,7 +62,8 @@ class Closure:
         self._seen[id(value), key] = value  # alive, so that its id stays its own
         return new
 
-    def _parts(self, value: Any, words: list[str], names: tuple[str, ...]) -> Iterator[Any]:
+    def _parts(self, value: Any, variable: str, names: tuple[str, ...]) -> Iterator[Any]:
+        words, in_module = self._words[variable], variable in self._states
         if isinstance(value, FunctionType):
             self._function(value, None)
         elif isinstance(value, MethodType):
@@ -74,13 +76,13 @@ class Closure:
             yield "", (value.batch_norm, value._method)
         elif isinstance(value, (set, frozenset)):
             words.append(digest({part for part in value if isinstance(part, PLAIN)}))
-        elif isinstance(value, (dict, list, tuple)) and not hasattr(value, "_fields"):
+        elif isinstance(value, (Mapping, list, tuple)) and not hasattr(value, "_fields"):
             words.append(f"{len(value)}:")
             for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
                 words += [key] * isinstance(key, str)
                 yield f"[{key!r}]", part
         else:
-            if isinstance(value, nn.Module) and value not in self.modules:
+            if isinstance(value, nn.Module) and not (in_module and value in self.modules):
                 self._module(value, set())
             words.append(value.__name__ if inspect.isroutine(value) else type(value).__name__)
             if not isinstance(value, ModuleType) or _is_users(vars(value).get("__file__")):
@@ -109,13 +111,13 @@ class Closure:
             self._visit(owner, variable, "", names)
 
     def _module(self, root: nn.Module, replaced: set[str]) -> None:
-        if not self._is_new(root):
-            return
-        title = type(root).__name__
-        while title in self.tensors:
-            title += "'"
+        new = root not in self._titles
+        title = type(root).__name__ + "'" * sum(type(m) is type(root) for m in self._titles)
+        title = self._titles.setdefault(root, title)
         named = [*root.named_parameters(), *root.named_buffers()]
-        self.tensors[title] = {f".{n}": tensor for n, tensor in named if n not in replaced}
+        self.tensors[title].update({f".{n}": tensor for n, tensor in named if n not in replaced})
+        if not new:
+            return
         members = list(root.modules())
         self.modules.update(members)
         self._states.add(state := f"the attributes and hooks of {title}")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections.abc import Iterator, Mapping, Set
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from enum import Enum
+from types import BuiltinFunctionType, EllipsisType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Tensor
 from .files import bytes_of
 from .nodes import description
 
-PLAIN = (type(None), bool, int, float, complex, str, bytes, slice, range, type(...), torch.dtype)
+PLAIN = (NoneType, EllipsisType, int, float, complex, str, bytes, slice, range, Enum, torch.dtype)
 
 _CODE = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, torch.nn.Module)
 _LONGEST = 48
@@ -54,8 +55,8 @@ def _words(value: Any, above: tuple[int, ...]) -> Iterator[str]:
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, Mapping) or hasattr(value, "to_tensordict"):
         return sorted(value.items(), key=lambda entry: repr(entry[0]))
-    if isinstance(value, (list, tuple, Iterator)):
-        return list(value) if isinstance(value, (list, tuple)) else []
+    if isinstance(value, (list, tuple)):
+        return list(value)
     if isinstance(value, Set):
         return sorted(map(digest, value))
     try:  # what `copy` would take of it

@@ -76,7 +76,7 @@ class Job:
         return {
             **self._exact,
             "tensors": {name: digest(t) for name, t in _tensors(before, changed).items()},
-            "code": {name: own for name, own in before.values.items() if name not in changed},
+            "code": {**before.values, **dict.fromkeys(changed)},
             "hidden": bool(hidden),
         }
 
@@ -95,7 +95,8 @@ class Job:
     def doubts(self, stored: Mapping[str, Any]) -> list[str]:
         """What has changed that may not matter."""
         values, tensors = self._closure.values, _tensors(self._closure)
-        names = [name for name, own in stored["code"].items() if values.get(name) != own]
+        old = {**dict.fromkeys(values, "new"), **stored["code"]}
+        names = [name for name, own in old.items() if own not in (None, values.get(name, "gone"))]
         names += [name for name in stored["tensors"] if name not in tensors]
         return names + ["a module that it calls"] * stored["hidden"]
 

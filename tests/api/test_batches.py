@@ -182,7 +182,7 @@ def test_cross_gram_of_sequences_of_different_lengths(device):
         fg.cross_gram(fg.per_sample_grad(F.mse_loss, in_dims=0))([a.float()] * 2, [b.float()] * 2)
 
 
-def test_ranks_give_the_result_of_one(device):
+def test_ranks_give_the_result_of_one(device, tmp_path):
     """NCCL takes one rank for each GPU; gloo takes two processes anywhere."""
     script = Path(__file__).parents[1] / "support" / "ranks.py"
     runs = [("gloo", 2)] + [("nccl", min(2, torch.cuda.device_count()))] * (device.type == "cuda")
@@ -190,7 +190,7 @@ def test_ranks_give_the_result_of_one(device):
         launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
         launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         done = subprocess.run(
-            [*launch, "-m", "tests.support.ranks", backend, device.type],
+            [*launch, "-m", "tests.support.ranks", backend, device.type, tmp_path / backend],
             cwd=script.parents[2],
             capture_output=True,
             text=True,

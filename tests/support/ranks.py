@@ -1,17 +1,64 @@
 """What each rank checks; `test_batches.py` starts it with torchrun."""
 
 import sys
+from pathlib import Path
 
+import optree
 import pytest
 import torch
 import torch.distributed as dist
 
 import functional_grads as fg
+from tests.store.common import Interrupted, contents, until
 from tests.support import assert_matches, flat_rows
 from tests.support.classifier import classifier, reductions
 
 
-def main(backend, kind):
+def check_stores(folder, transform, task, batches, expected):
+    rank, size, world = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+
+    def run(batches, path):
+        return fg.over_batches(transform, batches, group=world, store=path)(task.params)
+
+    expected = optree.tree_map(torch.Tensor.cpu, expected)
+    for cut in (2, 0, 4):
+        mine = batches if size == 1 else batches[cut:] if rank else batches[:cut]
+        path = Path(folder, f"cut-{cut}")
+        with pytest.raises((Interrupted, RuntimeError)):
+            run(until(mine, 1) if mine else [], path)
+        with pytest.raises(ValueError, match=f"unfinished: it holds {size if cut == 2 else 1} "):
+            fg.load(path)
+        before = contents(path)
+        last = rank == (0 if cut == 4 else size - 1)
+        with pytest.raises(ValueError if last else RuntimeError, match="batch 0 differs"):
+            run(mine[::-1] if last else mine, path)
+        assert contents(path) == before
+        dist.barrier()
+        for found in (run(mine, path), run(mine, path), fg.load(path)):
+            assert_matches(found, expected)
+
+    if size > 1:
+        with pytest.raises(ValueError, match="begun by 2 rank"):
+            fg.over_batches(transform, batches, store=path)(task.params)
+        with pytest.raises(ValueError if rank else RuntimeError, match="the same `store`"):
+            run(batches, Path(folder, f"own-{rank}"))
+
+
+def check_groups(task):
+    rank, size, world = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+    ids = torch.tensor([5, 1, 5, 1, 9, 0, 0, 3, 3, 3, 3])
+    transform = fg.per_sample_grad(
+        lambda p, x, y, ids: task.loss(p, x, y), groups=lambda *args: args[3]
+    )
+    batches = list(zip(task.x.split([4, 7]), task.y.split([4, 7]), ids.split([4, 7]), strict=True))
+    found = fg.over_batches(transform, batches[rank::size], group=world)(task.params)
+    assert_matches(found, transform(*task.args, ids))
+    if size > 1:
+        with pytest.raises(ValueError, match="comes again in another rank"):
+            fg.over_batches(transform, batches, group=world)(task.params)
+
+
+def main(backend, kind, folder):
     dist.init_process_group(backend)
     rank, size, world = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
     device = torch.device(kind, rank % torch.cuda.device_count()) if kind == "cuda" else "cpu"
@@ -30,6 +77,8 @@ def main(backend, kind):
     for cut in (1, 0, 4):  # uneven, and with none on either rank
         mine = batches if size == 1 else batches[cut:] if rank else batches[:cut]
         assert_matches(fg.over_batches(transform, mine, group=world)(task.params), expected)
+    check_stores(folder, transform, task, batches, expected)
+    check_groups(task)
 
     noisy = classifier(4, device, dropout=0.5)
     both = fg.per_sample_grad(noisy.loss, reduce={"f": fg.reduce.flat(), "g": fg.reduce.gram()})

@@ -14,7 +14,6 @@ from ..engine.recompute import nested
 from ..reduce.base import Reduction
 from ..reduce.sparse import stacked
 from ..rows import Layout, is_traced
-from .products import products  # noqa: F401
 
 
 class PerSample(list[Any]):

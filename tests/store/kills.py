@@ -74,7 +74,7 @@ def at_random_times(folder, expected):
     start, rng, partial = time.monotonic(), random.Random(0), 0
     in_a_child(lambda: run(folder / "timed"))
     seconds = time.monotonic() - start
-    for trial in range(5):
+    for trial in range(50):  # the machine's speed may change
         path, done = folder / f"random-{trial}", 0
         for _ in range(3):
             in_a_child(lambda path=path: run(path), rng.uniform(0, 0.6 * seconds))
@@ -82,6 +82,8 @@ def at_random_times(folder, expected):
             assert done >= before
             partial += 0 < done < len(batches)
         resumes(path, expected)
+        if partial >= 6:
+            break
     assert partial
 
 

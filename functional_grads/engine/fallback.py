@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import TypeVar
 
 from ..errors import Unsupported, warn, why_not
@@ -20,7 +21,8 @@ class Fallback:
     """
 
     def __init__(self, call: Call, routes: Iterable[Route]) -> None:
-        self.call, self._rest = call, iter(routes)
+        replay = call.settings.replay
+        self.call, self._rest = call, chain([] if replay is None else [replay(call)], routes)
         self.route = next(self._rest)
         self.steps: list[tuple[str, str]] = []
         """Each route that could not run, and why."""
@@ -52,6 +54,7 @@ class Fallback:
     def warn(self) -> None:
         """Say once that a step down costs much. Call it when the lower route has worked."""
         owner, cost, memo = self.call.settings.owner, self.route.warning, self.call.memo
-        if cost and self.steps and (key := ("warned", owner, self.steps[-1][1])) not in memo:
+        steps = self.steps[self.call.settings.replay is not None :]  # it has its own warning
+        if cost and steps and (key := ("warned", owner, steps[-1][1])) not in memo:
             memo[key] = True
-            warn(f"{owner} {cost}, because {self.steps[-1][1]}.")
+            warn(f"{owner} {cost}, because {steps[-1][1]}.")

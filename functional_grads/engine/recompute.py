@@ -77,7 +77,7 @@ def _within(
 
 
 @contextmanager
-def _ending_at(tensors: Iterable[Tensor]) -> Iterator[None]:
+def ending_at(tensors: Iterable[Tensor]) -> Iterator[None]:
     """No gradient goes on from these into the caller's graph, whose own pass will take it there."""
 
     def stop(place: int, grads: Any) -> Any:
@@ -126,14 +126,15 @@ class _Recomputed(torch.autograd.Function):
             for part in parts():
                 with substituted(zip(closed, stand_ins[explicit:], strict=True)):
                     share = part(stand_ins[:explicit], seeds)
-                with _ending_at(closed):
+                with ending_at(closed):
                     found = _gradients(share, targets, False)
                 for place, grad in zip(places, found, strict=True):
                     if grad is not None:
                         totals[place] = totals[place] + grad if place in totals else grad
                 measured = share.detach() + measured
                 del share, found
-            _verify(ctx.values, seeds, measured)
+            if (values := intact(ctx.values)) is not None:
+                require_same(values, seeds, measured)
         grads = [totals[p] if p in totals else torch.zeros_like(tensors[p]) for p in wanted]
 
         if keep_graph:
@@ -166,10 +167,16 @@ def has_derivatives(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex)
 
 
-def _verify(values: list[tuple[Tensor, int]] | None, seeds: list[Tensor], measured: Any) -> None:
+def intact(values: list[tuple[Tensor, int]] | None) -> list[Tensor] | None:
+    """The values, unless one is no longer at the version that it comes with."""
     if values is None or any(torch_private.version_of(v) != version for v, version in values):
-        return
-    pairs = [(v, c) for (v, _), c in zip(values, seeds, strict=True) if has_derivatives(v)]
+        return None
+    return [value for value, _ in values]
+
+
+def require_same(values: Sequence[Tensor], seeds: Sequence[Tensor], measured: Any) -> None:
+    """`measured` is the `pairing` of `seeds` with the values that a backward pass made again."""
+    pairs = [(v, c) for v, c in zip(values, seeds, strict=True) if has_derivatives(v)]
     expected = pairing(*zip(*pairs, strict=True))
     eps = max(torch.finfo(v.dtype).eps for v, _ in pairs)
     relative = 1e-4 if eps < 1e-10 else 0.05 if eps < 1e-4 else 0.25

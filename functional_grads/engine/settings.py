@@ -17,6 +17,8 @@ class Settings:
     chunk_size: ChunkSize = "auto"
     memory: int | None = None
     progress: bool | None = None
+    replay: Any = None
+    """Under `fg.compile`: a function that gives a call the route to try before its own."""
 
     @staticmethod
     def checked(owner: str, chunk_size: Any, memory: Any, progress: Any) -> Settings:

@@ -1,0 +1,117 @@
+"""What runs a program: plain Python, `torch.compile`, or a CUDA graph."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private
+from ..errors import warn
+from ..interpreter import Neutral
+from .program import Function, Program
+
+_MOST_BREAKS = 64
+"""Each guard or draw splits a compiled graph, and each part is compiled on its own."""
+_LARGEST_CUDA_GRAPH = 2**30
+"""In bytes. A graph keeps its memory between calls, and beyond this launches no longer matter."""
+
+
+def plain(program: Program) -> Function:
+    function = program.quick()
+
+    def run(*inputs: Any) -> Any:
+        with Neutral(), torch_private.without_function_modes(), torch_private.below_autograd():
+            return function(*inputs)
+
+    return run
+
+
+def accelerated(
+    program: Program,
+    function: Function,
+    is_right: Callable[[Function], bool],
+    backend: Any,
+    memory: int | None,
+) -> tuple[Function, str]:
+    """The fastest form of `function` that `is_right`, and words for it."""
+    note = "called one by one"
+    if backend is not None:
+        if program.breaks > _MOST_BREAKS:
+            note += f", since {program.breaks} guards and draws would split a compiled graph"
+        elif memory is not None and program.allocated > memory:
+            note += ", since a compiler could reorder them beyond `memory`"
+        elif (failure := _failure(compiled := _compiled(program, backend), is_right)) is None:
+            function, note = compiled, f"compiled by {getattr(backend, '__name__', backend)}"
+        else:
+            note += f", since the backend {failure}"
+            warn(f"compile: the backend {failure}. The recording is replayed without it.")
+    if memory is None and _suits_a_cuda_graph(program):
+        graph = _CudaGraph(function)
+        if _failure(graph, is_right) is None:
+            return graph, f"{note}, in a CUDA graph"
+    return function, note
+
+
+def _failure(function: Function, is_right: Callable[[Function], bool]) -> str | None:
+    try:
+        return None if is_right(function) else "gave other values than the eager call"
+    except RuntimeError as error:  # which the compiler's errors are
+        return f"raised {type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"
+
+
+def _compiled(program: Program, backend: Any) -> Function:
+    function = torch.compile(program.traceable(), backend=backend, dynamic=False)
+
+    def run(*inputs: Any) -> Any:
+        with Neutral(grad=False):
+            return function(*inputs)
+
+    return run
+
+
+def _suits_a_cuda_graph(program: Program) -> bool:
+    """A graph replays kernels of one device, and would freeze anything that the host computes."""
+    devices = {value.device for value in program.values}
+    if program.breaks or program.irregular or len(devices) != 1:
+        return False
+    (device,) = devices
+    if device is None or device.type != "cuda" or device.index != torch.cuda.current_device():
+        return False
+    nbytes = program.allocated + sum(value.memory.nbytes for value in program.inputs)
+    return nbytes <= _LARGEST_CUDA_GRAPH
+
+
+class _CudaGraph:
+    """It is captured at its first call, on copies of the inputs that later calls refill."""
+
+    def __init__(self, function: Function) -> None:
+        self._function, self._lock = function, threading.Lock()
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        with self._lock, Neutral(grad=False):
+            if self._graph is None:
+                self._graph = self._captured(inputs)
+            torch.cuda.current_stream().wait_event(self._done)  # the last call's stream may differ
+            for own, tensor in zip(self._inputs, inputs, strict=True):
+                own.copy_(tensor)
+            self._graph.replay()
+            outputs = [output.clone() for output in self._outputs]
+            self._done.record()
+        return outputs
+
+    def _captured(self, inputs: tuple[Tensor, ...]) -> torch.cuda.CUDAGraph:
+        self._inputs, self._done = [tensor.clone() for tensor in inputs], torch.cuda.Event()
+        if [t.stride() for t in self._inputs] != [t.stride() for t in inputs]:
+            raise RuntimeError("An input has gaps or overlaps, which its copy lacks.")
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # libraries allocate for each stream that they first meet
+            self._function(*self._inputs)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            self._outputs = self._function(*self._inputs)
+        return graph

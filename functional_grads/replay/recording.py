@@ -1,0 +1,215 @@
+"""One recording: how it is made, which calls it serves, and its replay.
+
+The work runs twice. The first run shows which Python it runs, and fills its caches; the second is
+taped. The replay must then give what the first run gave, or it is not used.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from .. import trees
+from ..interpreter import claims, journal
+from .backends import accelerated, plain
+from .draws import Draws, lent_generators
+from .names import Names
+from .program import Program
+from .reach import Reach, Steady
+from .reads import HiddenReads, Profile
+from .request import PLAIN, Request, described
+from .tape import Tape, Unrecordable, Value
+from .trial import Trial, difference, digest, tolerance
+
+_COUNTER, _RNG = -2, -1
+"""The places of the random state among a replay's inputs."""
+
+
+class Recording:
+    """A request's program, or the `refusal` that says why it has none.
+
+    Args:
+        root: What holds all the Python that the work runs, besides the request's objects.
+
+    Attributes:
+        modes: The modules that the work calls, as `AutogradState.training` has them.
+        differentiable: The outputs that have a graph in an eager call.
+        closed: The places of the inputs, other than arguments, that those may depend on.
+        note: What runs the program.
+    """
+
+    def __init__(self, request: Request, root: Any, backend: Any) -> None:
+        self.refusal: str | None = None
+        self._root = root
+        first, profile = Trial(request), Profile()
+        with profile.watching():
+            expected = digest(first.run())
+        call = first.call
+        self.modes, self.randomness = call.autograd_state.training, call.rng.randomness
+        self.couples = call.statistics is not None and call.statistics.recorded is not None
+        self.reached, self.aux = call.findings.reached, call.findings.aux.spec
+        self.rows = call.findings.outputs if request.keeps_rows else None
+        try:
+            if profile.obstacle is not None or first.rng.sets_torch:
+                raise Unrecordable(profile.obstacle or "it seeds torch's generator")
+            if first.rng.drawn - {"torch"}:
+                raise Unrecordable("it draws random numbers outside torch")
+            memory, second = call.settings.memory, Trial(request, first)
+            del call, first
+            program = self._record(request, second, profile)
+            self._verify(request, program, expected, backend, memory)
+        except Unrecordable as refusal:
+            self.refusal = str(refusal)
+
+    # Which calls it serves
+
+    def inputs(self, request: Request) -> list[Any] | None:
+        """The arguments' tensors and those that the work closes over, if all else is as it was."""
+        if self.refusal is not None:  # it may be recordable in another mode
+            return [] if all(m.training == mode for m, mode in self.modes.values()) else None
+        if not self._reach.is_current(request.objects):
+            try:
+                self._reach = self._walk(request)
+            except Unrecordable:
+                return None
+            self._fits = self._reach.outline == self._outline
+        if not self._fits:
+            return None
+        tensors = request.tensors + self._reach.tensors
+        if self._loose:
+            loose = [reference() for reference in self._loose]
+            if any(t is None for t in loose) or described(loose) != self._described:
+                return None
+            tensors += loose
+        return tensors if all(tensors[a] is tensors[b] for a, b in self._aliases) else None
+
+    def _walk(self, request: Request) -> Reach:
+        with journal.Block():  # another thread's call may have its stand-ins in the modules
+            claims.claim(id(module) for module, _ in self.modes.values())
+            return Reach([*request.objects, self._root], self._names, self._steady)
+
+    # Its replay
+
+    def outputs(self, request: Request, inputs: list[Any]) -> list[Tensor] | None:
+        """None if a guard fails. The request's random state is left ready for its `commit`."""
+        if not self.draws:
+            return self._function(*[inputs[place] for place in self._places])
+        with self._lent(request):
+            found = self._function(*self._arguments(request, inputs))
+        if found is not None:
+            request.rng.after = {"torch": found.pop().state} if self._leaves_state else {}
+        return found
+
+    def result(self, outputs: list[Tensor]) -> Any:
+        own = iter(outputs)
+        return self._spec.unflatten([next(own) if x is Tensor else x for x in self._leaves])
+
+    def _arguments(self, request: Request, inputs: list[Any]) -> list[Any]:
+        if self.draws:
+            inputs = [*inputs, request.rng.counter if _COUNTER in self._places else 0, request.rng]
+        return [inputs[place] for place in self._places]
+
+    def _lent(self, request: Request) -> Any:
+        return lent_generators(request.rng) if _RNG in self._places else nullcontext()
+
+    # Making it
+
+    def _record(self, request: Request, trial: Trial, profile: Profile) -> Program:
+        self._names, self._steady = Names(profile), Steady()
+        before = self._walk(request)
+        given = request.tensors + before.tensors
+        tape = profile.tape = trial.rng.tape = Tape([*given, trial.rng.counter])
+        draws = tape.around_draw = Draws(trial.rng)
+        try:
+            with HiddenReads(tape), tape, profile.watching():
+                result = trial.run()
+        except (RuntimeError, TypeError) as error:  # which the first run did not raise
+            raise Unrecordable(tape.refusal or f"recording it raised {error!r:.200}") from None
+        if reason := tape.refusal or profile.obstacle:
+            raise Unrecordable(reason)
+        outputs = self._outputs_of(result, tape)
+        self.draws, self._leaves_state = trial.rng.used, "torch" in (trial.rng.after or {})
+        if trial.rng.after and self._leaves_state:
+            outputs.append(draws.end(trial.rng.after["torch"]))
+        del result, trial.call, trial.rng.seed
+
+        after = self._walk(request)
+        self._names, self._steady = Names(profile), after.steady_since(before)
+        self._reach, self._fits = self._walk(request), True
+        self._outline, self._opaque = self._reach.outline, self._reach.opaque
+        if before.has_changed_inside():
+            raise Unrecordable("it changes a NumPy array or a generator that it closes over")
+
+        *values, counter = tape.inputs
+        possible = [*values, *(value for _, value in tape.loose), counter, draws.rng]
+        program = Program(tape.steps, possible, outputs, tape.irregular)
+        places = self._placed(request, dict(zip(values, given, strict=True)), tape, program)
+        places.update({counter: _COUNTER, draws.rng: _RNG})
+        self._places = [places[value] for value in program.inputs]
+        return program
+
+    def _outputs_of(self, result: Any, tape: Tape) -> list[Value]:
+        leaves, self._spec = trees.flatten(result)
+        self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        for leaf in self._leaves:
+            if leaf is not Tensor and type(leaf) not in PLAIN:
+                raise Unrecordable(f"its result holds a {type(leaf).__name__}, which is no pytree")
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        self.differentiable = [n for n, tensor in enumerate(tensors) if tensor.requires_grad]
+        return list(map(tape.value_of, tensors))
+
+    def _placed(
+        self, request: Request, given: dict[Value, Tensor], tape: Tape, program: Program
+    ) -> dict[Value, int]:
+        """Where each tensor that the tape has read is among the inputs.
+
+        One that no walk finds may be in a cache, and serves while it lives. If it has died with
+        the call, it was made where no mode sees.
+        """
+        tensors, first = request.tensors + self._reach.tensors, dict[int, int]()
+        firsts = [first.setdefault(id(tensor), place) for place, tensor in enumerate(tensors)]
+        self._aliases = [(own, place) for place, own in enumerate(firsts) if own != place]
+        needed, self._loose = set(program.inputs), list[Any]()
+        if any(value in needed for _, value in tape.loose):
+            gc.collect()
+        places = {value: first[id(t)] for value, t in given.items() if id(t) in first}
+        for reference, value in tape.loose:
+            if (tensor := reference()) is not None and (value in needed or tensor.requires_grad):
+                places[value] = first.setdefault(id(tensor), len(tensors))
+                if places[value] == len(tensors):
+                    tensors, firsts = [*tensors, tensor], [*firsts, len(tensors)]
+                    self._loose.append(weakref.ref(tensor))
+            elif value in needed:
+                raise Unrecordable(
+                    "it uses a tensor that was made in another thread, or outside torch"
+                )
+        if any(value in needed and value not in places for value in given):
+            raise Unrecordable("it replaces a tensor that it closes over")
+        self._described = described(tensors[len(tensors) - len(self._loose) :])
+        read = {places.get(value) for step in tape.steps for value in step.reads()}
+        others = range(len(request.tensors), len(tensors))
+        self.closed = [n for n in others if tensors[n].requires_grad and firsts[n] in read]
+        return places
+
+    def _verify(
+        self, request: Request, program: Program, expected: Any, backend: Any, memory: int | None
+    ) -> None:
+        self.operations, self._function = len(program.steps), plain(program)
+        inputs, slack = self.inputs(request) or [], tolerance(program.dtypes)
+        arguments = self._arguments(request, inputs)
+
+        def is_right(function: Any) -> bool:
+            with self._lent(request):
+                found = function(*arguments)
+            return found is not None and difference(digest(found), expected) <= slack
+
+        try:
+            if not is_right(self._function):
+                raise Unrecordable("it gives other values at each run, from state of its own")
+        except RuntimeError as error:
+            raise Unrecordable(f"its replay raised {error!r:.200}") from None
+        self._function, self.note = accelerated(program, self._function, is_right, backend, memory)

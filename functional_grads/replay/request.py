@@ -1,0 +1,122 @@
+"""A piece of work that may be recorded, and the key that tells which recordings could serve it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda, cudnn, mkldnn
+
+from .. import torch_private, trees
+from ..engine.call import Call
+from ..interpreter import AutogradState, Neutral, RNGState
+
+PLAIN = frozenset({bool, int, float, complex, str, bytes, range, type(None), type(...)})
+PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
+
+Work = Callable[[Any, Callable[[Call], Call]], Any]
+"""`work(arguments, prepared)` gives a tree of tensors. It runs `prepared(call)` for its call."""
+
+
+class Request:
+    """`work` on a tree of arguments, under the caller's switches and from a random state.
+
+    Args:
+        name: With the arguments, it says all that `work` computes.
+        rng: Left out, the generators' present state.
+    """
+
+    keeps_rows = False
+    """Whether its recording is to keep what the call has noted of its rows."""
+
+    def __init__(
+        self,
+        name: Hashable,
+        arguments: Any,
+        work: Work,
+        state: AutogradState | None = None,
+        rng: RNGState | None = None,
+    ) -> None:
+        self.name, self.arguments, self.work = name, arguments, work
+        self.state = state or AutogradState()
+        if rng is not None:
+            self.rng = rng
+        self._leaves, self._spec = trees.flatten(arguments)
+        self.tensors: list[Tensor] = []
+        self.objects: list[Any] = []
+        """The arguments that only a walk can compare."""
+        others: list[Any] = []
+        for leaf in self._leaves:
+            if isinstance(leaf, Tensor):
+                self.tensors.append(leaf)
+            elif type(leaf) in PLAIN:
+                others += len(self.tensors), spelled(leaf)
+            else:
+                others += len(self.tensors), None
+                self.objects.append(leaf)
+        switches = self.state.grad, *self.state.autocast.items(), _switches()
+        self.key = name, self._spec, *described(self.tensors), *others, switches
+
+    @cached_property
+    def rng(self) -> RNGState:
+        return RNGState({tensor.device for tensor in self.tensors})
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> Any:
+        """The arguments, with others in place of their tensors."""
+        own = iter(tensors)
+        leaves = [next(own) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        return self._spec.unflatten(leaves)
+
+    def run(self, arguments: Any, prepared: Callable[[Call], Call]) -> Any:
+        with Neutral(self.state.grad), self.state.restored():
+            return self.work(arguments, prepared)
+
+
+def spelled(value: Any) -> Hashable:
+    """Unlike `==`, this tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself."""
+    kind = type(value)
+    return kind, value if kind in PLAIN and kind not in (float, complex) else repr(value)
+
+
+def described(tensors: Iterable[Tensor]) -> list[Hashable]:
+    """All that kernels are chosen by."""
+    strided = torch.strided
+    return [
+        (
+            type(t),
+            t.dtype,
+            t.device,
+            t.requires_grad,
+            (t.shape, t.stride(), t.is_conj(), t.is_neg())
+            if t.layout is strided and not t.is_nested
+            else (t.layout, t.is_nested or t.shape),
+        )
+        for t in tensors
+    ]
+
+
+def _switches() -> Hashable:
+    """Those of torch's that decide which kernels a call runs, or how their results are laid out."""
+    modes = torch_private.function_modes()
+    return (
+        torch.get_default_dtype(),
+        torch.get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch_private.saved_tensors_packer(),
+        (torch.get_default_device(), *map(type, modes)) if modes else None,
+        mkldnn.enabled,  # type: ignore[attr-defined]
+        mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
+        cuda.flash_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        torch.cuda.is_initialized()
+        and (
+            torch.cuda.current_device(),
+            cudnn.enabled,
+            cuda.matmul.fp32_precision,
+            cuda.mem_efficient_sdp_enabled(),
+            cuda.cudnn_sdp_enabled(),
+        ),
+    )

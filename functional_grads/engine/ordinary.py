@@ -42,9 +42,16 @@ class Ordinary(TorchFunctionMode):
     def __init__(self, context: Context, outside: set[Node]) -> None:
         super().__init__()
         self.context, self.outside = context, outside
+        self._used: str | None = None
+
+    def __exit__(self, kind: Any, *details: Any) -> None:  # type: ignore[override]
+        super().__exit__(kind, *details)
+        if self._used and kind is None:  # a bare `except` in the function has swallowed it
+            raise UsesAutograd(self.context, self._used)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := name_of(func)) in _OF_AUTOGRAD:
+            self._used = name
             raise UsesAutograd(self.context, name)
         kwargs = kwargs or {}
         with torch_private.without_function_modes():

@@ -24,6 +24,7 @@ from ..routes.loop import Loop
 from ..routes.samples import AcrossSamples
 from ..rows import Layout
 from .arguments import Argnums, checked_argnums, flattened
+from .sharding import group_ids
 from .transform import Args, Kwargs, P, Transform
 
 _NAME = "per_sample_grad"
@@ -99,6 +100,7 @@ class PerSampleGrad(Transform[P, Any]):
             return Losses.of(self._fn, arguments, **options)
         given = groups(*args, **kwargs) if callable(groups) else groups
         ids = checked_ids(given, arguments.count or 0)
+        group_ids.get([]).append(ids)
         return GroupLosses.of(self._fn, arguments, sample_ids=ids, **options)
 
 

@@ -15,6 +15,7 @@ from ..engine.call import Call
 from ..engine.heap import trimming
 from ..engine.settings import Settings
 from ..interpreter import restoring
+from . import sharding
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -47,7 +48,8 @@ class Transform(ABC, Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """The transform's result for these arguments of `fn`."""
-        return entered(self, args, self._run, args, kwargs)
+        work = sharding.aware(self, "call", lambda *a, **k: self._run(a, k))
+        return entered(self, args, work, *args, **kwargs)
 
     def __repr__(self) -> str:
         fn, defaults = self._fn, inspect.signature(self._made_by).parameters
@@ -79,7 +81,8 @@ class Applied:
         self.name, self.transform, self.work = name, transform, work
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return entered(self.transform, args, self.work, *args, **kwargs)
+        work = sharding.aware(self.transform, self.name, self.work)
+        return entered(self.transform, args, work, *args, **kwargs)
 
     def __repr__(self) -> str:
         return f"{self.name}({self.transform!r})"

@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import trees
+from . import rounds
+from .gathered import Deferred
 from .recompute import recomputed
 
 T = TypeVar("T")
@@ -73,6 +75,8 @@ class Ranks(NamedTuple):
         return result, anywhere
 
     def _agree(self, flag: bool, failure: str | None) -> tuple[bool, list[str]]:
+        if (sharded := rounds.current.get()) is not None:
+            sharded.wait()
         flags = torch.tensor([flag, failure is not None], dtype=torch.int32, device=self.wire)
         dist.all_reduce(flags, group=self.group)
         anywhere, failed = flags.tolist()
@@ -89,6 +93,7 @@ class Ranks(NamedTuple):
 
     def require_equal(self, named: Mapping[str, Tensor]) -> None:
         """Rows of different models do not belong in one result."""
+        named = {name: t for name, t in named.items() if not isinstance(t, Deferred)}
         own, _ = self.together(lambda: [(name, *_digest(t)) for name, t in named.items()])
         first, *others = self._objects(own)
         for rank, theirs in enumerate(others, 1):
@@ -139,14 +144,17 @@ def _digest(tensor: Tensor) -> tuple[Any, ...]:
     return tuple(tensor.shape), str(tensor.dtype), checksum
 
 
-def without_derivatives(result: Any, depends_on: list[Tensor]) -> Any:
+_MERGED = (
+    "over_batches: a result merged over a `group` cannot be differentiated. Call it without "
+    "`group`, and let each rank differentiate its own share."
+)
+
+
+def without_derivatives(result: Any, depends_on: list[Tensor], refusal: str = _MERGED) -> Any:
     """The result, such that a backward pass fails: other ranks' rows would be missing from it."""
 
     def refuse() -> Any:
-        raise RuntimeError(
-            "over_batches: a result merged over a `group` cannot be differentiated. Call it "
-            "without `group`, and let each rank differentiate its own share."
-        )
+        raise RuntimeError(refusal)
 
     leaves, spec = trees.flatten(result)
     values = [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)]

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_private, trees
+from . import sharded
 
 _PARALLEL = (nn.DataParallel, DistributedDataParallel)
 
@@ -29,7 +30,9 @@ def replacements(module: nn.Module, split: bool) -> list[tuple[str, Any]]:
     elif kind == "synchronised" and split:
         found.append(("forward", partial(torch_private.BatchNorm.forward, module)))
     elif kind == "sharded":
-        raise sharded(module)
+        found += sharded.replacements(module)
+    elif kind == "flattened":
+        raise _flattened(module)
     return found
 
 
@@ -40,15 +43,16 @@ def is_special(module: nn.Module) -> bool:
 
 def has_forward_replaced(module: nn.Module, split: bool) -> bool:
     kind = _kind(type(module))
-    return kind == "parallel" or (kind == "synchronised" and split)
+    return kind in ("parallel", "sharded") or (kind == "synchronised" and split)
 
 
 def require_usable(root: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, [*root.parameters(), *root.buffers()])):
         raise uninitialised(root)
     for module in root.modules():
-        if _kind(type(module)) == "sharded":
-            raise sharded(module)
+        if _kind(type(module)) == "flattened":
+            raise _flattened(module)
+    sharded.register(root)
 
 
 def uninitialised(module: nn.Module) -> ValueError:
@@ -58,10 +62,10 @@ def uninitialised(module: nn.Module) -> ValueError:
     )
 
 
-def sharded(module: nn.Module) -> ValueError:
+def _flattened(module: nn.Module) -> ValueError:
     return ValueError(
-        f"{type(module).__name__} is sharded by FSDP, which gathers its own weights and takes "
-        "their gradients. Load its full state dict into a copy that is not sharded, and use that."
+        f"{type(module).__name__} is sharded by the first FSDP, which flattens its weights. Use "
+        "torch.distributed.fsdp.fully_shard instead."
     )
 
 
@@ -76,9 +80,10 @@ def _kind(cls: Any) -> str | None:
     if issubclass(cls, nn.SyncBatchNorm):
         return "synchronised"
     # By name, since importing these is slow and needs torch.distributed.
-    if any(base.__name__ in ("FSDPModule", "FullyShardedDataParallel") for base in cls.__mro__):
+    names = {base.__name__ for base in cls.__mro__}
+    if "FSDPModule" in names:
         return "sharded"
-    return None
+    return "flattened" if "FullyShardedDataParallel" in names else None
 
 
 def _without_opacus(module: nn.Module) -> list[tuple[str, Any]]:

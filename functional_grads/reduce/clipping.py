@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from ..rows import Layout, Rows
+from ..rows import Layout, Rows, root
 from ..rows.products import full_precision
 from .base import Chunk, Reduction
-from .measures import root
 from .totals import Total
 
 Rule = Literal["clip", "normalize"] | Callable[[Tensor, float], Tensor]
@@ -50,6 +49,9 @@ class ClippedSum(Total):
     @property
     def holds(self) -> bool:  # type: ignore[override]
         return not self.matches.by_layer
+
+    def signature(self) -> Hashable:
+        return ClippedSum, tuple(self.max_norm) if isinstance(self.max_norm, dict) else None
 
     def bind(self, layout: Layout) -> Reduction:
         if isinstance(self.max_norm, dict):

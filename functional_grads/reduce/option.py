@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from .base import Reduction
@@ -10,11 +11,14 @@ from .whole import Whole
 
 Reduce = Reduction | Mapping[Any, Any] | None
 
+replacements: ContextVar[Mapping[int, Reduction]] = ContextVar("replacements")
+"""During a call on sharded weights: what runs in some reductions' places, by their ids."""
+
 
 def unpack(reduce: Any, owner: str) -> list[Reduction]:
     """The reductions in a `reduce=` option."""
     if isinstance(reduce, Reduction):
-        return [reduce]
+        return [replacements.get({}).get(id(reduce), reduce)]
     if isinstance(reduce, Mapping) and reduce:
         return [one for part in reduce.values() for one in unpack(part, owner)]
     if reduce is None:

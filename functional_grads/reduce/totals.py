@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -23,6 +23,11 @@ class Total(Reduction):
     def result_bytes(self, layout: Layout) -> int:
         sizes = (leaf.height * leaf.width * leaf.wide.itemsize for leaf in layout.leaves)
         return self.sums * builtins.sum(sizes)
+
+    def shares(self, chunk: Chunk, leaf: int, rows: Rows) -> Iterator[tuple[int, Any]]:
+        """`step`, for a caller that takes each leaf's share away as soon as there is one."""
+        self.step(chunk, leaf, rows)
+        yield leaf, chunk.pieces.pop(leaf)
 
     def close(self, chunk: Chunk) -> list[Tensor]:
         return [chunk.pieces[leaf] for leaf in range(len(chunk.layout.leaves))]
@@ -191,11 +196,3 @@ def moments() -> Reduction:
         Moments(mean=tensor([2., 4.]), second=tensor([ 5., 16.]), variance=tensor([1., 0.]))
     """
     return MomentsOf()
-
-
-def __getattr__(name: str) -> Any:
-    if name != "clipped_sum":
-        raise AttributeError(name)
-    from .clipping import clipped_sum
-
-    return clipped_sum

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .alike import Member
 from .assemble import assemble
 from .base import Dense, Rows
 from .combined import Bands, Sum
@@ -70,6 +71,8 @@ class Grouping:
 
 def grouped(samples: Rows, grouping: Grouping) -> Rows:
     """The groups' rows, from their samples' in the order that `grouping` gives."""
+    if isinstance(samples, Member):
+        samples = samples.plain
     if len(grouping.buckets) == 1:
         return _summed(samples, grouping.buckets[0].size)
     if isinstance(samples, Dense):

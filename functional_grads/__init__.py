@@ -6,6 +6,7 @@ Public is what `functional_grads`, `functional_grads.reduce` and `functional_gra
 
 from . import plot, reduce
 from .api import saved  # noqa: F401
+from .api.compile import compile
 from .api.cross_gram import cross_gram
 from .api.input_patch_grad import input_patch_grad
 from .api.load import load
@@ -35,6 +36,7 @@ __all__ = [
     "Transform",
     "at",
     "check",
+    "compile",
     "cross_gram",
     "explain",
     "input_patch_grad",

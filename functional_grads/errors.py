@@ -59,6 +59,7 @@ def why_not(error: BaseException) -> str | None:
         return None
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     modules = [_module(f) for f in frames if f.f_code.co_name != "__torch_dispatch__"]  # a meter's
+    modules = [module for module in modules if module[:2] != [_PACKAGE, "replay"]]  # a recorder's
     package, *path = next((m for m in reversed(modules) if m[0] not in _LIBRARIES), [""])
     if package == _PACKAGE:
         kinds = _RAISED_BY_TORCH.get(path[0]) or _RAISED_BY_TORCH.get(".".join(path[:2]), ())

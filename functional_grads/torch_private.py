@@ -339,6 +339,34 @@ def dispatch_mode_active() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def kernel_of(op: Any) -> Callable[..., Any]:
+    """An ATen operator without its Python wrapper, which a replay would pay for at every step."""
+    return op._op
+
+
+def bindings_of(name: str) -> list[Callable[..., Any]]:
+    """The C functions behind `torch.<name>` and its kin. They parse arguments sooner still."""
+    spaces = _C._VariableFunctions, _C._nn, _C.TensorBase
+    return [getattr(space, name) for space in spaces if hasattr(space, name)]
+
+
+below_autograd: Callable[[], AbstractContextManager[Any]] = _optional(
+    "_C._AutoDispatchBelowADInplaceOrView"
+)
+"""Run kernels with no autograd bookkeeping. `inference_mode` would mark their results for good."""
+
+
+def function_modes() -> list[Any]:
+    """The `TorchFunctionMode`s that are on, such as the one behind `set_default_device`."""
+    return [_C._get_function_stack_at(n) for n in range(_C._len_torch_function_stack())]
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    """The hooks that run at every module's call."""
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
 def compiler_loaded() -> bool:
     """Whether anything can have been compiled. Importing the compiler to ask takes seconds."""
     return "torch._dynamo" in sys.modules

@@ -24,9 +24,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import torch_private
+from .. import torch_private, trees
 from ..engine.arguments import is_array
 from ..interpreter.snapshot import ABSENT
+from ..reduce.kronecker_metric import Kronecker
 from .names import Names
 from .reads import is_library
 from .request import PLAIN, described, spelled
@@ -160,6 +161,8 @@ class Reach:
             if kind.__module__ in ("builtins", "collections"):
                 return
         self._waiting.append((None, kind))
+        if kind is Kronecker:  # what we keep of a factor's eigenvalues holds for one version
+            self._readers.append(partial(_versions, value))
         state = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
         if isinstance(value, nn.Module):
             self._by_identity(value)
@@ -245,6 +248,10 @@ def _slot(holder: Any, slots: Entries, name: str, default: Any) -> Any:
         return slots[name].__get__(holder)
     except AttributeError:
         return default
+
+
+def _versions(tree: Any) -> Any:
+    return [(id(t), t.is_inference() or torch_private.version_of(t)) for t in trees.tensors(tree)]
 
 
 def _reader(value: Any) -> Callable[[], Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -151,18 +152,23 @@ class Tape(torch_private.DispatchMode):
         kwargs = kwargs or {}
         if self.paused or getattr(op, "namespace", None) == "profiler":
             return op(*args, **kwargs)
-        with torch_private.without_function_modes():
-            if not hasattr(op, "tags") or "c10d" in op.namespace:
-                self.refuse(f"it calls `{op}`")
-            if len(self.steps) > MOST_STEPS:
-                self.refuse(f"it runs more than {MOST_STEPS:,} operations")
-            if op is aten.lift_fresh.default:  # a tensor made of Python's data
-                made = self._new(args[0], Memory(args[0].nbytes))
-                self.steps.append(Step(aten.clone.default, [args[0].clone()], results=made))
-                return args[0]
-            return self._record(op, args, kwargs)
+        profile = sys.getprofile()  # it would slow this down, and a replay runs the kernel anyway
+        try:
+            sys.setprofile(None)
+            with torch_private.without_function_modes():
+                return self._record(op, args, kwargs)
+        finally:
+            sys.setprofile(profile)
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not hasattr(op, "tags") or "c10d" in op.namespace:
+            self.refuse(f"it calls `{op}`")
+        if len(self.steps) > MOST_STEPS:
+            self.refuse(f"it runs more than {MOST_STEPS:,} operations")
+        if op is aten.lift_fresh.default:  # a tensor made of Python's data
+            made = self._new(args[0], Memory(args[0].nbytes))
+            self.steps.append(Step(aten.clone.default, [args[0].clone()], results=made))
+            return args[0]
         operands = trees.operands((args, kwargs))
         memories = {torch_private.storage_id(t): self.value_of(t).memory for t in operands}
         named = {name: self._argument(op, own) for name, own in kwargs.items()}
@@ -182,7 +188,9 @@ class Tape(torch_private.DispatchMode):
 
         tensors = trees.operands(result)
         if not tensors and result is not None and not step.writes:
-            step.expected = result
+            step.expected, step.quick = result, None
+            if not (operands or foreign):  # it reads no tensor, as `promote_types`
+                self.steps.pop()
             return result
         made = self._results(result, [] if op in _OUT_OF_PLACE else operands, memories)
         step.results = made if step.results is None else [made, step.results]
@@ -205,7 +213,7 @@ class Tape(torch_private.DispatchMode):
     def _written(self, tensor: Tensor) -> Memory:
         memory = self.value_of(tensor).memory
         if memory.given:
-            self.refuse("it writes to a tensor that it closes over")
+            self.refuse("it writes to a tensor that it closes over, or that no kernel has made")
         memory.written = True
         return memory
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import torch_private, trees
 from ..indexing import positions
+from ..rows.pixel_layout import Picks
 
 _NAME = "pixel_jacobian"
 
@@ -19,7 +20,7 @@ class Choice:
 
     Attributes:
         picks: For each leaf that has rows, by its place: the chosen elements of one evaluation's
-            flattened leaf, or None for all.
+            flattened leaf.
         shapes: Those leaves' rows' shapes.
         outputs: Their own shapes, in one evaluation.
     """
@@ -27,7 +28,7 @@ class Choice:
     def __init__(self, pixels: Any, result: Any, count: int | None) -> None:
         leaves, self._spec = trees.flatten(result)
         self._seen, self._count = _shapes(leaves), count
-        self.picks: dict[int, Tensor | None] = {}
+        self.picks: dict[int, Picks] = {}
         self.shapes: list[torch.Size] = []
         self.outputs: list[torch.Size] = []
         try:
@@ -40,16 +41,18 @@ class Choice:
                 raise TypeError(f"{_NAME}: {problem}")
             if isinstance(leaf, Tensor) and leaf.is_floating_point() and index is not None:
                 with torch_private.outside_transforms():  # the picks outlive this evaluation
-                    shape, picked = self._pick(leaf.shape, index)
-                    self.picks[place] = None if picked is None else picked.to(leaf.device)
+                    shape, self.picks[place] = self._pick(leaf.shape, index, leaf.device)
                 self.shapes.append(shape)
                 self.outputs.append(leaf.shape)
         if not self.shapes:
             problem = f"`fn` returned a {type(result).__name__} with no floating-point tensor"
             raise TypeError(f"{_NAME}: {problem} that `pixels` picks, so it has no rows.")
 
-    def of(self, result: Any) -> list[Tensor]:
-        """A vector of the chosen elements for each leaf that has rows."""
+    def of(self, result: Any, sample: int | None) -> list[Tensor]:
+        """A vector of the chosen elements for each leaf that has rows.
+
+        Where samples have picks of their own and no one `sample` is meant, it has all elements.
+        """
         leaves = trees.flatten(result)[0]
         shapes, seen = _shapes(leaves), self._seen
         if len(shapes) != len(seen) or any(shapes[place] != seen[place] for place in self.picks):
@@ -57,17 +60,23 @@ class Choice:
                 f"{_NAME}: `fn` returned the shapes {seen} once and {shapes} another time, so its "
                 "rows do not stack. Pad its outputs to one shape."
             )
-        return [
-            leaves[place].reshape(-1) if picked is None else leaves[place].reshape(-1)[picked]
-            for place, picked in self.picks.items()
-        ]
+        found = []
+        for place, picks in self.picks.items():
+            if isinstance(picks, list):
+                picks = None if sample is None else picks[sample]
+            found.append(
+                leaves[place].reshape(-1) if picks is None else leaves[place].reshape(-1)[picks]
+            )
+        return found
 
     def by_output(self, parts: list[Any]) -> Any:
         """One value for each leaf that has rows, in the result's tree."""
         by_place = dict(zip(self.picks, parts, strict=True))
         return self._spec.unflatten(map(by_place.get, range(self._spec.num_leaves)))
 
-    def _pick(self, shape: torch.Size, index: Any) -> tuple[torch.Size, Tensor | None]:
+    def _pick(
+        self, shape: torch.Size, index: Any, device: torch.device
+    ) -> tuple[torch.Size, Picks]:
         count = self._count
         if count is not None:
             if shape and shape[0] != 1:
@@ -80,16 +89,27 @@ class Choice:
             return shape, None
         picked = positions(index, shape, "pixels")
         if count is None:
-            return picked.shape, picked.flatten()
-        if picked.shape[:1] == (count,):
-            starts = torch.arange(count, device="cpu").view(-1, 1) * shape[1:].numel()
-            own = picked.reshape(count, picked.shape[1:].numel()) - starts
-            if (own == own[:1]).all():
-                return picked.shape, own[0] if count else own.new_zeros(own.shape[1])
+            return picked.shape, picked.flatten().to(device)
+        each = shape[1:].numel()
+        samples, own = picked.flatten() // max(each, 1), (picked % max(each, 1)).to(device)
+        counts = samples.bincount(minlength=count)
+        whole = picked.shape[:1] == (count,) and (counts == counts[:1]).all()
+        if (whole or _starts_with_a_mask(index)) and (samples.diff() >= 0).all():
+            if whole and (own == own[:1]).all():
+                return picked.shape, own[0].flatten() if count else own.new_zeros(
+                    own.shape[1:].numel()
+                )
+            return picked.shape, list(own.flatten().split(counts.tolist())) or own.flatten()
         raise ValueError(
             f"{_NAME}: with `in_dims`, `pixels` must leave the batch axis whole and first, as "
-            "fg.at[:, 3, 7] does. To choose samples, index the inputs."
+            "fg.at[:, 3, 7] does, or be a boolean mask, such as attention_mask.bool(). To choose "
+            "samples, index the inputs."
         )
+
+
+def _starts_with_a_mask(index: Any) -> bool:
+    first = index[0] if isinstance(index, tuple) and index else index
+    return str(getattr(first, "dtype", "")).endswith("bool")
 
 
 def _shapes(leaves: list[Any]) -> list[torch.Size | None]:

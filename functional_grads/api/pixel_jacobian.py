@@ -12,19 +12,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from .. import trees
 from ..engine.call import Call
 from ..engine.passes import Pass
 from ..engine.recompute import nested
 from ..engine.route import Route
 from ..engine.settings import ChunkSize, Memory, Settings
-from ..interpreter import Neutral
+from ..interpreter import Neutral, innermost
 from ..parameter_names import are_parameters
 from ..reduce.base import Reduction
 from ..reduce.diagonal import Diagonal
 from ..reduce.diagonal_estimate import DiagonalEstimate
 from ..reduce.option import Reduce, unpack
 from ..reduce.sparse import Sparse
-from ..reduce.totals import Sum
 from ..routes.coloured import Coloured
 from ..routes.cone_pixels import PixelCones
 from ..routes.forward import Dual, Forward, columns_needed
@@ -34,6 +34,7 @@ from ..routes.pixels import AcrossPixels, Jacrev, PixelCall
 from ..routes.probed import Probed
 from ..routes.samples import AcrossSamples
 from ..routes.summed import Summed
+from ..routes.together import Together, only_sums
 from ..rows.pixel_layout import PixelLayout
 from .arguments import Argnums, checked_argnums, flattened
 from .pixel_choice import Choice
@@ -75,10 +76,11 @@ def pixel_jacobian(
         fn: Any function that returns a tensor or a tree of them.
         argnums: The positional argument to differentiate, or a tuple of them.
         pixels: Any index into the output; None is all of it. For a tree it mirrors the tree, with
-            None to skip a leaf.
+            None to skip a leaf. A function of the call's arguments may give it, as for a padding
+            mask that changes with the batch.
         in_dims: Declares the samples independent, as in `per_sample_grad`; `fn` then sees
             one-sample batches, and a batched leaf loses its own batch axis in the result.
-            `pixels` must leave the batch axis whole.
+            `pixels` must leave the batch axis whole, or be a boolean mask.
         mode: `"forward"`, `"reverse"`, or `"auto"` for the cheaper one that is known to be right.
         reduce: What to keep of the rows: one of `fg.reduce`, or a dict of them.
         has_aux: Whether `fn` returns `(output, aux)`. The transform then gives `(result, aux)`.
@@ -102,6 +104,8 @@ class PixelJacobian(Transform[P, Any]):
         options = dict(self._options)
         argnums, in_dims = options.pop("argnums"), options.pop("in_dims")
         arguments = flattened(_NAME, args, kwargs, argnums, in_dims, split=in_dims is not None)
+        if callable(options["pixels"]):
+            options["pixels"] = options["pixels"](*args, **kwargs)
         return Pixels.of(self._fn, arguments, settings=self._settings, **options)
 
 
@@ -149,17 +153,19 @@ class Pixels(PixelCall):
             yield route
 
     def _by_any_means(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
-        if reductions and all(isinstance(reduction, Sum) for reduction in reductions):
+        if not create_graph:
+            yield from Together.routes_of(self, reductions)
+        if only_sums(reductions):
             yield Summed(self, create_graph)
         if self.mode != "reverse":
             columns, direct = columns_needed(reductions, self.leaves)
-            one = direct and columns == len(reductions) == 1
-            if one and not (create_graph or self.split or Dual in self.memo):
+            one = direct and columns == len(reductions) == 1 and not create_graph
+            if one and len(self.samples) == 1 and (Dual, Pixels) not in self.memo:
                 yield Dual(self, reductions)
             yield Forward(self, reductions, create_graph)
-        if PixelCones.serves(self, reductions) and not create_graph:
+        if PixelCones.serves(self) and not create_graph:
             yield PixelCones(self, reductions)
-        if Narrow.serves(reductions) and not create_graph:
+        if Narrow.serves(reductions) and not (create_graph or self._is_ragged()):
             yield Narrow(self, reductions)
         yield from self._in_reverse(create_graph, taps=not create_graph)
 
@@ -168,7 +174,7 @@ class Pixels(PixelCall):
         if one_chunk and (create_graph or not are_parameters(self.layout_of([]).template)):
             yield Jacrev(self, create_graph)
         across: type[AcrossPixels] | type[AcrossSamples] = AcrossPixels
-        if self.split and self.arguments.obstacle() is None:
+        if self.split and self.arguments.obstacle() is None and not self._is_ragged():
             most = max(shape[1:].numel() for shape in self.layout.shapes)
             across = AcrossSamples if most <= (self.arguments.count or 0) else AcrossPixels
         if taps:
@@ -177,6 +183,9 @@ class Pixels(PixelCall):
         self.findings.aux.forget([0])
         self.forget_evaluations()
         yield Loop(self, create_graph, warns=not self.findings.warned)
+
+    def _is_ragged(self) -> bool:
+        return self.split and self.pixels is not None and self.layout.ragged
 
     @cached_property
     def layout(self) -> PixelLayout:
@@ -189,14 +198,11 @@ class Pixels(PixelCall):
         picks = list(choice.picks.values())
         return PixelLayout(**common, outputs=choice.outputs, picks=picks, split=self.split)
 
-    @property
-    def picks(self) -> dict[int, Tensor | None]:
-        return self.findings.outputs.picks
-
     def outputs(self, result: Any) -> list[Tensor]:
         if self.findings.outputs is None:
             self.findings.outputs = Choice(self.pixels, result, self.arguments.count)
-        return self.findings.outputs.of(result)
+        context = innermost()
+        return self.findings.outputs.of(result, None if context is None else context.sample)
 
     def signature(self) -> Hashable:
-        return super().signature(), _NAME, repr(self.pixels)
+        return super().signature(), _NAME, repr(trees.map_tensors(Tensor.size, self.pixels))

@@ -72,10 +72,9 @@ class Tiles(Positions):
         window = tuple(w.Span((start,), size) for start, size in zip(corner, sizes, strict=True))
         return Cone(self.trace.nodes, {self.output: window}).work()
 
-    def order(self, chosen: Tensor | None) -> Tensor:
-        """The numbers of some flat positions, or of all, so that each tile's are together."""
+    def order(self, flat: Tensor) -> Tensor:
+        """The numbers of some flat positions, so that each tile's are together."""
         shape, (sizes, corner, _) = self.output.shape, self.tile
-        flat = torch.arange(shape.numel(), device="cpu") if chosen is None else chosen
         key = torch.zeros_like(flat)
         for axis in (0, *range(2, len(shape)), 1):
             along = flat // shape[axis + 1 :].numel() % shape[axis]

@@ -17,7 +17,7 @@ from .base import Chunk, Reduction
 @dataclass(frozen=True, repr=False, eq=False)
 class Diagonal(Reduction):
     columns: Tensor = field(default_factory=lambda: torch.zeros(1, dtype=torch.long, device="cpu"))
-    """Once bound: for each of one evaluation's rows, the entry to keep."""
+    """Once bound: the entry to keep of each row. They repeat where the samples have the same."""
 
     def __repr__(self) -> str:
         return "diagonal()"
@@ -29,7 +29,9 @@ class Diagonal(Reduction):
                 "fg.pixel_jacobian."
             )
         _require_square(layout, repr(self))
-        return replace(self, columns=layout.elements(0)) if layout.count else self
+        picks = layout.picks[0]
+        columns = torch.cat(picks).cpu() if isinstance(picks, list) else layout.elements(0, 0)
+        return replace(self, columns=columns) if layout.count else self
 
     def result_bytes(self, layout: Layout) -> int:
         return layout.count * layout.wide.itemsize

@@ -46,7 +46,7 @@ class Coloured(Route):
         self._values: Values = []
 
     def notes(self) -> list[str]:
-        colours = self.patterns[0][0].colours(self.elements[0], self.diagonal)
+        colours = self.patterns[0][0].colours(self.call.layout.elements(0, 0), self.diagonal)
         shared = f"{len(colours.unique()):,} backward passes serve {len(colours):,} pixels"
         return [f"{shared}, since those that lie far apart share one"]
 
@@ -54,7 +54,6 @@ class Coloured(Route):
         if self.sample is None:
             keep_freed_pages()
             self._open(0)
-            self.elements = [self.call.layout.elements(n) for n in range(len(self.call.picks))]
 
     def _open(self, sample: int) -> None:
         call, (place,), self.sample = self.call, self.call.arguments.wrt, None
@@ -62,6 +61,7 @@ class Coloured(Route):
         self.trace = trace = ShapeTrace(values[place])
         outputs = traced(call, trace, values, place, sample)
         self.patterns[sample] = [Pattern(trace.nodes, trace.root, output) for output in outputs]
+        self.elements = [call.layout.elements(n, sample) for n in range(len(outputs))]
         call.findings.reached = True
         if self.create_graph:
             self.forward = Pass(call, [sample], create_graph=True)
@@ -93,12 +93,15 @@ class Coloured(Route):
         run.require_room()
         if any(reduction.paired for reduction in run.reductions):
             return None
-        orders = [self._keys(0, n, slice(None), self.diagonal) for n in range(len(self.elements))]
-        orders = [keys.argsort(stable=True) for keys in orders]
+        orders: dict[tuple[int, int], Tensor] = {}
 
         def fill(span: slice, sink: Sink) -> None:
             for output, sample, first, own in self._parts(span):
-                self._fill(output, sample, first, orders[output][own], self.diagonal, sink)
+                if (sample, output) not in orders:
+                    orders.clear()
+                    keys = self._keys(sample, output, slice(None), self.diagonal)
+                    orders[sample, output] = keys.argsort(stable=True)
+                self._fill(output, sample, first, orders[sample, output][own], self.diagonal, sink)
 
         size = max(run.layout.count, 1) if self.create_graph else self.combs[0].size
         self._values = run.collect(fill, size)
@@ -109,11 +112,13 @@ class Coloured(Route):
             pixels = torch.arange(own.start, own.stop, device="cpu")
             self._fill(output, sample, first, pixels, False, sink)
 
-    def _parts(self, rows: slice) -> Iterator[tuple[int, int, int, slice]]:
+    def _parts(self, rows: slice, opened: bool = True) -> Iterator[tuple[int, int, int, slice]]:
         """An output, a sample, the number of their first row, and some of their pixels."""
         for segment in self.call.segments(rows):
             pixels = slice(segment.pixels.start, segment.pixels.stop)
             for sample in segment.samples:
+                if opened and sample != self.sample:
+                    self._open(sample)
                 yield segment.output, sample, segment.number(sample, 0), pixels
 
     def _keys(self, sample: int, output: int, pixels: Tensor | slice, diagonal: bool) -> Tensor:
@@ -125,8 +130,6 @@ class Coloured(Route):
     def _fill(
         self, output: int, sample: int, first: int, pixels: Tensor, diagonal: bool, sink: Sink
     ) -> None:
-        if sample != self.sample:
-            self._open(sample)
         if not self.trace.constants.unchanged():
             raise Unsupported("the weights or the input have changed")
         pattern, (leaf,) = self.patterns[sample][output], self.call.leaves
@@ -164,8 +167,13 @@ class Coloured(Route):
         """A backward pass goes colour by colour too."""
         if not self._values or not all(isinstance(r, (Diagonal, Sparse)) for r in run.reductions):
             return None
-        call, elements, patterns, diagonal = self.call, self.elements, self.patterns, self.diagonal
-        evaluations = list(self._parts(slice(0, run.layout.count)))
+        call, elements, patterns, diagonal = (
+            self.call,
+            self.call.layout.elements,
+            self.patterns,
+            self.diagonal,
+        )
+        evaluations = list(self._parts(slice(0, run.layout.count), opened=False))
 
         def parts(reduction: Any, values: list[Tensor]) -> Iterator[Part]:
             rows, columns = reduction.entries(values)
@@ -174,14 +182,14 @@ class Coloured(Route):
                 output, sample, first, _ = where
                 with Neutral():
                     forward = Pass(call.with_inputs(inputs), [sample], create_graph=True)
-                    pull = partial(_pulled, forward, output, elements[output])
+                    pull = partial(_pulled, forward, output, elements(output, sample))
                     found = [pull((rows[g] - first).unique()).flatten()[columns[g]] for g in groups]
                 return pairing(found, [seeds[0][group] for group in groups])
 
             for where in evaluations:
                 output, sample, first, pixels = where
                 low, high = torch.searchsorted(rows, rows.new_tensor([0, pixels.stop]) + first)
-                colours = patterns[sample][output].colours(elements[output], diagonal)
+                colours = patterns[sample][output].colours(elements(output, sample), diagonal)
                 groups = [low + group for group in _groups(colours[rows[low:high] - first])]
                 for start in range(0, len(groups), PASSES_IN_A_GRAPH):
                     yield partial(share, where, groups[start : start + PASSES_IN_A_GRAPH])

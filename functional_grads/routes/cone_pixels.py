@@ -49,8 +49,8 @@ class PixelCones(Route):
         self.sample: int | None = None
 
     @staticmethod
-    def serves(call: PixelCall, reductions: Sequence[Reduction]) -> bool:
-        return _image(call) is not None and all(r.kind != "pairs" for r in reductions)
+    def serves(call: PixelCall) -> bool:
+        return _image(call) is not None
 
     def notes(self) -> list[str]:
         return [f"each pixel's backward pass covers its own cone, 1/{self.gain:.0f} of the work"]
@@ -73,7 +73,7 @@ class PixelCones(Route):
         count = call.layout.count
         size = min(count, _CHUNK) if settings.automatic else settings.fixed_size(count)
         pixels = self.cones[0].order(self.chosen[0])[:size].tolist()
-        own = self.cones[0].peak_bytes(self._positions(0, pixels))
+        own = self.cones[0].peak_bytes(self._positions(0, pixels)) if pixels else 0
         return size, max(call.budget.peak(measure(partial(self._require_finite, 0)), 0), own)
 
     def _open(self, sample: int) -> None:
@@ -82,7 +82,7 @@ class PixelCones(Route):
         if call.layout.count < _FEWEST_ROWS * len(call.samples):
             raise Unsupported("there are few pixels")
         self.cones = [self._cones(output) for output in outputs]
-        self.chosen = [None if p is None else p.cpu() for p in call.picks.values()]
+        self.chosen = [call.layout.elements(n, sample) for n in range(len(outputs))]
         if call.settings.memory is None:
             self._require_finite(sample)
         else:
@@ -141,25 +141,29 @@ class PixelCones(Route):
 
     def _positions(self, output: int, pixels: Sequence[int]) -> list[Position]:
         shape, chosen = self.cones[output].output.shape, self.chosen[output]
-        flat = pixels if chosen is None else chosen[list(pixels)].tolist()
+        flat = chosen[list(pixels)].tolist()
         strides = [(shape[axis + 1 :].numel(), extent) for axis, extent in enumerate(shape)]
         return [tuple([number // stride % extent for stride, extent in strides]) for number in flat]
 
     def whole(self, run: Run) -> Values | None:
         """Tile by tile: chunks of consecutive rows would part a tile's channels and lines."""
         call, settings = self.call, self.call.settings
-        if not settings.automatic:
+        if not settings.automatic or any(reduction.paired for reduction in run.reductions):
             return None
         self.prepare()
         run.require_room()
-        orders = [
-            cones.order(chosen) for cones, chosen in zip(self.cones, self.chosen, strict=True)
-        ]
+        orders: dict[tuple[int, int], Tensor] = {}
 
         def fill(span: slice, sink: Sink) -> None:
             for segment in call.segments(span):
-                pixels = orders[segment.output][segment.pixels.start : segment.pixels.stop]
-                self._fill(segment, sorted(pixels.tolist()), sink)
+                for sample in segment.samples:
+                    self._reopen(sample)
+                    if (key := (sample, output := segment.output)) not in orders:
+                        orders.clear()
+                        orders[key] = self.cones[output].order(self.chosen[output])
+                    pixels = orders[key][segment.pixels.start : segment.pixels.stop]
+                    own = segment._replace(samples=range(sample, sample + 1))
+                    self._fill(own, sorted(pixels.tolist()), sink)
 
         return run.collect(fill, _CHUNK)
 
@@ -167,15 +171,25 @@ class PixelCones(Route):
         for segment in self.call.segments(rows):
             self._fill(segment, segment.pixels, sink)
 
+    def fill_some(self, numbers: Sequence[int], sink: Sink) -> None:
+        for segment, pixels in self.call.scattered(numbers):
+            self._fill(segment, pixels, sink)
+
+    def _reopen(self, sample: int) -> None:
+        if sample != self.sample:
+            self._open(sample)
+
     def _fill(self, segment: Segment, pixels: Sequence[int], sink: Sink) -> None:
         for sample in segment.samples:
-            if sample != self.sample:
-                self._open(sample)
+            self._reopen(sample)
             if not self.trace.constants.unchanged():
                 raise Unsupported("the weights or the input have changed")
             positions = self._positions(segment.output, pixels)
             for (numbers, cone), seeds, values in self.cones[segment.output].passes(positions):
-                fold = sink.open(index_of([segment.number(sample, pixels[n]) for n in numbers]))
+                rows = [segment.number(sample, pixels[n]) for n in numbers]
+                fold = sink.open(
+                    index_of(rows) if rows == sorted(rows) else torch.tensor(rows, device="cpu")
+                )
                 with torch.no_grad():
                     self._fold(cone, seeds, values, len(numbers), fold)
                 fold.close()
@@ -231,7 +245,7 @@ def traced(call: PixelCall, trace: Trace, values: list[Any], place: int, sample:
             own = [*trace.weights.values(), *[crossing.leaf for crossing in trace.frontier]]
             call.findings.close_over(context.survey(trace.constants.tensors(), own).closed)
     call.outputs(trees.map_tensors(_blank, result))
-    outputs = [ends[place] for place in call.picks]
+    outputs = [ends[place] for place in call.findings.outputs.picks]
     if crossings := trace.crossings([end for end in outputs if isinstance(end, Tensor)]):
         raise Unsupported(f"`{crossings[0].operation}` is not a local operation")
     nodes = [end for end in outputs if isinstance(end, Node) and end.live]

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from .. import torch_private
+from .. import torch_private, trees
 from ..engine.budget import Cost
-from ..engine.call import Call
+from ..engine.call import Call, Segment
+from ..engine.collect import index_of
 from ..engine.heap import keep_freed_pages
 from ..engine.passes import Evaluation, Pass, Result
 from ..engine.route import Fold, Route, Sink
 from ..interpreter import Batch
 from ..ops import mend_distances
+from ..ops.footprints.windows import indices
 from ..rows.pixel_layout import PixelLayout
 from .factored import Vectorised, fold_rows
 
@@ -36,19 +41,68 @@ class PixelCall(Call):
     @abstractmethod
     def layout(self) -> PixelLayout: ...
 
-    @property
-    @abstractmethod
-    def picks(self) -> dict[int, Tensor | None]:
-        """For each leaf of the result that has rows, by its place, the chosen elements."""
+    def firsts(self, output: int) -> Sequence[int]:
+        """Where each evaluation's rows of an output start, and where the last one's end."""
+        picks, (rows, _) = self.layout.picks[output], list(self.layout.groups())[output]
+        if isinstance(picks, list):
+            return list(accumulate(map(len, picks), initial=rows.start))
+        each = (rows.stop - rows.start) // len(self.samples)
+        return (
+            range(rows.start, rows.stop + 1, each)
+            if each
+            else [rows.start] * (len(self.samples) + 1)
+        )
 
     def rows_of(self, sample: int) -> Iterator[tuple[slice, slice]]:
         """For each output, a sample's rows among the call's and among its evaluation's own."""
         first = 0
-        for rows, _ in self.layout.groups():
-            each = (rows.stop - rows.start) // len(self.samples)
-            start = rows.start + sample * each
-            yield slice(start, start + each), slice(first, first + each)
-            first += each
+        for output in range(len(self.layout.shapes)):
+            start, stop = self.firsts(output)[sample : sample + 2]
+            yield slice(start, stop), slice(first, first + stop - start)
+            first += stop - start
+
+    def segments(self, rows: slice) -> Iterator[Segment]:
+        """Where evaluations differ in their rows, each has segments of its own."""
+        every = [self.firsts(output) for output in range(len(self.layout.shapes))]
+        if all(isinstance(firsts, range) for firsts in every):
+            yield from super().segments(rows)
+            return
+        for output, firsts in enumerate(every):
+            start, stop = max(rows.start, firsts[0]), min(rows.stop, firsts[-1])
+            while start < stop:
+                sample = bisect_right(firsts, start) - 1
+                first, end = firsts[sample], min(stop, firsts[sample + 1])
+                pixels = range(start - first, end - first)
+                yield Segment(output, range(sample, sample + 1), pixels, first, 0)
+                start = end
+
+    def scattered(self, numbers: Sequence[int]) -> Iterator[tuple[Segment, list[int]]]:
+        """Any rows, as the pixels of one output and sample at a time, in their order."""
+        found: dict[tuple[int, int], list[int]] = defaultdict(list)
+        every = [self.firsts(output) for output in range(len(self.layout.shapes))]
+        for number in numbers:
+            output = next(n for n, firsts in enumerate(every) if number < firsts[-1])
+            sample = bisect_right(every[output], number) - 1
+            found[sample, output].append(number - every[output][sample])
+        for (sample, output), pixels in sorted(found.items()):
+            first = every[output][sample]
+            yield Segment(output, range(sample, sample + 1), range(0), first, 0), pixels
+
+    def advice(self) -> list[str]:
+        """For `explain`, where every backward pass goes through what looks like a whole batch."""
+        arguments, count = self.arguments, (*self.layout.outputs[0], 0)[0]
+        data = [v for n, v in enumerate(arguments.values) if n not in arguments.wrt]
+        batched = any(
+            t.shape[:1] == (count,)
+            for t in trees.tensors(data) or arguments.differentiated
+            if t.ndim > 1 and not t.is_nested
+        )
+        if self.split or count < 2 or not batched or self.layout.count < 2 * count:
+            return []
+        return [
+            f"each backward pass covers all {count} entries of axis 0; if they are independent "
+            f"samples, `in_dims` makes the call up to {count}× cheaper"
+        ]
 
     def rows_each(self, taps: bool, create_graph: bool, plain: bool = False) -> int:
         """How many rows one evaluation has."""
@@ -113,6 +167,9 @@ class AcrossPixels(Vectorised):
     def uneven(self) -> bool:
         return self.call.split
 
+    def notes(self) -> list[str]:
+        return super().notes() + self.call.advice()
+
     def fastest_rows(self, cost: Cost) -> int | None:
         if self.call.device.type != "cpu" or self.create_graph:
             return None
@@ -132,18 +189,24 @@ class AcrossPixels(Vectorised):
 
     def fill(self, rows: slice, sink: Sink) -> None:
         for segment in self.call.segments(rows):
-            for sample in segment.samples:
-                pixels, like = segment.pixels, self.rows_like
-                size = len(pixels) if like is None else like(segment.number(sample, pixels.start))
-                for start in pixels[::size]:
-                    output = self._forward(sample).outputs[segment.output]
-                    shape = min(size, pixels.stop - start), len(output)
-                    seeds = torch.zeros(shape, dtype=output.dtype, device=output.device)
-                    seeds.diagonal(start).fill_(1)
-                    first = segment.number(sample, start)
-                    fold = sink.open(slice(first, first + len(seeds)))
-                    pull_rows(self._forward(sample), segment.output, seeds, fold)
-                    del output
+            self._fill(segment, segment.pixels, sink)
+
+    def fill_some(self, numbers: Sequence[int], sink: Sink) -> None:
+        for segment, pixels in self.call.scattered(numbers):
+            self._fill(segment, pixels, sink)
+
+    def _fill(self, segment: Segment, pixels: Sequence[int], sink: Sink) -> None:
+        for sample in segment.samples:
+            first, like = segment.number(sample, 0), self.rows_like
+            size = len(pixels) if like is None else like(first + pixels[0])
+            for start in range(0, len(pixels), size):
+                own = sorted(pixels[start : start + size])
+                output = self._forward(sample).outputs[segment.output]
+                seeds = torch.zeros(len(own), len(output), dtype=output.dtype, device=output.device)
+                seeds.scatter_(1, indices(own, output.device)[:, None], 1)
+                fold = sink.open(index_of([first + pixel for pixel in own]))
+                pull_rows(self._forward(sample), segment.output, seeds, fold)
+                del output
 
 
 class Jacrev(Route):
@@ -155,7 +218,7 @@ class Jacrev(Route):
         self.call, self.create_graph = call, create_graph
 
     def notes(self) -> list[str]:
-        return ["dense rows, all at once, from jacrev"]
+        return ["dense rows, all at once, from jacrev", *self.call.advice()]
 
     def fill(self, rows: slice, sink: Sink) -> None:
         call = self.call

@@ -95,9 +95,9 @@ class Probed(AllAtOnce):
     def _probes(self, forward: Pass, reduction: Any) -> Probes:
         """In `over_batches`, a sample has the signs that it would have in one call on them all."""
         layout, each = forward.call.layout, len(reduction.columns)
-        if each <= reduction.probes or not layout.count:
+        if each <= reduction.probes or layout.ragged or not layout.count:
             self.too_few = True
-            raise Unsupported("there are no more pixels than probes")
+            raise Unsupported("there are no more pixels than probes, or each sample has its own")
         samples = [sample + (layout.offset or 0) // each for sample in forward.samples]
         like = torch.empty((), dtype=layout.wide, device=layout.device)
         return Probes(reduction, layout.leaves[0].shape, samples, like)

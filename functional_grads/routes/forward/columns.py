@@ -113,13 +113,20 @@ class Dual(ByColumns, AllAtOnce):
         layout = call.layout_of([])  # the rows' shape is not known yet
         bases = bases_of(self.asked[0].bind(layout), layout)
         (tangents,) = [basis.tangents(slice(0, 1)) for basis in bases if basis.columns]
+        samples = call.samples
         try:
-            pushed = DualPass(call, 0, tangents, lenient=False).pushed
+            parts = [DualPass(call, sample, tangents, lenient=False).pushed for sample in samples]
+            pushed = parts[0]
+            if len(parts) > 1:
+                pushed = pushed.new_empty(1, call.layout.count)
+                for sample, part in enumerate(parts):
+                    for rows, own in call.rows_of(sample):
+                        pushed[:, rows] = part[:, own]
             if pushed.sum().isnan():
                 raise Unsupported("a tangent is NaN")
         except (Exception, Unsupported):  # the fallback decides whether it steps down
-            call.findings.aux.forget([0])
-            call.memo[Dual] = "fails"
+            call.findings.aux.forget(range(call.arguments.count or 1))
+            call.memo[Dual, type(call)] = "fails"
             raise
         self._read = [[(r, _kept(r, pushed[: r.columns].to(layout.device))) for r in bases]]
 

@@ -36,6 +36,11 @@ def tangent_of(tensor: Tensor) -> Tensor | None:
     return forward_ad.unpack_dual(tensor).tangent if tensor.requires_grad else None
 
 
+def _tracked(tensor: Tensor) -> bool:
+    """Under `vmap`, only the physical tensor tells."""
+    return torch_private.innermost(tensor).requires_grad
+
+
 def _discard(_: Any) -> Any:
     return None
 
@@ -84,8 +89,9 @@ class Duals(TorchFunctionMode):
         self._check_unseen()
         self._busy = True
         try:
-            values = self.context.resolve(tuple(kwargs.values()))
-            return work(func, self.context.resolve(args), dict(zip(kwargs, values, strict=True)))
+            with torch_private.without_function_modes():
+                args, values = map(self.context.resolve, (args, tuple(kwargs.values())))
+            return work(func, args, dict(zip(kwargs, values, strict=True)))
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
@@ -107,7 +113,7 @@ class Duals(TorchFunctionMode):
         targets = writes(func, args, kwargs)
         if name in _QUERIES and not targets and not func.__name__.endswith(("detach_", "grad_")):
             return func(*args, **kwargs)
-        tracked = any(tensor.requires_grad for tensor in trees.operands((args, kwargs)))
+        tracked = any(map(_tracked, trees.operands((args, kwargs))))
         if tracked and name in NEEDS_GRAPH | _QUERIES:
             raise Unsupported(f"`fn` uses `{name}`, which needs the graph")
         if any(torch_private.storage_id(target) in self._raw for target in targets):
@@ -120,11 +126,13 @@ class Duals(TorchFunctionMode):
         if not torch.is_grad_enabled():
             return without_tangents(func, args, kwargs)
         if is_native(name, args, kwargs):
+            batch = self.context.batch
             with saved_tensors_hooks(_discard, _discard):
-                result = None if kwargs or targets else shortcut(name, func, args)
+                result = None if kwargs or targets or batch else shortcut(name, func, args)
                 result = func(*args, **kwargs) if result is None else result
             if is_steep(name, args) and args and not targets:
-                _keep_zeros(args[0], result)
+                with self._below_vmap():
+                    _keep_zeros(*trees.map_operands(self._physical, (args[0], result)))
             return result
         if not targets:
             return self._transposed(name, func, args, kwargs)
@@ -138,37 +146,61 @@ class Duals(TorchFunctionMode):
         args[0].copy_(self._transposed(name, on_a_copy, args, kwargs))
         return None if name == "setitem" else args[0]
 
+    def _physical(self, tensor: Tensor) -> Tensor:
+        batch = self.context.batch
+        return batch.unwrap(tensor) if batch and batch.holds(tensor) else tensor
+
+    def _like(self, tensor: Tensor, physical: Tensor) -> Tensor:
+        batch = self.context.batch
+        return batch.wrap(physical) if batch and batch.holds(tensor) else physical
+
+    @contextmanager
+    def _below_vmap(self) -> Iterator[None]:
+        if self.context.batch is None:
+            yield
+        else:
+            with torch_private.OneLevelDown(), torch_private.without_function_modes():
+                yield
+
     def _transposed(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """One operation by plain autograd, and its tangents from its own backward pass."""
-        duals: dict[int, Tensor] = {}
+        duals: dict[int, tuple[Tensor, Tensor]] = {}
         primals: list[Tensor] = []
         tangents: list[Tensor] = []
 
         def unpacked(tensor: Tensor) -> Tensor:
-            if tangent_of(tensor) is None:
-                return tensor
-            primal, tangent = forward_ad.unpack_dual(tensor)
-            duals[id(primal)] = tensor
-            primals.append(primal)
-            tangents.append(tangent.detach().unsqueeze(0))
-            return primal
+            with self._below_vmap():
+                if tangent_of(physical := self._physical(tensor)) is None:
+                    return tensor
+                primal, tangent = forward_ad.unpack_dual(physical)
+                primals.append(primal)
+                tangents.append(tangent.detach().unsqueeze(0))
+            own = self._like(tensor, primal)
+            duals[id(own)] = own, tensor
+            return own
 
         args, kwargs = trees.map_operands(unpacked, args), trees.map_operands(unpacked, kwargs)
-        edges = [get_gradient_edge(primal) for primal in primals]
+        with self._below_vmap():
+            edges = [get_gradient_edge(primal) for primal in primals]
         result = func(*args, **kwargs)
-        if any(p.grad_fn is not edge.node for p, edge in zip(primals, edges, strict=True)):
-            raise Unsupported(f"`{name}` changes its input in place")
-        outputs = [t for t in trees.operands(result) if t.requires_grad and id(t) not in duals]
-        if primals and outputs:
+        made = [t for t in trees.operands(result) if _tracked(t) and id(t) not in duals]
+        with self._below_vmap():
+            if any(p.grad_fn is not edge.node for p, edge in zip(primals, edges, strict=True)):
+                raise Unsupported(f"`{name}` changes its input in place")
+            outputs = list(map(self._physical, made)) if primals else []
             shared = set(map(torch_private.storage_id, primals)) - {0}
             if any(torch_private.storage_id(t) in shared for t in outputs):
                 raise Unsupported(f"`{name}` returns a view of its input")
-            pushed = Pushforward(outputs, edges, lenient=self.lenient, keep_graph=False)(tangents)
-            theirs = set(map(torch_private.storage_id, tangents))
-            for output, tangent in zip(outputs, (t[0].detach() for t in pushed), strict=True):
-                own = tangent.clone() if torch_private.storage_id(tangent) in theirs else tangent
-                duals[id(output)] = torch_private.make_dual(output, own)
-        return trees.map_operands(lambda tensor: duals.get(id(tensor), tensor), result)
+        if outputs:
+            with self._below_vmap():
+                push = Pushforward(outputs, edges, lenient=self.lenient, keep_graph=False)
+                theirs = set(map(torch_private.storage_id, tangents))
+                pushed = [t[0].detach() for t in push(tangents)]
+                pushed = [t.clone() if torch_private.storage_id(t) in theirs else t for t in pushed]
+                outputs = list(map(torch_private.make_dual, outputs, pushed))
+            for tensor, dual in zip(made, outputs, strict=True):
+                duals[id(tensor)] = tensor, self._like(tensor, dual)
+        return trees.map_operands(lambda t: duals[id(t)][1] if id(t) in duals else t, result)
 
 
 def _keep_zeros(x: Any, y: Tensor) -> None:

@@ -50,7 +50,8 @@ def _rehearsed(runner: Runner, derived: int) -> int:
     if not harmless or derived + result > free_bytes(call.device) // 2:
         return derived
     with runner.working():
-        later = _held_bytes(runner, 2) if runner.in_panels(runner.cost) else route.piles_up()
+        panels = runner.cost is not None and runner.in_panels(runner.cost)
+        later = _held_bytes(runner, 2) if panels else route.piles_up()
     call.forget_evaluations()
     chunks = 1 if all(reduction.kind == "rows" for reduction in runner.asked) else 2
     return rehearsed(Runner(call, runner.asked).values, call.device, chunks, result, later)

@@ -63,6 +63,18 @@ class Panel:
         self.held = defaultdict[int, list[_Part]](list)
         self._bytes = self._latest = 0
 
+    @staticmethod
+    def of_all(gram: Gram, layout: Layout) -> Panel:
+        """One that holds all of a call's rows, for a `gram` without blocks."""
+        members = gram.extent(layout)[1]
+        out = torch.zeros(1, members, members, dtype=layout.wide, device=layout.device)
+        panel = Panel(gram, out, range(layout.count), symmetric=True)
+        panel.meet(layout, gram, 0, 0)
+        return panel
+
+    def values(self) -> list[Tensor]:
+        return [self.out[0]]
+
     def meet(self, layout: Layout, gram: Gram, first_row: int, first_member: int) -> None:
         """Another call's rows come."""
         self.layout, self.gram = layout, gram

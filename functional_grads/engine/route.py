@@ -50,6 +50,9 @@ class Run(Protocol):
     def require_room(self) -> None:
         """Refuse a result that would not fit in memory."""
 
+    def at_once(self, fill: Fill) -> Values:
+        """The values of all the rows, which `fill` makes as one chunk, in any order."""
+
     def collect(self, fill: Fill, size: int, span: slice | None = None) -> Values:
         """The values of the rows that `fill` makes, `size` at a time."""
 

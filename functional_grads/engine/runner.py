@@ -22,7 +22,7 @@ from .chunks import chunks
 from .collect import Accumulator, Collector, fill_chunk
 from .fallback import Fallback
 from .meter import Meter
-from .panels import inner_products
+from .panels import Panel, inner_products
 from .probe import cost_of_rows
 from .route import Fill, Route, Sink, Values
 
@@ -191,6 +191,20 @@ class Runner:
         for _ in chunks(range(span.start, span.stop), size, work, self.settings, self.call.unit):
             pass
         return [collector.values() for collector in collectors]
+
+    def at_once(self, fill: Fill) -> Values:
+        layout, span = self.layout, slice(0, self.layout.count)
+
+        def collector(reduction: Reduction) -> Accumulator | Blocks | Panel:
+            if not isinstance(reduction, Gram):
+                return Accumulator(reduction, layout, span, self.create_graph)
+            if reduction.blocks:
+                return Blocks(reduction, layout, slice(0, reduction.blocks.count))
+            return Panel.of_all(reduction, layout)
+
+        collectors = list(map(collector, self.reductions))
+        fill_chunk(fill, span, collectors)
+        return [own.values() for own in collectors]
 
     def accumulators(self, span: slice, reductions: Sequence[Reduction]) -> list[Accumulator]:
         return [Accumulator(r, self.layout, span, self.create_graph) for r in reductions]

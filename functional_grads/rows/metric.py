@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from .base import Dense, Rows
-from .combined import Sum
+from .combined import Bands, Sum
 from .factors import as_outer, tokens_of, unfolded_size
 from .lookup import Lookup
+from .mixed import Mixed
 from .outer import Outer
 from .roots import root
+from .scattered import Scattered
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class Metric:
         scales = [root(part) for part in self.diagonal()]
 
         def whiten(rows: Rows) -> Rows:
+            if isinstance(rows, Mixed):
+                return Mixed(whiten(rows.few), rows.mix)
+            if isinstance(rows, Bands) and not rows.bands:
+                return rows
             rows = _rotated(rows, self.left, self.right)
             for scale in scales:
                 rows = _scaled(rows, scale)
@@ -44,8 +50,10 @@ class Metric:
 
     def scratch(self, rows: Rows) -> int:
         """The elements that one row takes in the new coordinates."""
+        if isinstance(rows, Mixed):
+            return 1
         if self.left is None and self.right is None:
-            return 1 + unfolded_size(rows) + rows.tensors()[-1].numel() // max(1, rows.count)
+            return 1 + unfolded_size(rows) + rows.nbytes // max(1, 4 * rows.count)
         tokens = tokens_of(rows)
         factors = math.inf if tokens is None else tokens * (rows.height + rows.width)
         return 1 + unfolded_size(rows) + 2 * int(min(factors, rows.size))
@@ -108,6 +116,13 @@ def _scaled(rows: Rows, scale: Tensor) -> Rows:
     if isinstance(rows, Lookup):
         own = scale[rows.index] if by_row else scale
         return Lookup(rows.index, rows.factors()[1] * own, rows.height)
+    if isinstance(rows, Scattered):
+        lines, columns = rows.columns // rows.width, rows.columns % rows.width
+        own = scale.expand(rows.height, rows.width)[lines, columns]
+        return Scattered(rows.values * own, rows.columns, rows.leaf)
+    if isinstance(rows, Bands):
+        bands = [(span, _scaled(b, scale[span] if by_row else scale)) for span, b in rows.bands]
+        return Bands(bands, rows.like)
     if isinstance(rows, Sum) and not (by_row and by_column):
         return Sum([_scaled(term, scale) for term in rows.terms])
     if isinstance(rows, Sum) or (outer := as_outer(rows)) is None:

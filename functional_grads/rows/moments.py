@@ -10,6 +10,7 @@ from torch import Tensor
 from .base import Rows
 from .factors import as_outer, tokens_of, unfolded_size
 from .lookup import Lookup
+from .mixed import Mixed
 from .outer import Outer
 from .pieces import is_traced, workspace
 from .symmetric import symmetric_product
@@ -22,6 +23,7 @@ _WORKSPACES = 4
 
 def side_moments(rows: Rows, whole: tuple[bool, bool]) -> list[Tensor]:
     """`(height, height)` and `(width, width)`; of a side that is not `whole`, the diagonal."""
+    rows = rows.fewest() if isinstance(rows, Mixed) else rows
     tokens = tokens_of(rows)
     if isinstance(rows, Lookup) and not whole[0]:
         return _of_entries(rows.merged(), whole[1])

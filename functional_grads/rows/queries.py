@@ -8,6 +8,7 @@ from torch import Tensor
 from .base import Dense, Rows
 from .combined import Bands, Sum
 from .lookup import Lookup
+from .mixed import Mixed
 from .outer import Outer
 from .pieces import spans, total
 
@@ -17,6 +18,8 @@ def dots(rows: Rows, matrices: Tensor) -> Tensor:
     queries = len(matrices)
     if queries == 1:
         return rows.dot(matrices[0]).unsqueeze(1)
+    if isinstance(rows, Mixed):
+        return rows.of(dots(rows.few, matrices))
     if isinstance(rows, Sum):
         return total(dots(term, matrices) for term in rows.terms)
     if isinstance(rows, Bands):

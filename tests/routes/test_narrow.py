@@ -1,15 +1,17 @@
-"""Exact norms from the narrow point before a widening tail."""
+"""Exact values from the narrow point before a widening tail."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import functional_grads as fg
 from benchmarks.pixel_workloads import SegViT
 from tests.routes import backwards
 from tests.routes.common import norms_of
-from tests.support import assert_matches, loop_jacobian
+from tests.support import assert_matches, flat_rows, loop_jacobian
+from tests.support.metrics import every_reduction
 
 
 class Widening(nn.Module):
@@ -127,3 +129,43 @@ def test_norms_whose_terms_cancel_keep_their_digits(device):
     rows = loop_jacobian(model(x).diff(), dict(model.named_parameters()))
     assert_matches(transform(params, x), norms_of(rows, 4), 1e-5)
     assert fg.explain(transform)(params, x).route == "narrow"
+
+
+@pytest.mark.parametrize(
+    ("tail", "kind", "in_dims"),
+    [
+        ("softmax after", "diagonal", (None, 0)),
+        ("transposed convolution", "inverse", None),
+        ("pixel shuffle", "kronecker", None),
+        ("bicubic", "broadcast", None),
+    ],
+)
+def test_every_reduction_keeps_the_route(tail, kind, in_dims):
+    model, x = Widening(TAILS[tail]).double(), torch.randn(1 + bool(in_dims), 6).double()
+    f, params = fg.make_pure(model)
+    rows = loop_jacobian(model(x), dict(model.named_parameters()))
+    for reduce, expected in every_reduction(rows, 4, params, kind).values():
+        transform = fg.pixel_jacobian(f, reduce=reduce, in_dims=in_dims, mode="reverse")
+        found = transform(params, x)
+        assert_matches(getattr(found, "factors", found), expected, 1e-7)
+        assert fg.explain(transform)(params, x).route == "narrow"
+
+
+def test_kernels_that_round_to_tf32_keep_the_route(monkeypatch):
+    class Rounded(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.overloadpacket in (torch.ops.aten.convolution, torch.ops.aten.mm):
+                kept = [
+                    (a.contiguous().view(torch.int32) & -(2**13)).view(a.dtype) for a in args[:2]
+                ]
+                args = (*kept, *args[2:])
+            return func(*args, **(kwargs or {}))
+
+    model, x = Widening(lambda m, z: m.grow(z.tanh())), torch.randn(1, 6)
+    f, params = fg.make_pure(model)
+    transform = fg.pixel_jacobian(f, reduce=fg.reduce.norm(), mode="reverse")
+    expected = flat_rows(loop_jacobian(model(x).flatten(), dict(model.named_parameters())))
+    monkeypatch.setattr(torch.backends.mkldnn.conv, "fp32_precision", "tf32")
+    with Rounded():
+        assert_matches(transform(params, x).flatten(), expected.norm(dim=1), 5e-3)
+        assert "shape (1, 2, 5, 5)" in fg.explain(transform)(params, x).why

@@ -94,3 +94,42 @@ def dense_gram(rows, matrix=None, block=None, trace=None):
     own = axes[block]
     rest = axes.replace(own, "").replace(summed, "")
     return torch.einsum(f"{axes}p,{axes.replace(own, 'z')}p->{rest}{own}z", moved, rows)
+
+
+def every_reduction(rows, axes, params, kind):
+    """By name, `(reduce, its result)` for a dict of rows whose shape has that many axes."""
+    shape = next(iter(rows.values())).shape[:axes]
+    rows = {name: own.reshape(shape.numel(), *own.shape[axes:]) for name, own in rows.items()}
+    flat = torch.cat([own.reshape(len(own), -1) for own in rows.values()], 1)
+    shaped, (metric, matrix) = flat.view(*shape, -1), metric_and_matrix(kind, params)
+    queries = {name: own[:3] for name, own in rows.items()}
+    norms, blocks = ((shaped @ matrix) * shaped).sum(-1).sqrt(), dense_gram(shaped, matrix, block=1)
+    together = {
+        "flat": (fg.reduce.flat(), shaped),
+        "norm": (fg.reduce.norm(metric=metric), norms),
+        "dots": (fg.reduce.dot(queries, stacked=True, metric=metric), shaped @ matrix @ flat[:3].T),
+        "project": (
+            fg.reduce.project(8, metric=metric),
+            projected(flat @ square_root(matrix), params, 8).view(*shape, 8),
+        ),
+        "moments": (
+            fg.reduce.moments(),
+            [
+                {name: of(own) for name, own in rows.items()}
+                for of in (_mean, lambda g: _mean(g**2), lambda g: g.var(0, correction=0))
+            ],
+        ),
+        "gram": (fg.reduce.gram(metric=metric), dense_gram(shaped, matrix)),
+        "trace": (fg.reduce.gram(trace=1), dense_gram(shaped, trace=1)),
+        "blocks": (fg.reduce.gram(metric=metric, block=1), blocks),
+    }
+    return {
+        "norm": together["norm"],
+        "blocks": together["blocks"],
+        "kronecker": (fg.reduce.kronecker(), kronecker_factors(rows)),
+        "together": tuple({name: pair[n] for name, pair in together.items()} for n in (0, 1)),
+    }
+
+
+def _mean(rows):
+    return rows.mean(0)

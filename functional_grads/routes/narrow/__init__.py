@@ -1,4 +1,4 @@
-"""Exact norms through the narrow point before a widening tail."""
+"""Rows through the narrow point before a widening tail."""
 
 from .route import Narrow
 

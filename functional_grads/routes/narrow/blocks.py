@@ -2,51 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Container, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...engine.passes import Pass
+from ...reduce.base import Reduction
+from ...reduce.measures import Norm
+from ...reduce.metric import Measured
 from ...rows import Rows, shortened
 from ..pixels import pull_rows
 
-Scope = Callable[[], AbstractContextManager[None]]
 
+class Each(NamedTuple):
+    """A fold that is one function."""
 
-class _GramFold:
-    def __init__(self, total: Tensor, skipped: Container[int], aside: Scope) -> None:
-        self.total, self.skipped, self.aside = total, skipped, aside
-
-    def add(self, leaf: int, rows: Rows) -> None:
-        if leaf not in self.skipped:
-            with self.aside():
-                rows = shortened(rows)
-                self.total[leaf if len(self.total) > 1 else 0] += rows.inner(rows).to(self.total)
+    add: Callable[[int, Rows], None]
 
     def close(self) -> None:
         pass
 
 
-def gram(
-    forward: Pass,
-    elements: Tensor,
-    skipped: Container[int],
-    apart: bool,
-    aside: Scope = nullcontext,
-    mixes: Tensor | None = None,
-) -> Tensor:
-    """`(leaves or 1, s, s)`: the inner products of the rows of `s` elements of the output.
-
-    The products are taken inside `aside()`, so that a meter can count them apart. With
-    `mixes`, `(n, s)`, they are of those `n` combinations of the rows.
-    """
-    call, (output,) = forward.call, forward.outputs
+def pull(forward: Pass, elements: Tensor, fold: Each, mixes: Tensor | None = None) -> None:
+    """Give `fold` the rows of `s` elements of the output, or with `(n, s)` `mixes`, those `n`
+    combinations of them."""
+    (output,) = forward.outputs
     seeds = torch.zeros(len(elements), len(output), dtype=output.dtype, device=output.device)
     seeds.scatter_(1, elements.to(output.device).unsqueeze(1), 1)
-    seeds = seeds if mixes is None else mixes.to(seeds) @ seeds
-    shape = len(call.leaves) if apart else 1, len(seeds), len(seeds)
-    fold = _GramFold(torch.zeros(shape, dtype=call.layout.wide, device=call.device), skipped, aside)
-    pull_rows(forward, 0, seeds, fold)
-    return fold.total
+    pull_rows(forward, 0, seeds if mixes is None else mixes.to(seeds) @ seeds, fold)
+
+
+class Grams(NamedTuple):
+    """Inner products of a pass's rows under some reductions' metrics, less the `skipped` leaves.
+
+    They come as `(layers, s, s)`: a layer for each reduction, or for each leaf with `per_leaf`.
+    """
+
+    forward: Pass
+    reductions: Sequence[Measured]
+    skipped: Container[int]
+
+    @staticmethod
+    def layers(reductions: Sequence[Reduction], leaves: int) -> list[range]:
+        """Each reduction's."""
+        counts = (leaves if isinstance(r, Norm) and r.per_leaf else 1 for r in reductions)
+        return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+
+    def __call__(self, elements: Tensor, mixes: Tensor | None = None) -> Tensor:
+        call, side = self.forward.call, len(elements if mixes is None else mixes)
+        layers = self.layers(self.reductions, len(call.leaves))
+        out = torch.zeros(layers[-1].stop, side, side, dtype=call.layout.wide, device=call.device)
+
+        def add(leaf: int, rows: Rows) -> None:
+            by_metric: dict[int, Tensor] = {}
+            for reduction, own in zip(self.reductions, layers, strict=True):
+                if leaf not in self.skipped:
+                    if (key := id(reduction.metric)) not in by_metric:
+                        whitened = shortened(reduction.whitened(leaf, rows))
+                        by_metric[key] = whitened.inner(whitened).to(out)
+                    out[own[leaf % len(own)]] += by_metric[key]
+
+        pull(self.forward, elements, Each(add), mixes)
+        return out

@@ -21,6 +21,7 @@ Push = Callable[[Tensor], Tensor]
 
 _BASE = 16  # digits this small come through any floating-point format
 _CHECKS = 3
+_ROUNDING = {"tf32": 2.0**-10, "bf16": 2.0**-8}
 
 
 class NoStencil(Exception):
@@ -66,6 +67,21 @@ def terms(push: Push, like: Tensor, box: Sequence[int]) -> Iterator[tuple[Tensor
         term = weight * trial[:, index]
         missing, scale = missing - term, scale + term.abs()
         yield index, weight
-    tolerance = min(64 * torch.finfo(missing.dtype).eps, 0.01)
+    tolerance = min(64 * torch.finfo(missing.dtype).eps + 4 * _rounding(like), 0.01)
     if len(wrong := (missing.abs() <= tolerance * scale).all(0).logical_not().nonzero()):
         raise NoStencil(wrong.squeeze(1))
+
+
+def _rounding(like: Tensor) -> float:
+    """The relative error of a factor in torch's kernels, where they keep less than float32.
+
+    Digits and trial tangents are small integers and lose nothing, but later operands do.
+    """
+    backends: Any = torch.backends
+    kernels = (
+        [backends.cuda.matmul, backends.cudnn.conv]
+        if like.is_cuda
+        else [backends.mkldnn.matmul, backends.mkldnn.conv]
+    )
+    precisions = [kernel.fp32_precision for kernel in kernels if like.dtype == torch.float32]
+    return max((_ROUNDING.get(precision, 0.0) for precision in precisions), default=0.0)

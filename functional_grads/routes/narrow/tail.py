@@ -9,12 +9,40 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...rows import Leaf, Lookup, Rows
+from ...rows.scattered import Scattered
 from ..forward.pushforward import Pushforward
 from ..pixels import PixelCall
 from .cut import Cut, NumberedPass, find_cut, widen
 from .stencil import NoStencil, terms
 
 _ATTEMPTS = 4
+_SPARSEST = 16  # elements of a line for each entry
+
+
+class Entries:
+    """One leaf's rows: pixel `i` has `weight[i, c]` at `flat[places[i, c]]`, inside `box`."""
+
+    def __init__(self, leaf: Leaf, places: Tensor, weight: Tensor, box: tuple[int, ...]) -> None:
+        self.leaf, self.places, self.weight = leaf, places, weight
+        self.lines: Tensor | None = None
+        """Where a pixel fills a few lines of the leaf's matrix well: which ones."""
+        self.elements_each, height = 3 * weight.shape[1], box[0] if box else 1
+        if height * leaf.width <= _SPARSEST * weight.shape[1]:
+            lines = (places // leaf.width).masked_fill_(weight == 0, -1).unflatten(1, (height, -1))
+            last = lines.amax(2, keepdim=True)
+            if ((lines == last) | (lines < 0)).all():
+                self.lines, self.elements_each = last.squeeze(2).clamp(min=0), height * leaf.width
+
+    def rows(self, pixels: Tensor) -> Rows:
+        places, weight = self.places[pixels].long().contiguous(), self.weight[pixels].contiguous()
+        if self.lines is None:
+            places, order = places.sort(1)
+            return Scattered(weight.gather(1, order), places, self.leaf)
+        lines, width = self.lines[pixels].long(), self.leaf.width
+        values, shape = weight.new_zeros(*lines.shape, width), (*lines.shape, -1)
+        values.scatter_add_(2, (places % width).view(shape), weight.view(shape))
+        return Lookup(lines, values, self.leaf.height)
 
 
 class Tail(NamedTuple):
@@ -26,8 +54,8 @@ class Tail(NamedTuple):
     box: tuple[int, ...]
     places: Tensor
     weight: Tensor
-    squares: dict[int, Tensor]
-    """The pixels' squared norms for each leaf after the narrow point."""
+    entries: dict[int, Entries]
+    """The pixels' rows for each leaf after the narrow point."""
 
 
 def read_tail(call: PixelCall, sample: int) -> Tail | None:
@@ -48,7 +76,8 @@ def read_tail(call: PixelCall, sample: int) -> Tail | None:
         forward = Pushforward(plain.outputs, inputs)
     count, size = sum(map(len, plain.outputs)), call.layout.wide.itemsize + 9
     for _ in range(_ATTEMPTS):
-        if count * math.prod(cut.box) * size > call.budget.total() // 2:
+        colours = sum(map(math.prod, (cut.box, *cut.tail.values())))
+        if count * colours * size > call.budget.total() // 2:
             break
         try:
             tail = _read(call, cut, forward, [tensor.detach() for tensor in inputs], count)
@@ -68,13 +97,17 @@ def _read(
         given = [tangents if n == place else None for n in range(len(inputs))]
         return torch.cat([part.to(tangents.device) for part in forward(given)], 1)
 
-    shape, device = (math.prod(cut.box), count), call.device
-    index = torch.empty(shape, dtype=torch.int32, device=device)
-    weight = torch.empty(shape, dtype=call.layout.wide, device=device)
-    for colour, term in enumerate(terms(partial(push, 0), inputs[0], cut.box)):
-        index[colour], weight[colour] = term
-    squares = {leaf: weight.new_zeros(count) for leaf in cut.tail}
-    for place, (leaf, box) in enumerate(cut.tail.items(), 1):
-        for _, own in terms(partial(push, place), inputs[place], box):
-            squares[leaf] += own.to(weight).square()
-    return Tail(cut.number, inputs[0], cut.box, index.T, weight.T, squares)
+    def read(place: int, box: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        shape, device = (math.prod(box), count), inputs[place].device
+        index = torch.empty(shape, dtype=torch.int32, device=device)
+        weight = torch.empty(shape, dtype=call.layout.wide, device=device)
+        for colour, term in enumerate(terms(partial(push, place), inputs[place], box)):
+            index[colour], weight[colour] = term
+        return index.T, weight.T
+
+    index, weight = (part.to(call.device) for part in read(0, cut.box))
+    entries = {
+        leaf: Entries(call.leaves[leaf], *read(place, box), box)
+        for place, (leaf, box) in enumerate(cut.tail.items(), 1)
+    }
+    return Tail(cut.number, inputs[0], cut.box, index, weight, entries)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..engine.call import Call
 from ..reduce.pairs import Gram
+from .compile import Compiled
 from .per_sample_grad import PerSampleGrad
 from .pixel_jacobian import PixelJacobian
 from .products import products
@@ -38,6 +39,7 @@ def cross_gram(
         metric: `M`, as in `reduce.norm`. None is the identity.
     """
     gram = Gram(metric=metric)
+    transform = transform.eager if isinstance(transform, Compiled) else transform
 
     def bound(args: Sequence[Any], name: str) -> Call:
         if not isinstance(args, (tuple, list)):

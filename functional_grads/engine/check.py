@@ -63,9 +63,12 @@ def check(call: Call) -> Check:
         pairs += own
 
     error = max((relative_error(*pair) for pair in pairs), default=0.0)
+    label = route.label
+    if call.settings.replay and (gap := call.settings.replay(call).error()) is not None:
+        label, error = "replay", max(error, gap)
     tolerance = _tolerance([leaf.dtype for leaf in call.leaves] + list(used.dtypes))
     rows, cautions = sum(map(length, spans)), tuple(call.flags.cautions)
-    return Check(error, tolerance, route.label, rows, call.adds_up(tolerance), cautions)
+    return Check(error, tolerance, label, rows, call.adds_up(tolerance), cautions)
 
 
 def _blocks_compared(

@@ -1,5 +1,7 @@
 """Exact values from the narrow point before a widening tail."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -151,7 +153,7 @@ def test_every_reduction_keeps_the_route(tail, kind, in_dims):
         assert fg.explain(transform)(params, x).route == "narrow"
 
 
-def test_kernels_that_round_to_tf32_keep_the_route(monkeypatch):
+def test_kernels_that_round_to_tf32_keep_the_route(request):
     class Rounded(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func.overloadpacket in (torch.ops.aten.convolution, torch.ops.aten.mm):
@@ -165,7 +167,9 @@ def test_kernels_that_round_to_tf32_keep_the_route(monkeypatch):
     f, params = fg.make_pure(model)
     transform = fg.pixel_jacobian(f, reduce=fg.reduce.norm(), mode="reverse")
     expected = flat_rows(loop_jacobian(model(x).flatten(), dict(model.named_parameters())))
-    monkeypatch.setattr(torch.backends.mkldnn.conv, "fp32_precision", "tf32")
+    conv = torch.backends.mkldnn.conv
+    request.addfinalizer(partial(setattr, conv, "fp32_precision", conv.fp32_precision))
+    conv.fp32_precision = "tf32"
     with Rounded():
         assert_matches(transform(params, x).flatten(), expected.norm(dim=1), 5e-3)
         assert "shape (1, 2, 5, 5)" in fg.explain(transform)(params, x).why

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ... import torch_private
 from ...errors import Unsupported, is_out_of_memory
@@ -57,22 +57,22 @@ class Jacfwd:
         return torch.func.jacfwd(along, has_aux=True)(some.new_zeros(len(some)))
 
     def _checked(self, tangents: Sequence[Tangent]) -> Tensor:
-        with (
-            forward_ad_lock(),
-            torch_private.without_function_modes(),
-            torch.no_grad(),
-            sdpa_kernel(SDPBackend.MATH),  # fused attention has no forward rule
-            warnings.catch_warnings(),
-        ):
-            # The evaluation has given the user's warnings. Torch's others, about scripting its
-            # forward rules and about missing batching rules, are nothing that a user can act on.
-            warnings.simplefilter("ignore")
+        _load_forward_rules()
+        with forward_ad_lock(), torch_private.without_function_modes(), torch.no_grad():
             columns, outputs = self._columns(tangents)
             if not all(map(_same, outputs, self.outputs)):
                 raise Unsupported("`fn` changes a tensor where torch cannot see it")
             if not all(part.sum().isfinite() for part in columns):
                 raise Unsupported("a tangent meets a slope that reverse mode may mask")
             return joined([part.T for part in columns])
+
+
+@cache
+def _load_forward_rules() -> None:
+    """On its first dual number torch scripts some rules, and warns that scripting is deprecated."""
+    with forward_ad_lock(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*torch.jit.script")
+        torch.func.jvp(torch.sin, *[(torch.zeros((), device="cpu"),)] * 2)
 
 
 def _same(found: Tensor, expected: Tensor) -> bool:

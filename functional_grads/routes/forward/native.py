@@ -2,7 +2,8 @@
 
 Most are, but not all: `embedding` ignores `padding_idx`, and of two writes to one place only
 the last counts, where reverse mode credits both. So forward mode uses the rules named here, which
-the tests compare at their kinks, and transposes the backward pass of anything else.
+the tests compare at their kinks, and transposes the backward pass of anything else. That includes
+`mish` and `glu`, whose rules `vmap` can only loop over.
 """
 
 # ruff: noqa: SIM905
@@ -38,7 +39,7 @@ _NATIVE = SMOOTH | STEEP | KINKED | BINARY | _OTHERS
 
 # For `jacfwd` alone: dual numbers transpose these one by one.
 ACTIVATIONS = frozenset(
-    "elu selu celu relu6 hardtanh hardswish hardsigmoid mish softsign tanhshrink glu".split()
+    "elu selu celu relu6 hardtanh hardswish hardsigmoid softsign tanhshrink".split()
 )
 LAYERS = ACTIVATIONS | frozenset(
     """layer_norm group_norm rms_norm normalize log_softmax logsumexp var std norm

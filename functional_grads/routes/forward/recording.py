@@ -26,6 +26,7 @@ from ...interpreter.graph import nodes_behind
 from ...ops import writes
 from .native import DROPOUTS, NEEDS_GRAPH, agrees, family_of
 from .shadows import memory_of
+from .unfused import UNFUSED
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Recording(TorchFunctionMode):
             results = trees.operands(result)
             if targets or any(tensor.requires_grad for tensor in results):
                 if agrees(name, args, kwargs, results):
-                    self._note(func, args, kwargs, results)
+                    self._note(UNFUSED.get(name, func), args, kwargs, results)
                 else:
                     self._refuse(f"torch's forward rule for `{name}` may differ")
         return result

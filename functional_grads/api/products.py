@@ -42,12 +42,13 @@ class Pairs:
                 "needs. Yield a clone of each tensor."
             )
 
-    def result(self, reduction: Reduction) -> Any:
-        """The inner products of all the ranks' rows."""
+    def result(self, reduction: Reduction, multiply: Callable[..., Tensor] | None = None) -> Any:
+        """The inner products of all the ranks' rows. `multiply` takes the place of `products`."""
+        multiply = multiply or products
         assert isinstance(reduction, Gram)
         mine, ranks = [call for _, call in self.batches], self.ranks
         if ranks is None:
-            gram, every = products(reduction, mine, None, "over_batches"), mine
+            gram, every = multiply(reduction, mine, None, "over_batches"), mine
         else:
             # Batches are far smaller than their rows, so each rank gets them all.
             own = [(b, c.rng.origin(), c.rng.offset) for b, c in self.batches]
@@ -55,7 +56,7 @@ class Pairs:
 
             def block() -> list[Tensor]:
                 every.extend(self._call_with_rng(*entry) for entry in batches)
-                return [products(reduction, mine, every, "over_batches").detach()] if mine else []
+                return [multiply(reduction, mine, every, "over_batches").detach()] if mine else []
 
             every = []
             blocks, _ = ranks.together(block)

@@ -57,6 +57,8 @@ class Measured(Reduction):
         return rows.per_row(lambda part: measure(whiten(part)), each)
 
     def squares(self, leaf: int, rows: Rows) -> Tensor:
+        if not self.metrics:
+            return rows.squares()
         return self.measured(leaf, rows, lambda part: part.squares())
 
 

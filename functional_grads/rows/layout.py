@@ -27,7 +27,7 @@ class Leaf:
     @property
     def wide(self) -> torch.dtype:
         """The dtype that reductions work in."""
-        return torch.promote_types(self.dtype.to_real(), torch.float32)
+        return torch.float64 if self.dtype in (torch.float64, torch.complex128) else torch.float32
 
     @property
     def nbytes(self) -> int:

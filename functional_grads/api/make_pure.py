@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private
-from ..errors import Again
+from ..errors import Again, Signal
 from ..interpreter import Context, RetryFlags, claims, current, journal, restoring, wrappers
 from ..interpreter.keyed import code_of, keyed_by
 from ..interpreter.pure import Method, held, pure_call
@@ -130,7 +130,11 @@ class PureFunction:
         if torch.compiler.is_dynamo_compiling():
             return self._compiled(params, args, kwargs)
         if (context := current()) is not None:
-            return self._inside(context, params, args, kwargs)
+            try:
+                return self._inside(context, params, args, kwargs)
+            except Signal as signal:
+                context.passing(signal)
+                raise
         if self._may_be_thin(params):
             try:
                 return self._thin(params, args, kwargs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -96,12 +96,17 @@ class Arguments:
                 return "a batched argument is sparse or nested"
         return None
 
-    def of_samples(self, samples: Sequence[int], detach: bool) -> list[Any]:
+    def of_samples(
+        self, samples: Sequence[int], detach: bool, unseen: Collection[int] = ()
+    ) -> list[Any]:
         """The leaves, each batched one cut to these samples. The function may mark or fill in a
-        detached leaf without touching the caller's."""
+        detached leaf without touching the caller's. It never gets those at `unseen` places."""
         pairs = enumerate(zip(self.values, self.axes, strict=True))
         values = [value if axis is None else self.take(n, samples) for n, (value, axis) in pairs]
-        return list(map(_detached, values)) if detach else values
+        if not detach:
+            return values
+        plain = {place for place in unseen if not values[place].requires_grad}
+        return [value if n in plain else _detached(value) for n, value in enumerate(values)]
 
     def stacked(self, values: Sequence[Any]) -> dict[int, Tensor]:
         """The batched ones among `values`, by place, as stacks of one-sample batches for `vmap`."""

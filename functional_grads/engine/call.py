@@ -17,6 +17,7 @@ from .. import torch_private
 from ..interpreter import AutogradState, Context, RetryFlags, RNGState
 from ..interpreter.batch_norm import Statistics
 from ..interpreter.keyed import keyed_by
+from ..interpreter.variables import names_a_custom_function
 from ..reduce.base import Reduction
 from ..reduce.option import unpack
 from ..reduce.whole import Whole
@@ -32,6 +33,7 @@ C = TypeVar("C", bound="Call")
 
 # Not a `WeakKeyDictionary`, whose callback is Python code, in which an interrupt would be lost.
 _memos: dict[weakref.ref[Any], dict[Hashable, Any]] = {}
+_PATCHES = "whether an evaluation has needed the patches"
 
 
 class Segment(NamedTuple):
@@ -113,7 +115,8 @@ class Call(ABC):
             memo = _memos.setdefault(weakref.ref(fn, _memos.pop), memo)
         if keyed_by not in memo:
             memo[keyed_by] = keyed_by(arguments.differentiated, [fn]), set()
-        flags, (caution, warned) = RetryFlags(), memo[keyed_by]
+            memo[_PATCHES] = names_a_custom_function(fn)
+        flags, (caution, warned) = RetryFlags(patches=memo[_PATCHES]), memo[keyed_by]
         if caution:
             flags.caution(caution, warned)
         devices = {tensor.device for tensor in arguments.tensors()}
@@ -252,6 +255,8 @@ class Call(ABC):
     def evaluate(self, context: Context, values: Sequence[Any]) -> tuple[Any, Any]:
         """`fn`'s result and its aux, from the arguments' leaves."""
         result = context.call(self.fn, *self.arguments.unflatten(values))
+        if self.flags.patches:  # so that later calls are spared the retry
+            self.memo[_PATCHES] = True
         if not self.has_aux:
             return result, None
         if not isinstance(result, (tuple, list)) or len(result) != 2:

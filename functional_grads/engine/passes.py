@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 
 from .. import torch_private, trees
 from ..errors import NeedsStatistics, Unsupported, why_not
@@ -54,10 +54,13 @@ class Evaluation:
         self.small: list[SmallTap] = []
         self.ordinary: list[Tensor] = []
         self._outside: set[Node] = set()
-        self.values = call.arguments.of_samples(samples, detach=not create_graph)
+        self.values = self.arguments()
         self.primals = [self.primal(place) for place in call.arguments.wrt]
         if taps:
             self.primals.append(torch.empty((), device="cpu"))
+
+    def arguments(self) -> list[Any]:
+        return self.call.arguments.of_samples(self.samples, detach=not self.create_graph)
 
     def primal(self, place: int) -> Tensor:
         """The tensor whose gradient is the rows of one leaf."""
@@ -157,7 +160,7 @@ class Evaluation:
             raise Unsupported("`fn` has hooks, custom Functions or scripts, or catches errors")
         if self.ordinary and self._ran_elsewhere(outputs):
             raise Unsupported("`fn` does part of its work in another thread")
-        self.small, found.nodes = [t for t in self.small if t.edge.node in found.nodes], set()
+        self.small, found.nodes = [t for t in self.small if t.node in found.nodes], set()
         self.call.findings.reached |= bool(found.reached or self.small)
         return found
 
@@ -255,7 +258,8 @@ class Pass(Evaluation):
             return {}
         with self.context:
             if self.pullback is None:
-                with self._watching_backward_code():
+                watch, self._watches = self._watches and self.context.has_backward_code(), False
+                with self._watching_backward_code() if watch else nullcontext():
                     grads = self._by_autograd(seeds, wanted, keep)
             else:
                 pairs = enumerate(self.outputs)
@@ -272,8 +276,7 @@ class Pass(Evaluation):
     @contextmanager
     def _watching_backward_code(self) -> Iterator[None]:
         """In the first backward pass, if the user's code runs in it and grad mode is on."""
-        watch, self._watches = self._watches and self.context.has_backward_code(), False
-        if not watch or self.create_graph or not self.call.autograd_state.grad:
+        if self.create_graph or not self.call.autograd_state.grad:
             yield
             return
         with UsedInBackward(self.outputs) as used:
@@ -288,7 +291,7 @@ class Pass(Evaluation):
             return {}
         found = torch.autograd.grad(
             [self.outputs[n] for n in live],
-            [*(self.leaves[n] for n in wanted), *(tap.edge for tap in self.small)],  # type: ignore[arg-type]
+            [*(self.leaves[n] for n in wanted), *(GradientEdge(tap.node, 0) for tap in self.small)],  # type: ignore[arg-type]
             [seeds[n] for n in live],
             retain_graph=keep,
             create_graph=self.create_graph,

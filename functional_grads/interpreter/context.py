@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
-from ..errors import Again, Unsupported, is_out_of_memory
+from ..errors import Again, Signal, Unsupported, is_out_of_memory
 from ..ops import Tape
 from . import batch_norm, claims, graph, journal, patches
 from .autograd_state import AutogradState, Neutral
@@ -75,6 +75,7 @@ class Context:
         self.cautions = Cautions(self.flags)
         self.replay: Replay | None = None
         self._mode: Mode | None = None
+        self._signal: Signal | None = None
 
         # What a route may set.
         self.batch: Batch | None = None
@@ -168,7 +169,13 @@ class Context:
                 for module in (getattr(fn, "__self__", fn), *flags.wrappers):
                     if isinstance(module, nn.Module):
                         self.meet(module)
-                result = fn(*args, **kwargs)
+                try:
+                    result = fn(*args, **kwargs)
+                except Exception:
+                    if self._signal is None:
+                        raise
+            if self._signal is not None:  # a bare `except` has swallowed it
+                raise self._signal
             mode.look_for_unseen_calls()
         except Exception as error:  # under a transform, torch refuses most of what needs a patch
             if patched or is_out_of_memory(error) or isinstance(error, Warning):
@@ -211,7 +218,7 @@ class Context:
         self.mutation.reset(None)
         self.stand_ins.reset({})
         self.cautions.reset()
-        mode, self._mode, self.replay = self._mode, None, None
+        mode, self._mode, self.replay, self._signal = self._mode, None, None, None
         if self.batch is not None:
             self.batch.replay = None
         if mode is not None and mode.constants is not None:
@@ -230,6 +237,11 @@ class Context:
     def resolve(self, values: Any) -> Any:
         """An operation's arguments, with stand-ins for the tensors that have them."""
         return self.stand_ins.resolve(values)
+
+    def passing(self, signal: BaseException) -> None:
+        """This is about to unwind the user's code, which must not keep a `Signal` from us."""
+        if isinstance(signal, Signal) and self._signal is None and self._mode is not None:
+            self._signal = signal
 
     def has_backward_code(self) -> bool:
         """Whether code of the user's may run in the backward pass."""
@@ -278,19 +290,23 @@ class Context:
     def redirect(self, old: Tensor, new: Tensor) -> None:
         self.stand_ins.redirect(old, new)
 
-    def random_bits(
-        self, shape: torch.Size, device: torch.device, dtype: torch.dtype
+    def random(
+        self,
+        like: Tensor,
+        shape: Sequence[int],
+        bits: torch.dtype,
+        shaped: Callable[[Tensor], Tensor],
     ) -> Tensor | None:
         replay, batch = self.replay, self.own_batch()
-        if replay is None or not replay.is_own_level() or not shape.numel():
+        if replay is None or not replay.is_own_level() or 0 in shape:
             return None
         if batch is not None:
-            bits = replay.bits(batch.samples, shape, device, dtype)
-            return None if bits is None else batch.wrap(bits)
+            drawn = replay.from_bits(batch.samples, shape, like.device, bits, shaped)
+            return None if drawn is None else batch.wrap(drawn)
         if (sample := replay.sample) is None:
             return None
-        bits = replay.bits(range(sample, sample + 1), shape, device, dtype)
-        return None if bits is None else bits[0]
+        drawn = replay.from_bits(range(sample, sample + 1), shape, like.device, bits, shaped)
+        return None if drawn is None else drawn[0]
 
     def batch_statistics(
         self, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, affine: bool

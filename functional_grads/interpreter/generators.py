@@ -39,8 +39,18 @@ class Torch:
 
     def read(self) -> tuple[bytes, ...]:
         with torch_private.unobserved():
-            states = [torch.get_device_module(d).get_rng_state(d) for d in self.devices]
-            return tuple(map(_bytes_of, [torch.default_generator.get_state(), *states]))
+            return self._state()
+
+    def around_a_tick(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+        """The states before and after one draw from the CPU's generator."""
+        with torch_private.unobserved():
+            before = self._state()
+            torch.randint(2**62, (), device="cpu")
+            return before, (_bytes_of(torch.default_generator.get_state()), *before[1:])
+
+    def _state(self) -> tuple[bytes, ...]:
+        states = [torch.get_device_module(d).get_rng_state(d) for d in self.devices]
+        return tuple(map(_bytes_of, [torch.default_generator.get_state(), *states]))
 
     def write(self, state: tuple[bytes, ...]) -> None:
         with torch_private.unobserved():

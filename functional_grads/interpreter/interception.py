@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
-from ..errors import Again, Unsupported
+from ..errors import Again, Signal, Unsupported
 from . import scripts, wrappers
 from .batch import Batch
 from .mode import Interpreted
 from .patches import Function
 from .scope import Scope, members_of
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _from_the_users_code(method: Method) -> Method:
+    @wraps(method)
+    def watched(self: Interceptor, *args: Any) -> Any:
+        try:
+            return method(self, *args)
+        except Signal as signal:
+            self.context.passing(signal)
+            raise
+
+    return cast(Method, watched)
 
 
 class Interceptor:
@@ -37,10 +52,9 @@ class Interceptor:
 
     def meet(self, module: nn.Module) -> Scope | None:
         """Start a direct call of a module, unless it is part of one that is under way."""
-        context, modules = self.context, self.context.modules
-        modules.last = module
-        if id(module) in modules.inside:
+        if self.is_inside(module):
             return None
+        context, modules = self.context, self.context.modules
         members = members_of(module)
         scope = Scope(
             module, members, None, modules.batch_norm, context.stand_ins, context.mutation
@@ -48,11 +62,15 @@ class Interceptor:
         self.open(scope)
         return scope
 
+    def is_inside(self, module: nn.Module) -> bool:
+        """As a module is called: whether it is part of a call that is under way."""
+        modules = self.context.modules
+        modules.last = module
+        return id(module) in modules.inside
+
+    @_from_the_users_code
     def on_module(self, module: nn.Module, inputs: Callable[[], list[Any]]) -> None:
         context, modules = self.context, self.context.modules
-        modules.last = module
-        if id(module) in modules.inside:
-            return
         if not modules.scopes:
             context.mutation.protect_inputs(inputs())
         if wrappers.has_forward_replaced(module, context.statistics is not None):
@@ -71,9 +89,11 @@ class Interceptor:
         # A global hook would run before the module's own. A script's class refuses hooks.
         handle = nn.Module.register_forward_hook(module, after, always_call=True)
 
+    @_from_the_users_code
     def on_script(self, script: Any) -> None:
         scripts.check_calls(self.context, script, script.name, self.context.statistics is not None)
 
+    @_from_the_users_code
     def on_function(
         self, function: Function, apply: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ _STRETCH = _STEP << 32
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
 
+@lru_cache(maxsize=4096)
 def mix(number: int) -> int:
     """63 bits that tell nothing of those of a nearby number."""
     word = (number + 1) * _STEP % 2**64
@@ -40,9 +43,9 @@ class Streams:
         self._starts = (numbers * _signed(_STRETCH) + counter).unsqueeze(1)
         self._words = self._starts[:, :0]
 
-    def bits(self, key: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    def bits(self, key: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """`(samples, *shape)`: uniform over all of int32 or int64."""
-        count = shape.numel()
+        count = math.prod(shape)
         length = -(-count * dtype.itemsize // 8)
         if length > self._words.shape[1]:
             self._words = self._made(length)

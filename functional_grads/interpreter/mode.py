@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +14,8 @@ from .. import torch_private, trees
 from ..errors import Unsupported, is_out_of_memory
 from ..ops import RULES, name_of, writes
 from ..ops.context import Context
+from ..ops.registry import FOR_WEIGHTS, may_write
+from ..torch_private import saved_tensors_packer, visible_nodes
 from . import generators
 from .batch import Batch
 from .batch_norm import Statistics
@@ -22,6 +24,7 @@ from .modules import Modules
 from .mutation import Mutation
 from .replay import Replay
 from .retry_flags import RetryFlags
+from .snapshot import PLAIN
 from .stand_ins import StandIns
 from .tangents import without_tangents
 
@@ -45,6 +48,8 @@ class Interpreted(Context, Protocol):
 
     def has_backward_code(self) -> bool: ...
 
+    def passing(self, signal: BaseException) -> None: ...
+
 
 class Mode(TorchFunctionMode):
     """For each operation: swap in stand-ins, protect the user's tensors, and try our rules."""
@@ -57,7 +62,7 @@ class Mode(TorchFunctionMode):
         self.missed_nodes = False
         """Whether code that no mode sees has made autograd nodes, as a custom Function does."""
         self.constants: Constants | None = None
-        self.nodes = torch_private.visible_nodes()
+        self.nodes = visible_nodes()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -66,35 +71,14 @@ class Mode(TorchFunctionMode):
         if func in METADATA and id(args[0]) not in context.stand_ins.aliases:
             return func(*args, **kwargs) if kwargs else func(*args)
         try:
-            self.look_for_unseen_calls()
+            if visible_nodes() != self.nodes or saved_tensors_packer() is not None:
+                self.look_for_unseen_calls()
             args = context.stand_ins.resolve(args)
-            if kwargs:
+            if not kwargs:
+                kwargs = {}
+            elif not PLAIN.issuperset(map(type, kwargs.values())):
                 values = context.stand_ins.resolve(tuple(kwargs.values()))
                 kwargs = dict(zip(kwargs, values, strict=True))
-            return self._operation(func, args, kwargs or {})
-        except Exception:
-            raise
-        except BaseException:
-            context.modules.cut_short()
-            raise
-        finally:
-            self.nodes = torch_private.visible_nodes()
-
-    def look_for_unseen_calls(self) -> None:
-        """Start over with the patches if there are signs of a call that needs them."""
-        context = self.context
-        if torch_private.visible_nodes() != self.nodes:
-            self.missed_nodes = True
-            context.flags.require("patches")
-        if (packer := torch_private.saved_tensors_packer()) is not None:
-            if packer == "torch.utils.checkpoint":
-                context.flags.require("patches")
-            if context.vmap_safe and torch_private.packs_saved_tensors():
-                raise Unsupported("`fn` runs under `saved_tensors_hooks`")
-
-    def _operation(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        context = self.context
-        try:
             if (
                 self._under_jvp
                 and not torch.is_grad_enabled()
@@ -103,17 +87,38 @@ class Mode(TorchFunctionMode):
                 result = without_tangents(partial(context.run, func), args, kwargs)
             else:
                 result = run(context, func, args, kwargs)
+            if self.constants is not None or func in FACTORIES:
+                self._note_constants(func, args, result)
+            return result
         except Exception as error:
             if "Inference tensors cannot be saved" in str(error):
                 context.flags.require("inference")
             self.failed_at = error.__dict__.setdefault("operation", name_of(func))
             raise
+        except BaseException as signal:
+            context.passing(signal)
+            context.modules.cut_short()
+            raise
+        finally:
+            self.nodes = visible_nodes()
+
+    def look_for_unseen_calls(self) -> None:
+        """Start over with the patches if there are signs of a call that needs them."""
+        context = self.context
+        if visible_nodes() != self.nodes:
+            self.missed_nodes = True
+            context.flags.require("patches")
+        if (packer := saved_tensors_packer()) is not None:
+            if packer == "torch.utils.checkpoint":
+                context.flags.require("patches")
+            if context.vmap_safe and torch_private.packs_saved_tensors():
+                raise Unsupported("`fn` runs under `saved_tensors_hooks`")
+
+    def _note_constants(self, func: Callable[..., Any], args: Any, result: Any) -> None:
+        if self.constants is None and (batch := self.context.own_batch()) is not None:
+            self.constants = Constants(batch)
         if self.constants is not None:
             self.constants.note(func, args, result)
-        elif func in FACTORIES and (batch := context.own_batch()) is not None:
-            self.constants = Constants(batch)
-            self.constants.note(func, args, result)
-        return result
 
 
 class Watching:
@@ -123,7 +128,7 @@ class Watching:
         self._mode = mode
 
     def __enter__(self) -> None:
-        self._mode.nodes = torch_private.visible_nodes()
+        self._mode.nodes = visible_nodes()
         self._mode.__enter__()
 
     def __exit__(self, *_: object) -> None:
@@ -132,21 +137,42 @@ class Watching:
 
 def run(context: Interpreted, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """One operation, by the first rule that takes it or else as it stands."""
-    name = generators.random_name(func)
+    name, writing, rules = _traits(func)
     if name is not None and context.replay is not None and generators.draws(name, args, kwargs):
-        return context.replay.draw(partial(_dispatch, context, func, args, kwargs))
-    return _dispatch(context, func, args, kwargs)
+        return context.replay.draw(partial(_dispatch, context, func, args, kwargs, True, rules))
+    if func in FOR_WEIGHTS and not (args and context.tape and id(args[0]) in context.tape.known):
+        rules = ()
+    if rules or writing or kwargs or context.flags.spread:
+        return _dispatch(context, func, args, kwargs, writing, rules)
+    try:  # most operations
+        return func(*args)
+    except RuntimeError as error:
+        if context.own_batch() is None or is_out_of_memory(error):
+            raise
+    return _loop_over_samples(context, func, args, kwargs, [])
+
+
+@lru_cache(maxsize=4096)
+def _traits(func: Callable[..., Any]) -> tuple[str | None, bool, Sequence[Callable[..., Any]]]:
+    """Its name if it may draw, whether it may write without a keyword's say, and its rules."""
+    return generators.random_name(func), may_write(func), RULES.get(func, ())
 
 
 def _dispatch(
-    context: Interpreted, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    context: Interpreted,
+    func: Callable[..., Any],
+    args: Any,
+    kwargs: dict[str, Any],
+    writing: bool,
+    rules: Sequence[Callable[..., Any]],
 ) -> Any:
-    targets = writes(func, args, kwargs)
-    if targets and func == _SET_DATA and args[0] is args[1]:  # as `module.to(...)` does
-        return None
-    for target in targets:
-        context.before_write(target)
-    for rule in RULES.get(func, ()):
+    writing = writing or kwargs.get("inplace") or "out" in kwargs
+    if targets := writes(func, args, kwargs) if writing else []:
+        if func == _SET_DATA and args[0] is args[1]:  # as `module.to(...)` does
+            return None
+        for target in targets:
+            context.before_write(target)
+    for rule in rules:
         try:
             result = rule(context, func, *args, **kwargs)
         except TypeError as error:

@@ -172,10 +172,10 @@ class Modules:
     def _as_in_the_first_pass(self, scope: Scope, state: AutogradState) -> None:
         """Give each module the train/eval mode that it had at this point of the first pass."""
         turn = self.count("call", scope.root)
-        for module in scope.members:
-            if module not in scope.scripts:
-                key = id(module), id(scope.root), turn
-                training = state.training.setdefault(key, (module, module.training))[1]
+        now = [(module, module.training) for module in scope.members if module not in scope.scripts]
+        keys = [(id(module), id(scope.root), turn) for module, _ in now]
+        for module, training in map(state.training.setdefault, keys, now):
+            if module.training is not training:
                 scope.swap(vars(module), "training", training)
 
 

@@ -17,6 +17,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import CheckpointFunction
 
 from .. import torch_private
@@ -28,6 +29,8 @@ Undos = list[Callable[[], Any]]
 
 class Listener(Protocol):
     """What is told of these calls while its function runs."""
+
+    def is_inside(self, module: nn.Module) -> bool: ...
 
     def on_module(self, module: nn.Module, inputs: Callable[[], list[Any]]) -> None: ...
 
@@ -107,10 +110,12 @@ def _remove_values(entries: dict[Any, Any], value: Any) -> None:
 
 
 def _before_module(module: nn.Module, args: tuple[Any, ...]) -> None:
-    if torch.compiler.is_dynamo_compiling() or not _thread.listeners:
+    if is_dynamo_compiling() or not (listeners := _thread.listeners):
+        return
+    if listeners[-1].is_inside(module):
         return
     keywords = partial(torch_private.keywords_of_call, sys._getframe(1))
-    _thread.listeners[-1].on_module(module, lambda: [*args, *keywords().values()])
+    listeners[-1].on_module(module, lambda: [*args, *keywords().values()])
 
 
 _MODULE_HOOK = _Shared(_install_module_hook)

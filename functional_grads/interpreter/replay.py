@@ -27,7 +27,7 @@ class Replay:
 
     def __init__(self, rng: RNGState, sample: int | None, batched: bool) -> None:
         self.rng, self.sample, self._batched = rng, sample, batched
-        self._torch = rng.sources["torch"]
+        self._torch = rng.torch
         self._separate = rng.randomness == "different" and (batched or sample is not None)
         self._numbered = self._separate and not rng.sets_torch
         self._level = torch_private.transform_level()
@@ -36,7 +36,7 @@ class Replay:
         self._next = self._draws = 0
         self._under_way: list[int] | None = None
         """The number of the draw that is being made, and of the last one inside it."""
-        self._strayed = self._in_turn = False
+        self._strayed = self._in_turn = self._untouched = False
         self._audit: set[str] = set()
         self._streams: masks.Streams | None = None
         self._began_alone = threading.active_count() == 1
@@ -76,10 +76,15 @@ class Replay:
         finally:
             self._under_way = outer
 
-    def bits(
-        self, samples: Sequence[int], shape: torch.Size, device: torch.device, dtype: torch.dtype
+    def from_bits(
+        self,
+        samples: Sequence[int],
+        shape: Sequence[int],
+        device: torch.device,
+        bits: torch.dtype,
+        shaped: Callable[[Tensor], Tensor],
     ) -> Tensor | None:
-        """Random integers for each sample; None where the function is to get torch's own draws."""
+        """`shaped` of each sample's random bits; None where it is to get torch's own draws."""
         if not self._numbered:
             return None
 
@@ -88,9 +93,12 @@ class Replay:
                 own = self._streams
                 if own is None or (own.samples, own.device) != (samples, device):
                     own = self._streams = masks.Streams(self.rng.counter, samples, device)
-                return own.bits(self._key(), shape, dtype)
+                return shaped(own.bits(self._key(), shape, bits))
 
-        return self.draw(make)
+        if self._under_way is None:
+            return self.draw(make)
+        self._under_way[1] += 1
+        return make()
 
     def is_own_level(self) -> bool:
         """Whether the function has opened no transform, with a `randomness` of its own."""
@@ -116,6 +124,9 @@ class Replay:
     def finish(self, ran_unseen_code: bool) -> None:
         """After the function has returned. It starts over if it drew from a new source."""
         rng, end = self.rng, self.rng.read()
+        if end == self._callers and not (self._taken or ran_unseen_code):  # as for most functions
+            self._untouched = True
+            return
         moved = {name for name, state in self._begin.items() if state and state != end[name]}
         if self._numbered:
             self._strayed |= end["torch"] not in self._numbers
@@ -171,11 +182,10 @@ class Replay:
             raise Again
 
     def _tick(self) -> int:
-        state = self._torch.read()
-        self._strayed |= state not in self._numbers
-        number = self._numbers.setdefault(state, self._next)
-        generators.tick()
-        self._next = self._numbers[self._torch.read()] = number + 1
+        before, after = self._torch.around_a_tick()
+        self._strayed |= before not in self._numbers
+        number = self._numbers.setdefault(before, self._next)
+        self._next = self._numbers[after] = number + 1
         return number
 
     def _key(self) -> int:
@@ -193,6 +203,8 @@ class Replay:
             self._torch.write(state)
 
     def _give_back(self) -> None:
+        if self._untouched:
+            return
         alone, self._streams = self._is_alone(), None
         for name in self.rng.sources if alone else self._taken:
             if name == "torch" and self._strayed and not alone:

@@ -29,7 +29,7 @@ class RNGState:
         self.randomness = randomness
         self.offset = 0
         """Samples that came before this call's, in earlier batches."""
-        own = generators.Torch(devices)
+        own = self.torch = generators.Torch(devices)
         self.generators = [torch.device("cpu"), *own.devices]
         """The devices whose generators it follows."""
         self.sources: dict[str, generators.Source] = {

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import filterfalse, repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from .. import torch_private
 from . import wrappers
@@ -17,6 +19,7 @@ from .snapshot import ABSENT, CONTAINERS, PLAIN, SMALL, Snapshot, put_back
 from .stand_ins import StandIns
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_REGISTRIES = [name for name, value in vars(nn.Module()).items() if type(value) in CONTAINERS]
 
 
 class Scope:
@@ -64,11 +67,28 @@ class Scope:
         if self.given:
             self.swaps.save(torch_private.parametrization_cache())
             torch_private.parametrization_cache().clear()
+        self._save_containers()
         for module, prefix in self.members.items():
-            self._record(module)
-            self._fill(module, None if fills_parameters else prefix)
+            state = module.__dict__
+            scripted = isinstance(module, ScriptModule)
+            if scripted:
+                self.scripts.append(module)
+            for name in state.keys() - _OF_EVERY_MODULE:
+                if type(value := state[name]) in PLAIN:
+                    continue
+                if isinstance(value, Tensor):
+                    self.swap(state, name, self._stand_in(value, is_state=True))
+                elif not scripted:
+                    self.snapshot.walk(value, self._stand_in)
+            parameters, buffers = torch_private.tensor_slots(module)
+            if parameters:
+                self._fill(parameters, None if fills_parameters else prefix, False, scripted)
+            if (
+                buffers
+            ):  # they stay in after the call, for hooks and custom backwards that read them
+                self._fill(buffers, None, True, scripted)
             for name, value in wrappers.replacements(module, split):
-                self.swap(vars(module), name, value)
+                self.swap(state, name, value)
         for keyed in self.snapshot.keyed:
             self._rekey(keyed)
 
@@ -93,45 +113,38 @@ class Scope:
             ):
                 self.swaps.spare(hooks, lambda _, now: now is ABSENT)
 
-    def _record(self, module: nn.Module) -> None:
-        state, snapshot, swaps = module.__dict__, self.snapshot, self.swaps
-        snapshot.save(state)
-        if scripted := isinstance(module, torch.jit.ScriptModule):
-            self.scripts.append(module)
-        for name, value in state.items():
-            kind = type(value)
-            if kind in PLAIN:
+    def _save_containers(self) -> None:
+        """Each module has a dozen, mostly empty, so no line of Python runs for each."""
+        states = list(map(vars, self.members))
+        self.snapshot.save_dicts(states)
+        for name in _REGISTRIES:
+            own = list(map(dict.get, states, repeat(name)))
+            if not CONTAINERS.issuperset(kinds := set(map(type, own))):  # as a script's are not
+                own = [container for container in own if type(container) in CONTAINERS]
+            if kinds == {dict}:
+                self.swaps.save_dicts(own)
                 continue
-            if kind in CONTAINERS and name in _OF_EVERY_MODULE:
-                if value:
-                    swaps.save(value)
-                else:
-                    swaps.empty.append(value)
-            elif isinstance(value, Tensor):
-                self.swap(state, name, self._stand_in(value, is_state=True))
-            elif not scripted:
-                snapshot.walk(value, self._stand_in)
+            self.swaps.empty += filterfalse(None, own)
+            for container in filter(None, own):
+                self.swaps.save(container)
 
-    def _fill(self, module: nn.Module, prefix: str | None) -> None:
-        scripted = isinstance(module, torch.jit.ScriptModule)
-        for is_state, slots in enumerate(torch_private.tensor_slots(module)):
-            for name, value in list(slots.items()):
-                if value is None or (own := self._stand_in(value, bool(is_state))) is value:
-                    continue
-                if scripted:
-                    self.swaps.later(slots.__setitem__, name, value)
-                self._disguise(own, value)
-                # Buffers stay in after the call, for hooks and custom backwards that read them.
-                if is_state or prefix is None:
-                    slots[name] = own
-                else:
-                    self.parameters[prefix + name] = own
+    def _fill(self, slots: Any, prefix: str | None, is_state: bool, scripted: bool) -> None:
+        for name, value in list(slots.items()):
+            if value is None or (own := self._stand_in(value, is_state)) is value:
+                continue
+            if scripted:
+                self.swaps.later(slots.__setitem__, name, value)
+            self._disguise(own, value)
+            if prefix is None:
+                slots[name] = own
+            else:
+                self.parameters[prefix + name] = own
 
     def _stand_in(self, tensor: Tensor, is_state: bool = False) -> Tensor:
         key = id(tensor)
         if key in self.own:
             return self.own[key]
-        if nn.parameter.is_lazy(tensor):
+        if type(tensor) is not nn.Parameter and nn.parameter.is_lazy(tensor):
             raise wrappers.uninitialised(self.root)
         mutation, aliases = self._mutation, self._stand_ins.aliases
         if key in self.given:
@@ -160,9 +173,9 @@ class Scope:
 
     def _disguise(self, own: Tensor, tensor: Tensor) -> None:
         """A model may ask whether its weight is a Parameter, or keep attributes on it."""
-        self.swaps.save(vars(own))
-        vars(own).update(vars(tensor))
-        if isinstance(tensor, nn.Parameter):
+        self.swaps.save(state := own.__dict__)
+        state.update(tensor.__dict__)
+        if type(tensor) is nn.Parameter or isinstance(tensor, nn.Parameter):
             torch_private.pass_for_parameter(own)
 
     def _rekey(self, keyed: Any) -> None:

@@ -8,6 +8,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields, is_dataclass
 from functools import partial
+from itertools import chain, filterfalse
 from operator import is_
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -42,6 +43,8 @@ class Snapshot:
         self.keyed: list[Any] = []
         """The dicts and sets that a walk came across, whose keys may be tensors or their ids."""
         self._saved: list[tuple[Any, Any]] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._copies: list[dict[Any, Any]] = []
         self.empty: list[Any] = []
         """Containers to leave empty. A module has a dozen, so callers add them directly."""
         self._undo: list[Callable[[], Any]] = []
@@ -54,12 +57,32 @@ class Snapshot:
         else:
             self._saved.append((container, _contents(container)))
 
+    def save_dicts(self, dicts: list[dict[Any, Any]]) -> None:
+        """`save` for many plain dicts, before any other call saves them."""
+        self.empty += filterfalse(None, dicts)
+        dicts = list(filter(None, dicts))
+        self._copies[len(self._dicts) :] = map(dict.copy, dicts)
+        self._dicts += dicts
+
+    def _pairs(self) -> Contents:
+        return [*zip(self._dicts, self._copies, strict=False), *self._saved]
+
+    def _suspects(self) -> Contents:
+        """`_pairs`, less the plain dicts if one sweep finds them all unchanged."""
+        dicts, copies, joined = self._dicts, self._copies, chain.from_iterable
+        same = (
+            list(map(len, dicts)) == list(map(len, copies))
+            and all(map(is_, joined(map(dict.values, dicts)), joined(map(dict.values, copies))))
+            and all(map(is_, joined(dicts), joined(copies)))
+        )
+        return self._saved if same else self._pairs()
+
     def later(self, undo: Callable[..., Any], *args: Any) -> None:
         self._undo.append(partial(undo, *args))
 
     def walk(self, value: Any, on_tensor: Callable[[Tensor], Any], depth: int = _DEPTH) -> None:
         """Save all the containers, records and generators in a value, and report its tensors."""
-        if id(value) in self._seen:
+        if id(value) in self._seen or (type(value) is tuple and PLAIN.issuperset(map(type, value))):
             return
         self._seen.add(id(value))
         inside: Collection[Any] = ()
@@ -106,7 +129,7 @@ class Snapshot:
 
     def present(self) -> Contents:
         """What its containers hold now."""
-        return contents_of([*self.empty, *(container for container, _ in self._saved)])
+        return contents_of([*self.empty, *(container for container, _ in self._pairs())])
 
     def bring(self, contents: Contents) -> None:
         """Fill containers as they once were, until `restore`."""
@@ -117,14 +140,14 @@ class Snapshot:
     def restore(self) -> None:
         for container in filter(None, self.empty):
             container.clear()
-        for container, contents in reversed(self._saved):
+        for container, contents in reversed(self._suspects()):
             _refill(container, contents)
         for undo in reversed(self._undo):
             undo()
 
     def spare(self, container: Any, keep: Callable[[Any, Any], bool]) -> None:
         """Leave a saved dict's entries as they are now, where `keep(before, now)`."""
-        for before in (contents for own, contents in self._saved if own is container):
+        for before in (contents for own, contents in self._pairs() if own is container):
             for key, value in list(before.items()):
                 if keep(value, now := container.get(key, ABSENT)):
                     put_back(before, key, now, value)
@@ -132,9 +155,9 @@ class Snapshot:
     def changes(self) -> list[Callable[[], Any]]:
         """Calls that, last first, take back what has changed so far, and spare later changes."""
         pairs: list[tuple[Any, Any]] = [
-            (c, {} if isinstance(c, dict) else []) for c in self.empty if c
+            (c, {} if isinstance(c, dict) else []) for c in filter(None, self.empty)
         ]
-        pairs += [(c, before) for c, before in self._saved if not _same(c, before)]
+        pairs += [(c, before) for c, before in self._suspects() if not _same(c, before)]
         return self._undo + [partial(_revert, c, before, _contents(c)) for c, before in pairs]
 
 

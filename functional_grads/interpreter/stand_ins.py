@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.nn import Parameter
 
 from .. import torch_private
 from . import journal
 from .retry_flags import RetryFlags
+from .snapshot import PLAIN
 
 
 class _Substitutes(threading.local):
@@ -63,9 +65,11 @@ class StandIns:
         """An operation's arguments, with stand-ins for the tensors that have them."""
         aliases, changed = self.aliases, None
         for place, value in enumerate(values):
-            if isinstance(value, Tensor):
+            if (kind := type(value)) in PLAIN:
+                continue
+            if kind is Tensor or isinstance(value, Tensor):
                 new = aliases.get(id(value), value)
-                if type(new) is torch.nn.Parameter:
+                if type(new) is Parameter:
                     self.parameters[id(new)] = new
                 if self.flags.inference and _needs_a_copy(new):
                     new = new.clone()
@@ -73,7 +77,7 @@ class StandIns:
                     self.on_use.pop(id(value))()
                 if self.finds_older and (node := new.grad_fn) and not self._is_new(node):
                     self.older[node, new.output_nr] = new
-            elif type(value) in (list, tuple):
+            elif (kind is tuple or kind is list) and not PLAIN.issuperset(map(type, value)):
                 new = self.resolve(value)
             else:
                 continue

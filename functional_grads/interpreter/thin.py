@@ -8,7 +8,7 @@ then starts over in a context. Torch's own layers do none of that, and go unwatc
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -160,6 +160,7 @@ class _Tripwire(TorchFunctionMode):
     def __init__(self, flags: RetryFlags, replaced: set[int], users: Any) -> None:
         self._flags, self._replaced, self._users = flags, replaced, users
         self._storages: set[int] | None = None
+        self._tripped = False
         self._before_draws: Tensor | None = None
         self._nodes = torch_private.next_node_number()
 
@@ -172,14 +173,14 @@ class _Tripwire(TorchFunctionMode):
         unseen = torch_private.next_node_number() != self._nodes
         if unseen or torch_private.saved_tensors_packer() == "torch.utils.checkpoint":
             self._flags.patches = True
-            raise Again
+            self._trip()
         if func in _NEEDS_A_CONTEXT or self._has_replaced((*args, *kwargs.values())):
-            raise Again
+            self._trip()
         if targets := writes(func, args, kwargs) or (kwargs and _updated(func, args, kwargs)):
             if self._storages is None:
                 self._storages = set(map(torch_private.storage_id, trees.tensors(self._users)))
             if not self._storages.isdisjoint(map(torch_private.storage_id, targets)):
-                raise Again
+                self._trip()
         name = generators.random_name(func)
         if name and self._before_draws is None and generators.draws(name, args, kwargs):
             self._before_draws = torch.get_rng_state()
@@ -192,10 +193,14 @@ class _Tripwire(TorchFunctionMode):
         super().__exit__(kind, *details)
         if kind is None and torch_private.next_node_number() != self._nodes:
             self._flags.patches, kind = True, Again
-        if kind is Again:
+        if kind is Again or (self._tripped and (kind is None or issubclass(kind, Exception))):
             if self._before_draws is not None:
                 torch.set_rng_state(self._before_draws)
             raise Again
+
+    def _trip(self) -> NoReturn:
+        self._tripped = True  # a bare `except` may swallow the signal
+        raise Again
 
     def _has_replaced(self, values: Any) -> bool:
         for value in values:

@@ -116,6 +116,11 @@ def _form(context: Context, call: Attention) -> Any:
     unfused = context.create_graph or (context.vmap_safe and batch is None)
     if (unfused or call.dropout_p > 0) and _is_well_formed(cast := _autocast(call)):
         keep = _dropout_mask(context, cast)
+        if batch is not None and keep is not None and _have_one_rank(cast):
+            tensors = [None if t is None else batch.unwrap(t) for t in (*cast[:4], keep)]
+            with torch_private.OneLevelDown():  # `vmap` would add views around each operation
+                physical = Attention(*tensors[:4], *cast[4:])  # type: ignore[arg-type]
+                return batch.wrap(_by_arithmetic(context, physical, tensors[4]))
         if unfused or keep is not None:
             return _by_arithmetic(context, cast, keep)
     if batch is None:
@@ -123,6 +128,10 @@ def _form(context: Context, call: Attention) -> Any:
     if call.dropout_p > 0:  # the function is to get torch's own masks
         return batch.each("scaled_dot_product_attention", lambda _, own: call.fused(own), call[:4])
     return _side_by_side(batch, call)
+
+
+def _have_one_rank(call: Attention) -> bool:
+    return len({t.dim() for t in call[:4] if t is not None}) == 1
 
 
 def _side_by_side(batch: Batch, call: Attention) -> Tensor:
@@ -161,8 +170,10 @@ def _by_arithmetic(context: Context, call: Attention, keep: Tensor | None) -> Te
     if call.enable_gqa:
         k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
     if call.is_causal:
-        mask = _causal(q.shape[-2], k.shape[-2], q.device)
-    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.full(
+            (q.shape[-2], k.shape[-2]), -math.inf, dtype=q.dtype, device=q.device
+        ).triu_(1)
+    elif mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -math.inf).to(q.dtype)
     if call.mask is not None and mask is not None:
         # A query that sees no key gives zeros, where a softmax would give NaN.
@@ -170,14 +181,17 @@ def _by_arithmetic(context: Context, call: Attention, keep: Tensor | None) -> Te
         mask = torch.where(blind, 0.0, mask)
     scale = max(q.shape[-1], 1) ** -0.5 if call.scale is None else call.scale
     with torch.autocast(q.device.type, enabled=False) if _autocasts(q) else nullcontext():
-        scores = (q * scale) @ k.mT
-        weights = torch.softmax(scores if mask is None else scores + mask, -1)
+        scores = q @ k.mT
+        weights = torch.softmax(
+            scores * scale if mask is None else mask.add(scores, alpha=scale), -1
+        )
         if keep is not None:
-            weights = weights * widened(keep).div_(1 - call.dropout_p)
+            weights = weights * keep
         elif call.dropout_p:
             weights = context.run(F.dropout, weights, call.dropout_p)
         out = weights @ v
-    return (out if blind is None else torch.where(blind, 0.0, out)).to(call.query.dtype)
+    out = out if blind is None else torch.where(blind, 0.0, out)
+    return out if out.dtype == call.query.dtype else out.to(call.query.dtype)
 
 
 def _dropout_mask(context: Context, call: Attention) -> Tensor | None:
@@ -189,7 +203,12 @@ def _dropout_mask(context: Context, call: Attention) -> Tensor | None:
         shared if shared == query.shape[:-2] else torch.broadcast_shapes(query.shape[:-2], shared)
     )
     shape = *lead, query.shape[-2], key.shape[-2]
-    return bernoulli(context, query, 1 - call.dropout_p, shape)
+    like = (
+        query
+        if query.element_size() >= 4
+        else torch.empty(0, dtype=torch.float32, device=query.device)
+    )
+    return bernoulli(context, like, 1 - call.dropout_p, 1 / (1 - call.dropout_p), shape)
 
 
 def _is_well_formed(call: Attention) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import torch_private
+from ..rows import widened
 from .context import Context
 from .footprints.links import aligned
 from .footprints.step import Cut, Step, each, folded, per_channel
@@ -91,6 +93,8 @@ def _batch_norm_form(context: Context, call: BatchNorm) -> Any:
     affine = isinstance(weight, nn.Parameter) and isinstance(bias, nn.Parameter)
     if training and (fixed := context.batch_statistics(input, running_mean, running_var, affine)):
         return context.run(func, input, *fixed, weight, bias, False, momentum, eps)
+    if training:
+        _update_statistics(context, call, [0, *range(2, input.dim())])
     if training and context.create_graph and input.numel() > input.shape[1:2].numel():
         return _by_arithmetic(input, [0, *range(2, input.dim())], weight, bias, eps)
     stored = (None, None) if training else (running_mean, running_var)
@@ -104,10 +108,22 @@ def _instance_norm_form(context: Context, call: BatchNorm) -> Any:
         return _instance_norm_form(context, call._replace(input=input.float())).to(input.dtype)
     if not own_statistics:
         return context.run(*call._replace(func=F.batch_norm, momentum=0.0))
+    _update_statistics(context, call, list(range(2, input.dim())))
     if context.create_graph and input.shape[2:].numel() > 1:
         return _by_arithmetic(input, range(2, input.dim()), weight, bias, eps)
-    # The running statistics would only be updated.
     return unambiguous(lambda x: func(x, None, None, weight, bias, True, momentum, eps), input)
+
+
+def _update_statistics(context: Context, call: BatchNorm, axes: list[int]) -> None:
+    """The function may go on to read them. The kernel would write to the buffers, unseen."""
+    if call.running_mean is None or call.running_var is None or not call.momentum:
+        return
+    if getattr(call.input, "is_traced", False) or math.prod(call.input.shape[a] for a in axes) < 2:
+        return
+    variance, mean = torch.var_mean(widened(call.input.detach()), axes)
+    for old, own in ((call.running_mean, mean), (call.running_var, variance)):
+        own = (own if 0 in axes else own.mean(0)).to(old.dtype)
+        context.redirect(old, old * (1 - call.momentum) + own * call.momentum)
 
 
 def _by_arithmetic(

@@ -13,12 +13,12 @@ from .context import Context
 from .footprints.links import aligned
 from .footprints.step import Cut, Step
 from .pointwise import identity, is_plain, probe
-from .registry import footprint, functions, rule
+from .registry import footprint, functions, rule_for_weights
 from .taps.function import Function
 from .taps.tape import known_weight
 
 
-@rule(*functions("to contiguous float half bfloat16 double"))
+@rule_for_weights(*functions("to contiguous float half bfloat16 double"))
 def cast_of_weight(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     weight = known_weight(context, args, kwargs)
     if weight is None:

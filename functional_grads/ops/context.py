@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -74,11 +74,15 @@ class Context(Protocol):
     def redirect(self, old: Tensor, new: Tensor) -> None:
         """From now on, operations get `new` wherever they would have got `old`."""
 
-    def random_bits(
-        self, shape: torch.Size, device: torch.device, dtype: torch.dtype
+    def random(
+        self,
+        like: Tensor,
+        shape: Sequence[int],
+        bits: torch.dtype,
+        shaped: Callable[[Tensor], Tensor],
     ) -> Tensor | None:
-        """Uniform int32 or int64 from each sample's own random stream. None where the function is
-        to get torch's own draws."""
+        """The pointwise function `shaped` of uniform int32 or int64 `bits`, from each sample's own
+        stream, on the device of `like`. None where the function is to get torch's own draws."""
 
     def batch_statistics(
         self, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, affine: bool

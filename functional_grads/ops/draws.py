@@ -6,7 +6,7 @@ Any other distribution seeds torch's generator for each sample in turn.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,32 +19,38 @@ _PRECISE = {torch.float32: (torch.int32, 24), torch.float64: (torch.int64, 53)}
 """For each dtype, the integers that it is made from, and the bits of its significand."""
 
 
-def bernoulli(context: Context, like: Tensor, p: float, shape: Any = None) -> Tensor | None:
-    """Ones with probability `p`, and zeros, in the dtype of `like`; None to leave it to torch."""
+def bernoulli(
+    context: Context, like: Tensor, p: float, scale: float = 1, shape: Sequence[int] | None = None
+) -> Tensor | None:
+    """`scale` with probability `p`, or zero, in the dtype of `like`; None to leave it to torch."""
     if like.is_nested or like.layout != torch.strided:
         return None
-    bits = context.random_bits(torch.Size(shape or like.shape), like.device, torch.int32)
-    return (
-        None if bits is None else (bits < min(round(p * 2**32), 2**32 - 1) - 2**31).to(like.dtype)
-    )
+    dtype, limit = like.dtype, min(round(p * 2**32), 2**32 - 1) - 2**31
+
+    def shaped(bits: Tensor) -> Tensor:
+        ones = bits.lt_(limit).to(dtype)  # a CPU is much slower by way of bool
+        return ones if scale == 1 else ones.mul_(scale)
+
+    return context.random(like, shape or like.shape, torch.int32, shaped)
 
 
-def _uniform(context: Context, like: Tensor, centred: bool = False) -> Tensor | None:
-    """In `[0, 1)`; if `centred`, in `(-1, 1)`."""
+def _continuous(
+    context: Context, like: Tensor, normal: bool, shift: float = 0, scale: float = 1
+) -> Tensor | None:
+    """`shift + scale·z`, where `z` is standard normal, or else uniform in `[0, 1)`."""
     if like.dtype not in _PRECISE or like.is_nested or like.layout != torch.strided:
         return None
-    integers, digits = _PRECISE[like.dtype]
-    if (bits := context.random_bits(like.shape, like.device, integers)) is None:
-        return None
-    steps = (bits >> (8 * integers.itemsize - digits)).to(like.dtype)
-    return (
-        steps.add_(0.5).mul_(2.0 ** (1 - digits)) if centred else steps.mul_(2.0**-digits).add_(0.5)
-    )
+    integers, digits = _PRECISE[dtype := like.dtype]
 
+    def shaped(bits: Tensor) -> Tensor:
+        steps = (bits >> (8 * integers.itemsize - digits)).to(dtype)
+        if normal:
+            z = steps.add_(0.5).mul_(2.0 ** (1 - digits)).erfinv_().mul_(math.sqrt(2))
+        else:
+            z = steps.mul_(2.0**-digits).add_(0.5)
+        return z if (shift, scale) == (0, 1) else z.mul_(scale).add_(shift)
 
-def _normal(context: Context, like: Tensor) -> Tensor | None:
-    centred = _uniform(context, like, centred=True)
-    return None if centred is None else centred.erfinv().mul_(math.sqrt(2))
+    return context.random(like, like.shape, integers, shaped)
 
 
 @rule(torch.rand, torch.randn, torch.rand_like, torch.randn_like)
@@ -52,7 +58,7 @@ def new(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any) -
     if not context.one_sample or kwargs.keys() - {"size", "dtype", "device"}:
         return NotImplemented
     like = (torch.empty if func in (torch.rand, torch.randn) else torch.empty_like)(*args, **kwargs)
-    found = (_uniform if func in (torch.rand, torch.rand_like) else _normal)(context, like)
+    found = _continuous(context, like, normal=func in (torch.randn, torch.randn_like))
     return NotImplemented if found is None else found
 
 
@@ -70,9 +76,7 @@ def fill(
     if func is Tensor.bernoulli_:
         found = bernoulli(context, target, p) if 0 < (p := given.get("p", 0.5)) < 1 else None
     else:
-        scale = second - first if func is Tensor.uniform_ else second
-        draw = _uniform if func is Tensor.uniform_ else _normal
-        found = draw(context, target) if 0 < scale < math.inf else None
-        if found is not None and (scale, first) != (1, 0):
-            found = found.mul_(scale).add_(first)
+        normal = func is Tensor.normal_
+        scale = second if normal else second - first
+        found = _continuous(context, target, normal, first, scale) if 0 < scale < math.inf else None
     return NotImplemented if found is None else context.run(Tensor.copy_, target, found)

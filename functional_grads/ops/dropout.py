@@ -33,10 +33,12 @@ def dropout(
         if input.dim() != _BATCHED_DIMS[func]:
             return NotImplemented
         shape = *input.shape[:2], *[1] * (input.dim() - 2)
-    if not (training and 0 < p < 1) or (keep := bernoulli(context, input, 1 - p, shape)) is None:
+    if not (training and 0 < p < 1):
+        return NotImplemented
+    scale = 1 if func is F.alpha_dropout else 1 / (1 - p)
+    if (keep := bernoulli(context, input, 1 - p, scale, shape)) is None:
         return NotImplemented
     if func is not F.alpha_dropout:
-        keep.div_(1 - p)
         return context.run(Tensor.mul_, input, keep) if inplace else input * keep
     out = (input * keep + (keep - (1 - p)) * _SELU_LIMIT) * (
         (_SELU_LIMIT**2 * p + 1) * (1 - p)

@@ -16,7 +16,7 @@ from .context import Context
 from .footprints.links import Link, Links, Spread, Strided, aligned
 from .footprints.step import Cut, Step, axes_of, each, stand_in
 from .footprints.windows import Window, sizes, whole
-from .registry import footprint, functions, rule
+from .registry import footprint, functions, rule_for_weights
 from .taps.tape import Weight, known_weight
 
 _VIEWS = functions(
@@ -25,7 +25,7 @@ _VIEWS = functions(
 )
 
 
-@rule(*_VIEWS)
+@rule_for_weights(*_VIEWS)
 def view_of_weight(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A slice or a transpose of a weight is still that weight, and its uses have factors."""
     weight = known_weight(context, args, kwargs)

@@ -43,8 +43,8 @@ def factors(context: Context, call: Linear, flipped: bool = False) -> Any:
     matrix, shift = site.values
     matrix, few = matrix.t() if flipped else matrix, None
     shared: dict[str, Tensor] = {}
-    if site.tapped and shares_forward(context, input) and not any(map(_requires_grad, site.values)):
-        few = FewTokens(matrix)
+    if site.batch is None and shares_forward(context, input):
+        few = None if any(map(_requires_grad, site.values)) else FewTokens(matrix)
 
     def of_weight(g: Tensor, a: Tensor) -> Rows:
         g, a = _tokens(g, outputs), _tokens(a, inputs)

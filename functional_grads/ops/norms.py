@@ -80,7 +80,7 @@ RMS_NORM = Operation({_rms_norm: functions("rms_norm")})
 @RMS_NORM.factors
 def _last_axes_factors(context: Context, call: LastAxes) -> Any:
     normalise, input, shape, weight, bias, eps, func = call
-    return affine_factors(context, normalise, input, weight, bias, shape, False, (func, eps))
+    return affine_factors(context, normalise, input, weight, bias, shape, False, (func, shape, eps))
 
 
 @LAYER_NORM.form

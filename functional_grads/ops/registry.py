@@ -33,6 +33,9 @@ RULES: dict[Func, list[Func]] = {}
 `NotImplemented` to leave it to the next rule and at last to torch. The interpreter does not see the
 operations that a rule runs."""
 
+FOR_WEIGHTS: set[Func] = set()
+"""Methods whose only rule is for a weight that the tape knows. Most calls can pass it by."""
+
 FOOTPRINTS: dict[Func, Func] = {}
 """An operation that is not here is global. `footprint(func, *args, **kwargs)` sees shapes, never
 values, and returns
@@ -60,6 +63,7 @@ class Operation(Generic[Call]):
         self._rules: list[Callable[[Context, Call], Any]] = []
         for func in self._signatures:
             RULES.setdefault(func, []).append(self._run)
+            FOR_WEIGHTS.discard(func)
 
     def factors(self, tap: Rule) -> Rule:
         """`tap(context, call)` is tried before any form."""
@@ -113,6 +117,18 @@ def rule(*funcs: Func) -> Callable[[Rule], Rule]:
 
         for func in dict.fromkeys(funcs):
             RULES.setdefault(func, []).append(if_it_fits)
+            FOR_WEIGHTS.discard(func)
+        return handler
+
+    return register
+
+
+def rule_for_weights(*funcs: Func) -> Callable[[Rule], Rule]:
+    """A `rule` that has work only where the first argument is a weight."""
+
+    def register(handler: Rule) -> Rule:
+        rule(*funcs)(handler)
+        FOR_WEIGHTS.update(func for func in funcs if len(RULES[func]) == 1)
         return handler
 
     return register
@@ -174,6 +190,11 @@ def name_of(func: Func) -> str:
     if name in ("__get__", "__set__"):
         return f"Tensor.{getattr(getattr(func, '__self__', None), '__name__', name)}"
     return name
+
+
+def may_write(func: Func) -> bool:
+    """Whether an operation writes even without `inplace=` or `out=`."""
+    return _in_place(func) or bool(_declared(func))
 
 
 def writes(func: Func, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

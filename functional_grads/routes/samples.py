@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,11 @@ _PLAIN = (Tensor, bool, int, float, complex, str, torch.Size, type(None))
 
 class SamplesPass(Pass):
     """A pass whose primals and outputs have the samples on axis 0."""
+
+    def arguments(self) -> list[Any]:
+        """The function sees only views of the weights, so they need no detaching for its sake."""
+        arguments = self.call.arguments
+        return arguments.of_samples(self.samples, not self.create_graph, unseen=arguments.wrt)
 
     def primal(self, place: int) -> Tensor:
         value, axis = self.values[place], self.call.arguments.axes[place]

@@ -20,19 +20,20 @@ class Alike:
 
     def __init__(self, rows: Rows, leaves: int) -> None:
         self.rows, self.leaves, self.count = rows.explicit(), leaves, rows.count // leaves
-        self.values: dict[Any, dict[int, Tensor]] = {}
-        """Each leaf's is given out once, since whoever takes it may write to it."""
+        self.norms: dict[Any, Tensor] = {}
+        self.sums: dict[Any, Tensor] = {}
         self.weights: Tensor | None = None
-        """The first that were asked for. Only for these are all the sums made."""
+        """The last that were asked for. If a second leaf has the same, all the sums are made."""
 
     def __getitem__(self, place: int) -> Member:
         return Member(self, place)
 
-    def take(self, name: str, place: int, make: Callable[[], Tensor]) -> Tensor:
-        key = name, unrounded.get()
-        if place not in self.values.get(key, ()):
-            self.values[key] = dict(enumerate(make().unbind()))
-        return self.values[key].pop(place)
+    def take(self, made: dict[Any, Tensor], place: int, make: Callable[[], Tensor]) -> Tensor:
+        """A leaf's value is given out once, since whoever takes it may write to it."""
+        exact = unrounded.get()
+        if (exact, place) not in made:
+            made.update(((exact, n), value) for n, value in enumerate(make().unbind()))
+        return made.pop((exact, place))
 
     def squares(self) -> Tensor:
         return self.rows.squares().view(self.leaves, self.count)
@@ -61,15 +62,14 @@ class Member(Rows):
         return self.alike.rows[self.place * self.count : (self.place + 1) * self.count]
 
     def squares(self) -> Tensor:
-        return self.alike.take("squares", self.place, self.alike.squares)
+        return self.alike.take(self.alike.norms, self.place, self.alike.squares)
 
     def weighted(self, weights: Tensor) -> Tensor:
         alike = self.alike
-        if alike.weights is None:
-            alike.weights = weights
         if weights is not alike.weights:
+            alike.weights, alike.sums = weights, {}
             return self.plain.weighted(weights)
-        return alike.take("weighted", self.place, alike.weighted)
+        return alike.take(alike.sums, self.place, alike.weighted)
 
     def compact(self) -> Rows:
         return self

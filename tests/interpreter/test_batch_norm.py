@@ -175,3 +175,16 @@ def test_the_functional_spelling_with_no_running_statistics(device):
     assert_matches(rows(Functional, "batch"), rows(nn.Sequential, "batch"))
     with pytest.raises(ValueError, match="no running statistics"):
         rows(Functional, "error")
+
+
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_statistics_are_read_as_the_same_pass_has_updated_them(layer, device):
+    model = layer(2, affine=True, track_running_stats=True).to(device, torch.float64)
+    x = torch.randn(3, 2, 5, dtype=torch.float64, device=device)
+
+    def fn(x, model):
+        return (model(x).sin().sum((0, 2)) * model.running_var + x[0, :, 0] * model.running_mean)[0]
+
+    found = fg.pixel_jacobian(lambda x: fn(x, model))(x)
+    assert not model.running_mean.any()
+    assert_matches(found, torch.autograd.grad(fn(x.requires_grad_(), model), x)[0])

@@ -6,13 +6,15 @@ of those that are alike, as a stack of layers has them, are then made together.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import Node
 
 from ... import torch_private
 from ...errors import Unsupported
@@ -20,11 +22,12 @@ from ...rows.alike import Alike
 
 _SMALL = 2**14
 """The most elements of weights, output and saved input together, for one sample."""
+_requires_grad = attrgetter("requires_grad")
 
 
 class SmallTap(NamedTuple):
-    edge: GradientEdge
-    kind: Hashable
+    node: Node
+    kind: int
     """Taps of one kind have the same shapes, and each one's factors serve for all."""
     shape: torch.Size
     saved: Sequence[Tensor]
@@ -36,33 +39,30 @@ class SmallTaps(list[SmallTap]):
     """Those of one pass. They may hold `room` bytes, until its backward pass ends."""
 
     def __init__(self, room: int = 0) -> None:
-        self.room = room
+        self.room: float = room
+        self._kinds: dict[Hashable, tuple[int, float, torch.Size]] = {}
 
     def take(self, kind: Hashable, out: Tensor, saved: Sequence[Tensor], uses: list[Any]) -> bool:
         """False where the operation is large, or the backward pass may not come to it by itself."""
-        if (node := out.grad_fn) is None:
-            return False
-        shape, dtype, elements = out.shape, out.dtype, out.numel()
-        key = [kind, shape, dtype, out.device]
-        for tensor in saved:
-            if not tensor.requires_grad:
-                return False
-            elements += tensor.numel()
-            key += tensor.shape, tensor.dtype
-        each = elements // shape[0]
-        for weight, _ in uses:
-            key.append(own := weight.value.shape)
-            each += own.numel()
-        if each > _SMALL or elements * dtype.itemsize > self.room:
+        key = kind, out.shape, out.dtype, out.device, *[(own.shape, own.dtype) for own in saved]
+        if (known := self._kinds.get(key)) is None:
+            elements = sum(own.numel() for own in (out, *saved))
+            each = elements // len(out) + sum(weight.value.numel() for weight, _ in uses)
+            nbytes = elements * out.element_size() if each <= _SMALL else math.inf
+            known = self._kinds[key] = len(self._kinds), nbytes, out.shape
+        number, nbytes, shape = known
+        if nbytes > self.room or not all(map(_requires_grad, saved)):
             return False
         # A write to a view takes its node out of the graph, but leaves its base's.
-        if (base := torch_private.base_of(out)) is not None:
-            if not (base.numel() == shape.numel() and base.is_contiguous() and out.is_contiguous()):
-                return False
-            node = base.grad_fn
-        self.room -= elements * dtype.itemsize
+        if (base := torch_private.base_of(out)) is None:
+            base = out
+        elif not (base.numel() == out.numel() and base.is_contiguous() and out.is_contiguous()):
+            return False
+        if (node := base.grad_fn) is None:
+            return False
+        self.room -= nbytes
         versions = list(map(torch_private.version_of, saved))
-        self.append(SmallTap(GradientEdge(node, 0), tuple(key), shape, saved, versions, uses))  # type: ignore[arg-type]
+        self.append(SmallTap(node, number, shape, saved, versions, uses))
         return True
 
 

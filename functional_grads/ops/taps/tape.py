@@ -46,14 +46,14 @@ class Tape:
         self.small = small
         self.values = dict(leaves)
         self.uses: dict[int, int] = {}
-        self._known: dict[int, tuple[Tensor, Weight]] = {}
+        self.known: dict[int, tuple[Tensor, Weight]] = {}
         self.listener: Listener | None = None
 
     def track(self, tensor: Tensor, weight: Weight) -> None:
-        self._known[id(tensor)] = tensor, weight
+        self.known[id(tensor)] = tensor, weight
 
     def weight(self, tensor: Any) -> Weight | None:
-        known = self._known.get(id(tensor))
+        known = self.known.get(id(tensor))
         return None if known is None else known[1]
 
     def rewind(self) -> None:
@@ -63,7 +63,7 @@ class Tape:
 
     def close(self) -> None:
         """Let go of the function's tensors, which refer back to us through the graph."""
-        self._known.clear()
+        self.known.clear()
         self.small = None
 
 
@@ -190,7 +190,10 @@ class Site:
                     uses.append(use)
                     tape.uses[leaf] = tape.uses.get(leaf, 0) + 1
             taken = kind is not None and small is not None
-            if not (taken and small.take((kind, self.weights[0].leaf is None), out, saved, uses)):
+            if not (
+                taken
+                and small.take((kind, len(uses), self.weights[0].leaf is None), out, saved, uses)
+            ):
                 out = _Tap.apply(out, tape.link, (tape, uses, saved))
         return out if self.batch is None else self.batch.wrap(out)
 

@@ -184,14 +184,15 @@ class GroupLosses(Losses):
     @cached_property
     def members(self) -> list[list[int]]:
         """Each row's samples."""
-        found: dict[int, list[int]] = {own: [] for own in self.ids.tolist()}
-        for sample, own in enumerate(self.sample_ids.tolist()):
-            found[own].append(sample)
-        return list(found.values())
+        rows = self.sample_ids.unique(return_inverse=True)[1].tolist()
+        found: list[list[int]] = [[] for _ in set(rows)]
+        for sample, row in enumerate(rows):
+            found[row].append(sample)
+        return found
 
     @cached_property
     def layout(self) -> Layout:
-        return self.layout_of([self.ids.shape])
+        return self.layout_of([torch.Size([len(self.members)])])
 
     def reference(self) -> Route:
         samples = self._ungrouped()

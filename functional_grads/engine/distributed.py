@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import trees
+from ..interpreter.sharded import is_dtensor
 from . import rounds
 from .gathered import Deferred
 from .recompute import recomputed
@@ -139,6 +140,8 @@ class Ranks(NamedTuple):
 
 
 def _digest(tensor: Tensor) -> tuple[Any, ...]:
+    if is_dtensor(tensor):  # a tensor-parallel one, of which the group's ranks have the same part
+        tensor = tensor.to_local()  # type: ignore[attr-defined]
     data = tensor.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8)
     checksum = zlib.crc32((ctypes.c_ubyte * len(data)).from_address(data.data_ptr()))
     return tuple(tensor.shape), str(tensor.dtype), checksum

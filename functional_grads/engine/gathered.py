@@ -32,6 +32,21 @@ class Deferred(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<a sharded weight of shape {tuple(self.shape)}>"
 
+    # Ways to its memory that no dispatcher sees
+
+    def data_ptr(self) -> int:
+        self._held = self.fetch()  # for as long as a kernel may read it
+        return self._held.data_ptr()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.fetch().numpy(force=force)
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        return self.fetch().__dlpack__(**options)
+
+    def tolist(self) -> Any:
+        return self.fetch().tolist()
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, source = kwargs or {}, args[0] if args else None

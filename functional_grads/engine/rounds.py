@@ -48,6 +48,10 @@ class Rounds:
         self._help.append(help)
         return len(self._help) - 1
 
+    @property
+    def offered(self) -> int:
+        return len(self._help)
+
     def run(self, request: int, work: Callable[[], T]) -> T:
         """`work()`, which is this rank's own side of an offered collective, when its turn comes."""
         if current.get() is not self:
@@ -76,6 +80,7 @@ class Rounds:
     def finish(self) -> None:
         """Help until every rank has finished."""
         self.run(_DONE, list)
+        self._help.clear()  # they hold sums, and refer back to us
 
     def give_up(self, error: BaseException) -> NoReturn:
         """Tell the other ranks of an error, and raise it where the call began."""
@@ -90,8 +95,10 @@ class Rounds:
             yield
         except _Ended:
             assert self._ended is not None
+            self._help.clear()
             raise self._ended from self._ended.__cause__
         except BaseException as error:
+            self._help.clear()
             self._announce(error)
             raise
         finally:

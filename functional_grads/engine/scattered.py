@@ -148,6 +148,12 @@ class ShardedTotal(RankTotal):
         return [own.to(leaf.device, leaf.wide).reshape(leaf.height, leaf.width) for own in sums]
 
 
+def total_of(reduction: Reduction, blocks: Blocks, weights: Mapping[int, Any]) -> RankTotal:
+    if isinstance(reduction, LIKE_THE_WEIGHTS):
+        return ShardedTotal(reduction, blocks, weights)
+    return RankTotal(reduction, blocks)
+
+
 def _keys(layout: Layout) -> list[int]:
     return list(map(id, trees.tensors(layout.template)))
 

@@ -20,6 +20,9 @@ from torch import Tensor, nn
 
 from .. import torch_private, trees
 
+Named = list[tuple[str, Any]]
+"""DTensors with their names."""
+
 _known: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
 """Those that `make_pure` has seen, oldest first, each with its DTensors by name."""
 
@@ -65,7 +68,7 @@ def register(root: nn.Module) -> None:
     _known[root] = {n: p for n, p in root.named_parameters(remove_duplicate=False) if is_dtensor(p)}
 
 
-def owner_of(named: list[tuple[str, Any]]) -> tuple[nn.Module | None, list[tuple[str, Any]]]:
+def owner_of(named: Named) -> tuple[nn.Module | None, Named]:
     """The model whose storage some DTensors share, or else the last one that they fit by name; and
     the DTensors under its names."""
 

@@ -84,8 +84,8 @@ def test_a_clipped_sum_by_pattern_is_differentiable():
 
 
 def test_a_layers_factors_are_freed_when_it_is_done():
-    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(12)))
-    (f, params), x = fg.make_pure(model), torch.randn(8, 128, 64)
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(12)))
+    (f, params), x = fg.make_pure(model), torch.randn(32, 40, 256)
 
     def peak(max_norm):
         reduce = fg.reduce.clipped_sum(max_norm)

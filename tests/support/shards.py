@@ -1,7 +1,9 @@
 """What each rank checks of sharded and tensor-parallel models; `test_sharding.py` starts it."""
 
 import copy
+import shutil
 import sys
+import tempfile
 import warnings
 from datetime import timedelta
 from itertools import cycle
@@ -289,6 +291,35 @@ def over_batches_merges_the_ranks_rows():
 
 
 @check
+def stored_and_compiled():
+    task, path = Task(), [tempfile.mkdtemp() if not RANK else None]
+    dist.broadcast_object_list(path)
+    norms, batches = flat_rows(task.rows()).norm(dim=1), [task.ids[task.mine]]
+    transform = fg.per_sample_grad(task.loss, reduce=fg.reduce.norm(), chunk_size=None)
+    options = {"group": dist.group.WORLD, "store": f"{path[0]}/norms"}
+    for _ in range(2):
+        assert_matches(fg.over_batches(transform, batches, **options)(task.params), norms)
+    with pytest.raises(ValueError, match="other weights"):
+        fg.over_batches(transform, batches, **options)({n: p + 1 for n, p in task.params.items()})
+    with pytest.raises(ValueError, match="`store` cannot keep a sum"):
+        total = fg.per_sample_grad(task.loss, reduce=fg.reduce.sum())
+        fg.over_batches(total, batches, **options)(task.params)
+    if not RANK:
+        shutil.rmtree(path[0])
+
+
+@check
+def a_model_that_is_the_function():
+    torch.manual_seed(0)
+    twin = nn.Sequential(Block(), nn.Linear(6, 1)).to(DEVICE, torch.float64)
+    model = fully_shard(copy.deepcopy(twin), mesh=init_device_mesh(DEVICE.type, (2,)))
+    x = torch.randn(1 + RANK, 6, dtype=torch.float64).to(DEVICE)
+    expected = torch.func.grad(lambda x: twin(x).sum())(x)
+    assert_matches(fg.per_sample_grad(model)(x), expected)
+    assert_matches(fg.pixel_jacobian(model)(x).sum((0, 1)), expected)
+
+
+@check
 def groups_stay_on_one_rank():
     task, users = Task(), torch.tensor([5, 1, 5, 5, 3, 2, 3])
     reduce = fg.reduce.clipped_sum(1.0)
@@ -362,7 +393,7 @@ def what_cannot_work_is_refused():
     for net in (task.model, lambda ids: task.f(task.params, ids)):
         with pytest.raises(ValueError, match="pass `params` to the transform"):
             fg.per_sample_grad(lambda x, net=net: x * loss_of(net, task.ids))(x)
-    with pytest.warns(UserWarning, match="module's own `head.bias`|module's own `embed"):
+    with pytest.warns(UserWarning, match="module's own weights in the block of `embed"):
         fg.per_sample_grad(lambda p, ids: task.loss(p, ids) + task.model.head.bias.sum())(
             task.params, task.ids
         )

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import functional_grads as fg
 
-from . import harness, pixel_workloads
+from . import harness, pixel_workloads, workloads
 
 Line = tuple[str, str, str, float, str]  # job, route, what is measured, its value, the target
 
@@ -137,12 +137,47 @@ def segformer(options: argparse.Namespace) -> Iterator[Line]:
         yield *line, "peak memory, MB", peak / 1e6, "≤ 2,000"
 
 
+def tokens(options: argparse.Namespace) -> Iterator[Line]:
+    work = workloads.per_sample("gpt2", options.device)
+    (f, params), ids, weights = fg.make_pure(work.model), work.x, list(work.model.parameters())
+    query = {name: torch.randn_like(value) for name, value in params.items()}
+    mask = torch.rand(ids.shape, device=ids.device).sort().values < 0.8
+
+    def losses(params: Any, ids: Tensor, targets: Tensor) -> Tensor:
+        logits = f(params, ids).reshape(targets.numel(), -1)
+        return nn.functional.cross_entropy(logits, targets.flatten(), reduction="none").view_as(ids)
+
+    def backward(seeds: Any = 1) -> Any:
+        total = (losses(dict(work.model.named_parameters()), ids, work.y) * seeds).sum()
+        return torch.autograd.grad(total, weights)
+
+    kinds = {"": {}, ", in_dims": {"in_dims": (None, 0, 0)}}
+    kinds[", in_dims and a mask"] = {"in_dims": (None, 0, 0), "pixels": mask}
+    calls: dict[Any, Callable[[], Any]] = {"pass": backward}
+    expected = sum((g * v).sum() for g, v in zip(backward(mask), query.values(), strict=True))
+    for name, kind in kinds.items():
+        transform = fg.pixel_jacobian(losses, reduce=fg.reduce.dot(query), **kind)
+        calls[name] = partial(transform, params, ids, work.y)
+        found = calls[name]()[... if "pixels" in kind else mask]
+        torch.testing.assert_close(found.sum(), expected, rtol=0, atol=1e-4 * found.norm(1).item())
+    seconds = harness.medians(calls, options.device, options.repeats, warm_up=False)
+    for name in kinds:
+        yield (
+            f"gpt2, per-token dot{name}",
+            "forward",
+            "passes",
+            seconds[name] / seconds["pass"],
+            "≤ 2",
+        )
+
+
 JOBS = {
     "renderer": renderer,
     "segvit": partial(exact_norms, "segvit", "≥ 8"),
     "segvit-wide": partial(exact_norms, "segvit-wide", "≥ 40"),
     "unet": partial(exact_norms, "unet", "≥ 40"),
     "segformer": segformer,
+    "tokens": tokens,
 }
 
 

@@ -25,9 +25,11 @@ from ..reduce.base import Reduction
 from ..reduce.totals import Sum
 from ..rows.pixel_layout import PixelLayout
 from .forward import Dual, Forward, columns_needed
+from .forward.probes import size_of
 from .pixels import PixelCall
 from .summed import Summed
 
+_ROW_SAVING = 4
 _GRAPHS = 8
 """The budget that a sample may take, in graphs of its forward pass. A transposed one is a few."""
 
@@ -52,16 +54,18 @@ class Together(PixelCall):
             return iter(())
         common = {own.name: getattr(call, own.name) for own in fields(PixelCall) if own.init}
         passes = 1 if only_sums(reductions) else columns_needed(reductions, call.leaves)[0]
+        if passes >= size_of(call.leaves):  # whole rows, which a cone or the narrow point may beat
+            passes *= _ROW_SAVING
         together = Together(**common | {"has_aux": False, "mode": "auto"}, each=call, passes=passes)
         return together.routes(reductions, create_graph=False)
 
     def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
         """Not for an estimate, whose values would depend on the groups."""
-        direct = columns_needed(reductions, self.leaves)[1]
+        columns, direct = columns_needed(reductions, self.leaves)
         if only_sums(reductions):
             yield Summed(self, create_graph)
         elif direct and self.each.mode != "reverse" and all(r.exact for r in reductions):
-            if self.passes == len(reductions) == 1 and (Dual, Together) not in self.memo:
+            if columns == len(reductions) == 1 and (Dual, Together) not in self.memo:
                 yield Dual(self, reductions)
             route = Forward(self, reductions, create_graph)
             route.opener.allows_jacfwd = False  # a recording cannot follow `vmap`

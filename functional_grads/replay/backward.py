@@ -6,7 +6,7 @@ it too is recorded and replayed.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,7 +32,7 @@ def differentiable(
     places = recording.differentiable
     with Neutral():
         modules = ModuleState({id(own): own for own, _ in recording.modes.values()}.values())
-        note = [outputs[n] for n in places], request, places, modules, replay
+        note = [outputs[n] for n in places], request, recording, modules, replay
         by_place = dict(zip(places, _Replayed.apply(note, *request.tensors, *closed), strict=True))
     return [by_place.get(place, output) for place, output in enumerate(outputs)]
 
@@ -42,7 +42,7 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, note: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        values, ctx.request, ctx.places, ctx.modules, ctx.replay = note
+        values, ctx.request, ctx.recording, ctx.modules, ctx.replay = note
         ctx.save_for_backward(*tensors)
         ctx.values = [(value, torch_private.version_of(value)) for value in values]
         return tuple(value.detach() for value in values)
@@ -51,10 +51,10 @@ class _Replayed(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         forward, tensors, create_graph = ctx.request, ctx.saved_tensors, torch.is_grad_enabled()
         count, values = len(forward.tensors), intact(ctx.values)
-        arguments = forward.with_tensors(tensors[:count]), tensors[count:], cotangents, values
-        work = partial(_gradients, forward, ctx.places, create_graph)
+        arguments = forward.with_tensors(tensors[:count]), cotangents, values
+        work = partial(_gradients, forward, ctx.recording, tensors[count:], create_graph)
         with Neutral(), ctx.modules.restored():
-            request = Request(("backward", forward.key), arguments, work, rng=forward.rng)
+            request = Request(ctx.recording, arguments, work, rng=forward.rng)
             if not create_graph and not any(cotangent.requires_grad for cotangent in cotangents):
                 try:
                     return None, *ctx.replay(request)[1]
@@ -64,15 +64,21 @@ class _Replayed(torch.autograd.Function):
 
 
 def _gradients(
-    forward: Request, places: list[int], create_graph: bool, arguments: Any, prepared: Any
+    forward: Request,
+    recording: Recording,
+    closed: Sequence[Tensor],
+    create_graph: bool,
+    arguments: Any,
+    prepared: Any,
 ) -> list[Tensor | None]:
-    given, closed, cotangents, values = arguments
+    given, cotangents, values = arguments
     own = [
         t.view_as(t) if create_graph else t.detach().requires_grad_(t.requires_grad)
         for t in trees.tensors(given)
     ]
     found = trees.tensors(forward.run(forward.with_tensors(own), prepared))
-    outputs, wanted = [found[n] for n in places], [t for t in (*own, *closed) if t.requires_grad]
+    outputs = [found[n] for n in recording.differentiable]
+    wanted = [t for t in (*own, *closed) if t.requires_grad]
     if values is not None:
         with torch.no_grad():
             require_same(values, cotangents, pairing(outputs, cotangents))

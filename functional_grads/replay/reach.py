@@ -74,7 +74,7 @@ class Reach:
         for scope, used in names.globals.values():
             self._entries(scope, {n: scope.get(n, ABSENT) for n in sorted(used)}, scope.get)
         self._walk()
-        self._strided = [t for t in self.tensors if torch_private.storage_id(t)]
+        self._strided = [t for t in self.tensors if _has_address(t)]
         self._objects, self._values = list(self._present_objects()), self._present_values()
         self.outline += self._values[:2]
 
@@ -222,6 +222,10 @@ class Reach:
         self.outline.append([key if type(key) in (str, int) else None for key in entries])
         self._waiting += [(None, key) for key in entries if type(key) not in (str, int)]
         self._waiting += entries.items()
+
+
+def _has_address(tensor: Tensor) -> bool:
+    return torch_private.level_of(tensor) == -1 and bool(torch_private.storage_id(tensor))
 
 
 def _is_record(kind: type, attributes: Any) -> bool:

@@ -11,7 +11,7 @@ import weakref
 from contextlib import nullcontext
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import trees
 from ..interpreter import claims, journal
@@ -23,6 +23,7 @@ from .reach import Reach, Steady
 from .reads import HiddenReads, Profile
 from .request import PLAIN, Request, described
 from .tape import Tape, Unrecordable, Value
+from .tracing import Tracing
 from .trial import Trial, difference, digest, tolerance
 
 _COUNTER, _RNG = -2, -1
@@ -58,10 +59,16 @@ class Recording:
                 raise Unrecordable(profile.obstacle or "it seeds torch's generator")
             if first.rng.drawn - {"torch"}:
                 raise Unrecordable("it draws random numbers outside torch")
-            memory, second = call.settings.memory, Trial(request, first)
-            del call, first
-            program = self._record(request, second, profile)
-            self._verify(request, program, expected, backend, memory)
+            tracing, settings = Tracing(), (backend, call.settings.memory)
+            try:
+                program = self._record(request, Trial(request, first), profile, tracing)
+                self._verify(request, program, expected, *settings)
+            except Unrecordable:
+                if not tracing.was_asked:
+                    raise
+                profile.obstacle = None
+                program = self._record(request, Trial(request, first), profile, None)
+                self._verify(request, program, expected, *settings)
         except Unrecordable as refusal:
             self.refusal = str(refusal)
 
@@ -85,7 +92,7 @@ class Recording:
             if any(t is None for t in loose) or described(loose) != self._described:
                 return None
             tensors += loose
-        return tensors if all(tensors[a] is tensors[b] for a, b in self._aliases) else None
+        return tensors
 
     def _walk(self, request: Request) -> Reach:
         with journal.Block():  # another thread's call may have its stand-ins in the modules
@@ -118,15 +125,20 @@ class Recording:
 
     # Making it
 
-    def _record(self, request: Request, trial: Trial, profile: Profile) -> Program:
+    def _record(
+        self, request: Request, trial: Trial, profile: Profile, tracing: Tracing | None
+    ) -> Program:
         self._names, self._steady = Names(profile), Steady()
         before = self._walk(request)
-        given = request.tensors + before.tensors
+        own = list(map(_alias, request.tensors))
+        given = own + before.tensors
         tape = profile.tape = trial.rng.tape = Tape([*given, trial.rng.counter])
         draws = tape.around_draw = Draws(trial.rng)
         try:
-            with HiddenReads(tape), tape, profile.watching():
-                result = trial.run()
+            with journal.Block(), HiddenReads(tape), tape, profile.watching():
+                if tracing is not None:
+                    tracing.start()
+                result = trial.run(request.with_tensors(own))
         except (RuntimeError, TypeError) as error:  # which the first run did not raise
             raise Unrecordable(tape.refusal or f"recording it raised {error!r:.200}") from None
         if reason := tape.refusal or profile.obstacle:
@@ -147,7 +159,7 @@ class Recording:
         *values, counter = tape.inputs
         possible = [*values, *(value for _, value in tape.loose), counter, draws.rng]
         program = Program(tape.steps, possible, outputs, tape.irregular)
-        places = self._placed(request, dict(zip(values, given, strict=True)), tape, program)
+        places = self._placed(own, dict(zip(values, given, strict=True)), tape, {*program.inputs})
         places.update({counter: _COUNTER, draws.rng: _RNG})
         self._places = [places[value] for value in program.inputs]
         return program
@@ -163,36 +175,30 @@ class Recording:
         return list(map(tape.value_of, tensors))
 
     def _placed(
-        self, request: Request, given: dict[Value, Tensor], tape: Tape, program: Program
+        self, own: list[Tensor], given: dict[Value, Tensor], tape: Tape, needed: set[Value]
     ) -> dict[Value, int]:
-        """Where each tensor that the tape has read is among the inputs.
+        """Where each tensor that the tape has read is among the inputs, of which `own` come first.
 
         One that no walk finds may be in a cache, and serves while it lives. If it has died with
         the call, it was made where no mode sees.
         """
-        tensors, first = request.tensors + self._reach.tensors, dict[int, int]()
-        firsts = [first.setdefault(id(tensor), place) for place, tensor in enumerate(tensors)]
-        self._aliases = [(own, place) for place, own in enumerate(firsts) if own != place]
-        needed, self._loose = set(program.inputs), list[Any]()
+        tensors = {id(tensor): tensor for tensor in (*own, *self._reach.tensors)}
+        if any(value in needed and id(t) not in tensors for value, t in given.items()):
+            raise Unrecordable("it replaces a tensor that it closes over")
         if any(value in needed for _, value in tape.loose):
             gc.collect()
-        places = {value: first[id(t)] for value, t in given.items() if id(t) in first}
+        found = len(tensors)
         for reference, value in tape.loose:
             if (tensor := reference()) is not None and (value in needed or tensor.requires_grad):
-                places[value] = first.setdefault(id(tensor), len(tensors))
-                if places[value] == len(tensors):
-                    tensors, firsts = [*tensors, tensor], [*firsts, len(tensors)]
-                    self._loose.append(weakref.ref(tensor))
+                given[value] = tensors[id(tensor)] = tensor
             elif value in needed:
-                raise Unrecordable(
-                    "it uses a tensor that was made in another thread, or outside torch"
-                )
-        if any(value in needed and value not in places for value in given):
-            raise Unrecordable("it replaces a tensor that it closes over")
-        self._described = described(tensors[len(tensors) - len(self._loose) :])
-        read = {places.get(value) for step in tape.steps for value in step.reads()}
-        others = range(len(request.tensors), len(tensors))
-        self.closed = [n for n in others if tensors[n].requires_grad and firsts[n] in read]
+                raise Unrecordable("it uses a tensor that another thread made, or no kernel did")
+        inputs, numbers = list(tensors.values()), {key: n for n, key in enumerate(tensors)}
+        self._loose = list(map(weakref.ref, inputs[found:]))
+        self._described = described(inputs[found:])
+        places = {value: numbers[id(t)] for value, t in given.items() if id(t) in numbers}
+        read = {places.get(value, 0) for step in tape.steps for value in step.reads()}
+        self.closed = [n for n in sorted(read) if n >= len(own) and inputs[n].requires_grad]
         return places
 
     def _verify(
@@ -213,3 +219,10 @@ class Recording:
         except RuntimeError as error:
             raise Unrecordable(f"its replay raised {error!r:.200}") from None
         self._function, self.note = accelerated(program, self._function, is_right, backend, memory)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """An argument may be another one too, or be closed over, and at the next call not be."""
+    if type(tensor) is nn.Parameter:
+        return nn.Parameter(tensor.detach(), tensor.requires_grad)
+    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor.detach()

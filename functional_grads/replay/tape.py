@@ -94,7 +94,7 @@ class Tape(torch_private.DispatchMode):
     """`with Tape(inputs) as tape:` records. It keeps no tensor alive, so a budget holds.
 
     Attributes:
-        inputs: A value for each of the given tensors. One that comes twice is known by its first.
+        inputs: A value for each of the given tensors.
         loose: Tensors that were used, and that neither were given nor came from a step.
         irregular: Whether some step defeats the reasoning about views and writes.
     """
@@ -111,7 +111,7 @@ class Tape(torch_private.DispatchMode):
         """Runs each operation that may draw, and may rewrite its step."""
         self._known: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
         self._inputs = {id(tensor): tensor for tensor in inputs}
-        self.inputs = [self._given(tensor) for tensor in reversed(inputs)][::-1]
+        self.inputs = list(map(self._given, inputs))
 
     def refuse(self, reason: str) -> NoReturn:
         """The reason is kept, since TorchScript or the function may swallow the signal."""

@@ -20,6 +20,7 @@ from ..reduce.pairs import Gram
 from ..rows import Layout, Rows
 from .budget import Budget
 from .collect import Collector, length, numbers_of, shifted
+from .merged import Merged
 
 
 class Side(Protocol):
@@ -187,6 +188,12 @@ def inner_products(
     make = torch.zeros if gram.traces else torch.empty
     out = make(shape, dtype=layout.wide, device=layout.device)
 
+    dense = 4 * max(down[-1], across[-1]) * layout.row_bytes
+    merges = not (gram.blocks or gram.traces) and dense <= first.budget.room_for(dense)
+
+    def collector(panel: Panel) -> Collector:
+        return Merged(panel, layout) if merges else panel
+
     done = room = 0
     while done < starts[-1] and out.numel():
         panel = Panel(gram, out, range(done, starts[-1]), symmetric)
@@ -195,7 +202,7 @@ def inner_products(
                 break
             panel.meet(side.layout, own, start, member)
             rows = range(max(done - start, 0), side.layout.count)
-            for span in side.sweep([panel, *also], rows):
+            for span in side.sweep([collector(panel), *also], rows):
                 if panel.filling and (left_over := starts[-1] - start - span.stop):
                     room = room or side.room_to_hold()  # before the panel has taken any of it
                     panel.stop_if_full(room, left_over <= length(span))
@@ -204,7 +211,7 @@ def inner_products(
         panel.filling = False
         for (side, own), member in zip(right or (), across, strict=False):
             panel.meet(side.layout, own, 0, member)
-            for _ in side.sweep([panel], range(side.layout.count)):
+            for _ in side.sweep([collector(panel)], range(side.layout.count)):
                 pass
         done, also = panel.end, ()
     return out if gram.blocks else out[0]

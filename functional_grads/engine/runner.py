@@ -257,6 +257,7 @@ class Runner:
                 per_row += cost.held_per_row
             else:  # the metric's scales, and the terms of a trace
                 fixed += self.layout.row_bytes * bool(gram.metrics)
+                per_row += 0 if gram.holds else cost.held_per_row
                 per_row += gram.traces.count * self.layout.wide.itemsize if gram.traces else 0
         return cost._replace(fixed=fixed, per_row=per_row)
 

@@ -22,7 +22,7 @@ class Gram(Measured):
     rows that agree along that axis are a group, and the value is the sum of the groups' matrices.
     """
 
-    holds = paired = True
+    paired = True
     block: int | None = None
     trace: int | None = None
     blocks: Partition | None = None
@@ -36,6 +36,10 @@ class Gram(Measured):
     @property
     def kind(self) -> Any:  # type: ignore[override]
         return "total" if self.trace == 0 else "rows" if self.block else "pairs"
+
+    @property
+    def holds(self) -> bool:  # type: ignore[override]
+        return not self.block
 
     def signature(self) -> Hashable:
         return super().signature(), self.block, self.trace

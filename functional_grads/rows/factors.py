@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from .base import Rows
+from .base import Dense, Rows
 from .combined import Sum
 from .conv import Convolved
 from .lookup import Lookup
@@ -42,3 +42,18 @@ def as_outer(rows: Rows) -> Outer | None:
         return Outer(*(torch.cat(side, 1) for side in zip(*terms, strict=True)))
     assert isinstance(rows, Outer)
     return rows
+
+
+def concatenated(parts: list[Rows]) -> Rows:
+    """Several folds' rows of one leaf as one: factors if theirs are alike, and otherwise dense."""
+    first = parts[0]
+    if all(type(part) is type(first) and tokens_of(part) == tokens_of(first) for part in parts):
+        factors = [part.factors() for part in parts if isinstance(part, (Outer, Lookup))]
+        if factors and sum(side[0].numel() for side in factors[0]) <= first.size:
+            left, right = (torch.cat(side) for side in zip(*factors, strict=True))
+            return (
+                Lookup(left, right, first.height)
+                if isinstance(first, Lookup)
+                else Outer(left, right)
+            )
+    return Dense(torch.cat([part.dense() for part in parts]))

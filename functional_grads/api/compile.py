@@ -18,6 +18,7 @@ from ..replay import padding
 from ..replay.cache import Replays
 from ..replay.request import Request
 from ..replay.route import Bound, result_of
+from . import sharding
 from .over_batches import OverBatches
 from .per_sample_grad import Losses
 from .transform import Args, Kwargs, P, R, Transform, entered, require_transform
@@ -78,11 +79,13 @@ class Compiled(Transform[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         watched = torch.compiler.is_compiling() or torch_private.compiler_is_watching()
-        if watched or self._settings.memory is not None:
+        if watched or self._settings.memory is not None or sharding.is_possible():
             return super().__call__(*args, **kwargs)
         return self._run(args, kwargs)  # a replay changes nothing that an error could leave changed
 
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
+        if self._is_sharded(args, kwargs):
+            return self.eager._run(args, kwargs)
         request = Request("result", (args, kwargs), self._work)
         if not self._replays.knows(request):
             call = entered(self, args, self._bind, args, kwargs)
@@ -98,10 +101,19 @@ class Compiled(Transform[P, R]):
                 request.rng.randomness = recording.randomness
                 request.rng.commit()
             return result
-        return self.eager(*args, **kwargs)
+        return entered(self, args, self.eager._run, args, kwargs)
+
+    def _is_sharded(self, args: Args, kwargs: Kwargs) -> bool:
+        if involved := sharding.is_involved((args, kwargs)):
+            self._replays.refused(
+                "its weights are sharded, and the ranks must gather them together"
+            )
+        return involved
 
     def _bind(self, args: Args, kwargs: Kwargs, shared: int | None = None) -> Call:
         call, sizes, capacity = self.eager._bind(args, kwargs, shared), None, None
+        if self._is_sharded(args, kwargs):
+            return call
         weighted = any(isinstance(r, Sum) and r.weights is not None for r in call.reductions)
         if type(call) is Losses and call.arguments.obstacle() is None and not weighted:
             sizes = self._families.sizes_of(call.arguments)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import TypeVar
 
-from ..errors import Unsupported, warn, why_not
+from ..errors import Unsupported, why_not
 from .call import Call
 from .route import Route
 
@@ -57,4 +57,4 @@ class Fallback:
         steps = self.steps[self.call.settings.replay is not None :]  # it has its own warning
         if cost and steps and (key := ("warned", owner, steps[-1][1])) not in memo:
             memo[key] = True
-            warn(f"{owner} {cost}, because {steps[-1][1]}.")
+            self.call.settings.warn(f"{owner} {cost}, because {steps[-1][1]}.")

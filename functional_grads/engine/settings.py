@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from ..errors import warn
 
 ChunkSize = int | Literal["auto"] | None
 Memory = int | str | None
@@ -19,6 +22,8 @@ class Settings:
     progress: bool | None = None
     replay: Any = None
     """Under `fg.compile`: a function that gives a call the route to try before its own."""
+    warn: Callable[[str], None] = warn
+    """Tells the user that a call is slow."""
 
     @staticmethod
     def checked(owner: str, chunk_size: Any, memory: Any, progress: Any) -> Settings:

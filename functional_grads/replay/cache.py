@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +60,7 @@ class Replays:
             return recording, recording.result(outputs), []
         closed = [inputs[place] for place in recording.closed]
         if not all(t.is_leaf and not torch_private.has_hooks(t) for t in closed):
-            raise self._refused(
+            raise self.refused(
                 "it is differentiable for a closed-over tensor that has hooks or a graph"
             )
         outputs = differentiable(outputs, request, recording, closed, self.run)
@@ -87,7 +87,7 @@ class Replays:
 
     def _outputs(self, entry: _Entry, request: Request, inputs: list[Any]) -> list[Tensor] | None:
         if entry.recording.refusal is not None:
-            raise self._refused(entry.recording.refusal)
+            raise self.refused(entry.recording.refusal)
         entry.misses += 1
         try:
             return entry.recording.outputs(request, inputs)
@@ -96,7 +96,7 @@ class Replays:
 
     def _recorded(self, request: Request, missed: bool) -> _Entry:
         if self._debt >= _CREDIT + self._calls // _CALLS_FOR_MORE_CREDIT:
-            raise self._refused(
+            raise self.refused(
                 "it reads values from tensors, and they differ from call to call"
                 if missed
                 else "shapes, arguments or attributes differ from call to call"
@@ -105,6 +105,10 @@ class Replays:
             raise Unsupported("it cannot be recorded while a profiler runs")
         with restoring():
             recording = Recording(request, self.root, self.backend)
+        if recording.refusal is not None:
+            self.refused(recording.refusal, recording.slow)
+        elif recording.slow:
+            warn(" ".join(recording.slow))
         entry = _Entry(recording, _DEBT_FOR_A_VALUE if missed else 1, self._calls)
         self._debt += entry.debt
         every = [(own, key) for key, entries in self._entries.items() for own in entries]
@@ -115,8 +119,10 @@ class Replays:
         self._entries.setdefault(request.key, []).insert(0, entry)
         return entry
 
-    def _refused(self, reason: str) -> Unsupported:
+    def refused(self, reason: str, more: Sequence[str] = ()) -> Unsupported:
         if not self._warned:
             self._warned = True
-            warn(f"compile: {self.root.__name__} runs eagerly, because {reason}.")
+            warn(
+                " ".join([f"compile: {self.root.__name__} runs eagerly, because {reason}.", *more])
+            )
         return Unsupported(reason)

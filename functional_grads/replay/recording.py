@@ -26,6 +26,8 @@ from .tape import Tape, Unrecordable, Value
 from .tracing import Tracing
 from .trial import Trial, difference, digest, tolerance
 
+STATIC = PLAIN | {trees.Spec}
+"""What a result may hold besides tensors."""
 _COUNTER, _RNG = -2, -1
 """The places of the random state among a replay's inputs."""
 
@@ -52,6 +54,7 @@ class Recording:
         call = first.call
         self.modes, self.randomness = call.autograd_state.training, call.rng.randomness
         self.couples = call.statistics is not None and call.statistics.recorded is not None
+        self.slow = first.slow
         self.reached, self.aux = call.findings.reached, call.findings.aux.spec
         self.rows = call.findings.outputs if request.keeps_rows else None
         try:
@@ -168,7 +171,7 @@ class Recording:
         leaves, self._spec = trees.flatten(result)
         self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         for leaf in self._leaves:
-            if leaf is not Tensor and type(leaf) not in PLAIN:
+            if leaf is not Tensor and type(leaf) not in STATIC:
                 raise Unrecordable(f"its result holds a {type(leaf).__name__}, which is no pytree")
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self.differentiable = [n for n, tensor in enumerate(tensors) if tensor.requires_grad]

@@ -24,7 +24,7 @@ from ..reduce.base import Reduction
 from ..reduce.totals import Sum
 from . import padding
 from .cache import Replays
-from .recording import Recording
+from .recording import STATIC, Recording
 from .request import Request
 from .trial import Trial, difference, digest
 
@@ -68,7 +68,10 @@ class Replayed(AllAtOnce):
         if not run.keeps:
             raise Unsupported("only some of its rows are wanted")
         call, count = self.call, self.call.arguments.count or 0
-        recording, (values, aux), closed = self._replayed(self._request(run.asked))
+        recording, (values, aux, notes), closed = self._replayed(self._request(run.asked))
+        for reduction, noted in zip(run.reductions, notes, strict=True):
+            state = vars(reduction)
+            state.update({name: note for name, note in noted.items() if state.get(name) is None})
         if self.bound.capacity is not None:
             values = [padding.cut(r, v, count) for r, v in zip(run.reductions, values, strict=True)]
             aux = [leaf if leaf is None else leaf[:count] for leaf in aux]
@@ -111,7 +114,7 @@ class Replayed(AllAtOnce):
         if self.bound.capacity is not None and sizes and found[0] not in _safely_padded:
             args, kwargs, weights = request.arguments
             none = {padding.WEIGHTS: torch.zeros_like(kwargs[padding.WEIGHTS])}
-            of_zeros, _ = Trial(request).run((args, {**kwargs, **none}, weights))
+            of_zeros, *_ = Trial(request).run((args, {**kwargs, **none}, weights))
             reductions = [self.call.reductions[n] for n in request.name[2]]  # type: ignore[index]
             if found[0].couples or not padding.ignores_zero_rows(reductions, of_zeros):
                 sizes.can_pad = False
@@ -161,7 +164,8 @@ def _values_of(
     offset: int | None,
     arguments: Any,
     prepared: Any,
-) -> tuple[Values, list[Any]]:
+) -> tuple[Values, list[Any], list[dict[str, Any]]]:
+    """The values, the aux leaves, and what each reduction has noted for its `finish`."""
     args, kwargs, weights = arguments
     call = replace(bind(args, kwargs, shared), offset=offset)
     if padding.WEIGHTS in kwargs:
@@ -169,10 +173,11 @@ def _values_of(
     call = prepared(call)
     reductions = [Sum(weights[n]) if n in weights else call.reductions[n] for n in places]
     runner, values = driver.values_of(driver.runner_for(call, reductions))
+    notes = [{n: v for n, v in vars(r).items() if type(v) in STATIC} for r in runner.reductions]
     if not call.has_aux:
-        return values, []
+        return values, [], notes
     aux = driver.aux_of(runner, range(call.arguments.count or 0))
-    return values, call.findings.aux.spec.flatten_up_to(aux)
+    return values, call.findings.aux.spec.flatten_up_to(aux), notes
 
 
 class _Gathered(Aux):

@@ -22,6 +22,8 @@ class Trial:
     """`trial.run()` moves no generator and shows no progress. `trial.call` is the call it ran."""
 
     def __init__(self, request: Request, earlier: Trial | None = None) -> None:
+        self.slow: list[str] = []
+        """The warnings of a slow route, which it holds back."""
         self._request, self.rng = request, TrialRNG(request.rng)
         self._learnt: dict[str, Any] = {}
         if earlier is not None:  # so that it need not start over, or measure again
@@ -33,7 +35,7 @@ class Trial:
 
     def _prepared(self, call: Call) -> Call:
         self.rng.randomness = call.rng.randomness
-        settings = replace(call.settings, progress=False)
+        settings = replace(call.settings, progress=False, warn=self.slow.append)
         self.call = replace(call, rng=self.rng, settings=settings, **self._learnt)
         return self.call
 

@@ -35,7 +35,11 @@ def moved(task):
     def every(tree):
         if isinstance(tree, tuple):
             return tuple(map(every, tree))
-        return type(tree)({k: every(v) for k, v in tree.items()}) if hasattr(tree, "items") else other(tree)
+        return (
+            type(tree)({k: every(v) for k, v in tree.items()})
+            if hasattr(tree, "items")
+            else other(tree)
+        )
 
     return replace(task, batch=every(task.batch), signal=other(task.signal))
 
@@ -111,5 +115,9 @@ def prove(make, trial):
         ran.clear()
         actual = fast(*arguments(moved(task)))
     told = [str(w.message) for w in caught if str(w.message).startswith("compile:")]
-    parts = zip(actual.values(), expected.values(), strict=True) if trial == "norms" else [(actual, expected)]
+    parts = (
+        zip(actual.values(), expected.values(), strict=True)
+        if trial == "norms"
+        else [(actual, expected)]
+    )
     return Proof(max(Outcome(*pair, "").error for pair in parts), not ran, told)

@@ -1,0 +1,344 @@
+"""Every transform, reduction and way to call one, compiled."""
+
+import copy
+import os
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import functional_grads as fg
+from functional_grads.engine.meter import Meter
+from tests.replay.common import Case, batch, mlp
+from tests.support import assert_matches
+from tests.support.tasks import flattened
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+ONES = {name: torch.ones_like(p, dtype=torch.float64) for name, p in mlp().named_parameters()}
+REDUCTIONS = {
+    "rows": None,
+    "flat": fg.reduce.flat(),
+    "norm": fg.reduce.norm(per_leaf=True, metric=ONES),
+    "dot": fg.reduce.dot(ONES),
+    "project": fg.reduce.project(8),
+    "map": fg.reduce.map(lambda row: row["0.bias"].max()),
+    "gram": fg.reduce.gram(),
+    "sum": fg.reduce.sum(),
+    "clipped_sum": fg.reduce.clipped_sum(0.5),
+    "normalised": fg.reduce.clipped_sum({"0.*": 0.5, "2.*": 1.0}, rule="normalize"),
+    "moments": fg.reduce.moments(),
+    "several": {"norm": fg.reduce.norm_estimate(), "total": fg.reduce.clipped_sum(0.5)},
+}
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_reductions_of_batches_whose_size_keeps_changing(name):
+    case = Case(reduce=REDUCTIONS[name])
+    sizes = [8, 8, 11, 0, 9, 0, 14, 5, 12, 7, 8]
+    replayed = [case.replays_like_eager(*batch(size)) for size in sizes]
+    # Padding would change the moments, which get a recording for each size.
+    assert replayed[1] and (all(replayed[4:]) or name == "moments")
+
+
+def test_poisson_sampling_with_dropout_and_aux():
+    f, params = fg.make_pure(mlp(nn.Dropout()))
+    runs, recordings = [], 0
+
+    def loss(params, x, y):
+        runs.append(None)
+        return F.cross_entropy(logits := f(params, x), y), {"logits": logits, "none": None}
+
+    eager = fg.per_sample_grad(loss, reduce=fg.reduce.clipped_sum(0.5), has_aux=True)
+    fast, (x, y) = fg.compile(eager), batch(500)
+    for step in range(30):
+        taken = torch.rand(500) < 0.05
+        torch.manual_seed(step)
+        expected = eager(params, x[taken], y[taken])
+        torch.manual_seed(step)
+        runs.clear()
+        assert_matches(fast(params, x[taken], y[taken]), expected)
+        recordings += bool(runs)
+    assert recordings <= 3
+
+
+def test_a_backward_pass_that_adds_to_zero_gradients_is_not_padded():
+    def logits(net, x):
+        (out := net(x)).register_hook(lambda grad: grad + 1e-3)
+        return out
+
+    case = Case(logits=logits, reduce=fg.reduce.sum())
+    for size in (4, 5, 6, 5):
+        case.replays_like_eager(*batch(size))
+
+
+def test_statistics_of_the_batch_are_not_padded():
+    case = Case(mlp(nn.BatchNorm1d(6)), pure={"batch_norm": "batch"}, reduce=fg.reduce.norm())
+    replayed = [case.replays_like_eager(*batch(size)) for size in (4, 4, 5, 6, 6)]
+    assert replayed == [False, True, False, False, True]
+
+
+class Noise(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.generator = draw, torch.Generator()
+
+    def forward(self, x):
+        return x * self.draw(self, x)
+
+
+DRAWS = {
+    "dropout": lambda m, x: F.dropout(x),
+    "streams": lambda m, x: torch.randint(1, 9, x.shape) * torch.randperm(6),
+    "own generator": lambda m, x: torch.randn(x.shape, generator=m.generator),
+    "checkpoint": lambda m, x: torch.utils.checkpoint.checkpoint(F.dropout, x, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("randomness", ["different", "same"])
+@pytest.mark.parametrize("draw", DRAWS)
+def test_draws_are_those_of_the_eager_call(draw, randomness):
+    case = Case(mlp(Noise(DRAWS[draw])), randomness=randomness, chunk_size=3)
+    assert [case.replays_like_eager() for _ in range(3)] == [False, True, True]
+
+
+def test_a_generator_that_is_closed_over_gives_new_draws():
+    source = torch.Generator()
+    fast = fg.compile(fg.per_sample_grad(lambda x: x.sum() * torch.rand((), generator=source)))
+    with pytest.warns(UserWarning, match="generator"):
+        assert fast(torch.ones(1, 1)) != fast(torch.ones(1, 1))
+
+
+def test_a_metric_is_read_afresh():
+    metric = Case(reduce=fg.reduce.kronecker())
+    assert not metric.call(*batch())[1]
+    curvature, replayed = metric.call(*(data := batch()))
+    assert replayed
+    assert_matches(curvature.factors, metric.eager(metric.params, *data).factors)
+    case = Case(reduce=fg.reduce.norm(metric=curvature.inverse(0.1)))
+    assert [case.replays_like_eager() for _ in range(2)] == [False, True]
+    curvature.factors["0.weight"][0].mul_(5)
+    case.replays_like_eager()
+
+
+def test_groups():
+    ids = torch.tensor([3, 1, 3, 0])
+    case = Case(groups=ids, reduce=fg.reduce.clipped_sum(0.5))
+    assert [case.replays_like_eager() for _ in range(2)] == [False, True]
+    ids[1] = 3
+    case.replays_like_eager()
+
+
+def convolutions():
+    return nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.Tanh(), nn.Conv2d(3, 2, 3, padding=1))
+
+
+OF_IMAGES = {
+    "pixels": lambda fn: fg.pixel_jacobian(fn, pixels=fg.at[:, 0, 3, 2:4]),
+    "pixel sum": lambda fn: fg.pixel_jacobian(fn, reduce=fg.reduce.sum()),
+    "samples' pixels": lambda fn: fg.pixel_jacobian(fn, in_dims=0, pixels=fg.at[:, 0, 3, 3]),
+    "diagonal": lambda fn: fg.pixel_jacobian(fn, reduce=fg.reduce.diagonal()),
+    "probes": lambda fn: fg.pixel_jacobian(fn, in_dims=0, reduce=fg.reduce.diagonal_estimate(4)),
+    "patches": lambda fn: fg.input_patch_grad(fn, [fg.at[..., 2:4, 3:5], fg.at[..., 0, :2]]),
+    "fields": fg.receptive_field_grad,
+}
+
+
+@pytest.mark.parametrize("name", OF_IMAGES)
+def test_other_transforms_and_their_gradients(name):
+    model, runs = convolutions(), []
+    eager = OF_IMAGES[name](lambda x: runs.append(None) or model(x))
+    fast = fg.compile(eager)
+
+    def with_gradients(transform, x):
+        result = transform(x)
+        first = result if isinstance(result, torch.Tensor) else result[0]
+        return result, torch.autograd.grad(first.square().sum(), (x, model[0].weight))
+
+    for step in range(2):
+        x = torch.randn(2, 2, 8, 8, requires_grad=True)
+        model[0].weight.data.mul_(1.5)
+        expected = with_gradients(eager, x)
+        runs.clear()
+        assert_matches(with_gradients(fast, x), expected)
+        assert bool(runs) == (step == 0)
+    with torch.no_grad():
+        batches = torch.randn(6, 2, 8, 8).split(2)
+        assert_matches(fg.over_batches(fast, batches)(), fg.over_batches(eager, batches)())
+
+
+def test_a_physics_step_replays_both_passes():
+    model, runs = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)), []
+    slopes = fg.compile(fg.per_sample_grad(lambda x: runs.append(None) or model(x)))
+    for step in range(3):
+        x = torch.randn(6, 2, requires_grad=True)
+        (plain,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        expected = torch.autograd.grad(plain.square().sum(), model[0].weight)
+        runs.clear()
+        model.zero_grad()
+        slopes(x.detach()).square().sum().backward()
+        assert_matches((model[0].weight.grad,), expected)
+        assert bool(runs) == (step == 0)
+        model[0].weight.data -= 0.1 * model[0].weight.grad
+
+
+def test_second_derivatives_through_an_argument_made_from_a_closed_over_weight():
+    w = torch.randn(3, requires_grad=True)
+    fast = fg.compile(fg.per_sample_grad(lambda x: (x * w).sin().sum()))
+
+    def derivatives(rows):
+        (first,) = torch.autograd.grad(rows(x + w).square().sum(), w, create_graph=True)
+        return first, torch.autograd.grad(first.square().sum(), w)
+
+    for _ in range(2):
+        x = torch.randn(4, 3)
+        assert_matches(derivatives(fast), derivatives(lambda x: (x * w).cos() * w))
+
+
+def test_a_backward_pass_is_of_the_call_as_it_was():
+    case = Case(mlp(nn.Dropout()), pure={"detach": False}, reduce=fg.reduce.norm())
+    for seed in range(3):
+        data, found = batch(4 + seed), []
+        for transform in (case.fast, case.eager):
+            torch.manual_seed(seed)
+            norms = transform(case.params, *data)
+            case.model.eval()
+            found.append(torch.autograd.grad(norms.sum(), list(case.params.values())))
+            case.model.train()
+        assert_matches(*found)
+
+
+def test_a_hook_on_a_closed_over_weight_runs_once():
+    w = torch.ones(3, requires_grad=True)
+    w.register_hook(lambda grad: 2 * grad)
+    fast = fg.compile(fg.per_sample_grad(lambda x: (x * w).sum()))
+    with pytest.warns(UserWarning, match="hooks"):
+        fast(torch.ones(1, 3)).sum().backward()
+    assert_matches(w.grad, torch.full((3,), 2.0))
+
+
+def test_inside_another_transform():
+    fast, x = fg.compile(fg.per_sample_grad(lambda x: x.sin().sum())), torch.randn(2, 4, 3)
+    fast(x[0])
+    assert_matches(torch.func.vmap(fast)(x), x.cos())
+    assert_matches(torch.func.grad(lambda x: fast(x).sum())(x[0]), -x[0].sin())
+
+
+@pytest.mark.parametrize("outside", [False, True])
+def test_over_batches(outside):
+    x, y = batch(22)
+    weights, batches = torch.randn(22), list(zip(x.split(4), y.split(4), strict=True))
+    reduce = {"norm": fg.reduce.norm(), "sum": fg.reduce.sum(weights), "all": fg.reduce.moments()}
+    case = Case(mlp(nn.Dropout()), reduce=reduce)
+    whole = fg.over_batches(case.eager if outside else case.fast, batches)
+    whole = fg.compile(whole) if outside else whole
+    for seed in range(2):
+        torch.manual_seed(seed)
+        expected, end = case.eager(case.params, x, y), torch.get_rng_state()
+        torch.manual_seed(seed)
+        case.runs.clear()
+        assert_matches(whole(case.params), expected)
+        assert torch.equal(torch.get_rng_state(), end)
+    assert not case.runs
+    assert fg.explain(whole)(case.params).route == "replay"
+
+
+def test_pairs_streams_and_stores(tmp_path):
+    case, (x, y) = Case(reduce={"norm": fg.reduce.norm(), "gram": fg.reduce.gram()}), batch(6)
+    rows = flattened(case.loop(x, y))
+    batches = list(zip(x.split(3), y.split(3), strict=True))
+    expected = {"norm": rows.norm(dim=1), "gram": rows @ rows.T}
+    assert_matches(fg.over_batches(case.fast, batches)(case.params), expected)
+    both = (case.params, x, y)
+    assert_matches(fg.cross_gram(case.fast)(both, both), expected["gram"])
+    flat = fg.compile(fg.per_sample_grad(case.loss, reduce=fg.reduce.flat(), chunk_size=4))
+    assert_matches(torch.cat([part for _, part in fg.stream(flat)(*both)]), rows)
+    assert_matches(fg.over_batches(flat, batches, store=tmp_path / "rows")(case.params), rows)
+
+
+def test_explain_and_check():
+    case, data = Case(reduce=fg.reduce.clipped_sum(1.0)), batch()
+    plan = fg.explain(case.fast)(case.params, *data)
+    assert plan.route == "replay" and "of the factored route" in plan.why
+    assert case.call(*data)[1]
+    report = fg.check(case.fast)(case.params, *data)
+    assert report.ok and report.route == "replay"
+
+
+def test_check_finds_what_is_frozen(monkeypatch):
+    monkeypatch.setenv("GAIN", "1")
+    case, data = Case(logits=lambda net, x: net(x) * int(os.environ["GAIN"])), batch()
+    case.call(*data)
+    monkeypatch.setenv("GAIN", "2")
+    assert not fg.check(case.fast)(case.params, *data).ok
+
+
+def test_a_budget_holds():
+    model = nn.Sequential(nn.Linear(5, 4000), nn.Tanh(), nn.Linear(4000, 3))
+    case, data = Case(model, reduce=fg.reduce.norm(), memory="3MB"), batch(64)
+    case.call(*data)
+    with Meter() as meter:
+        norms, replayed = case.call(*data)
+    assert replayed and 0 < meter.main.peak < 3e6 < 64 * 4000 * 8 * 2
+    assert_matches(norms, flattened(case.loop(*data)).norm(dim=1))
+
+
+def test_a_backend_gets_the_recording_and_guards_still_hold():
+    graphs, state = [], torch.ones(())
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def logits(net, x):
+        return net(x) * (2 if state > 0 else 3) * torch.randint(1, 9, (3,))
+
+    case = Case(mlp(nn.Dropout()), logits, backend, reduce=fg.reduce.clipped_sum(0.5))
+    assert not case.replays_like_eager()
+    compiled = len(graphs)
+    assert case.replays_like_eager() and case.replays_like_eager()
+    assert len(graphs) == compiled > 0
+    state.neg_()
+    assert not case.replays_like_eager()
+
+
+@pytest.mark.parametrize("fault", ["raised", "gave other values"])
+def test_a_backend_that_fails_leaves_the_plain_replay(fault):
+    def backend(graph, _):
+        assert fault != "raised"
+        return lambda *inputs: [2 * output for output in graph(*inputs)]
+
+    case = Case(backend=backend)
+    with pytest.warns(UserWarning, match=f"the backend {fault}"):
+        case.replays()
+    assert case.replays()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_a_cuda_graph_reads_its_inputs_afresh():
+    case = Case(mlp().cuda())
+    data = [[tensor.cuda() for tensor in batch()] for _ in range(3)]
+    first, _ = case.call(*data[0])
+    kept = copy.deepcopy(first)
+    for own in data[1:]:
+        case.params["0.weight"].mul_(2)
+        assert case.replays(*own)
+    assert_matches(first, kept)
+    assert "CUDA graph" in fg.explain(case.fast)(case.params, *data[0]).why
+
+
+def test_it_is_a_transform_that_can_be_saved():
+    fast, x = fg.compile(fg.per_sample_grad(torch.sum)), torch.randn(4, 3)
+    fast(x)
+    assert isinstance(fast, fg.Transform)
+    assert repr(fg.compile(fast, "eager")) == "compile(per_sample_grad(sum), backend='eager')"
+    assert_matches(pickle.loads(pickle.dumps(fast))(x), torch.ones(4, 3))
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="compile: `transform` is a Linear"):
+        fg.compile(nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="`backend` is 'inducter'"):
+        fg.compile(fg.per_sample_grad(torch.sum), "inducter")

@@ -87,7 +87,7 @@ def owner_of(named: Named) -> tuple[nn.Module | None, Named]:
     if len(fitting) != 1:
         storages = [storage(weight) for _, weight in named]
         for model, own in models:
-            names = {storage(weight): name for name, weight in own.items()}
+            names = {storage(weight): name for name, weight in reversed(own.items())}
             if not names.keys().isdisjoint(storages):
                 return model, [
                     (names.get(s, n), w) for s, (n, w) in zip(storages, named, strict=True)

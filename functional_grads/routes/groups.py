@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -15,6 +16,7 @@ from ..engine.call import Call, Segment
 from ..engine.collect import length, numbers_of
 from ..engine.route import Fold, Route, Run, Sink
 from ..engine.runner import Runner
+from ..errors import is_out_of_memory
 from ..reduce.base import Index
 from ..rows import Rows
 from ..rows.grouped import Grouping, grouped, plus
@@ -83,6 +85,18 @@ class InGroups(Route):
         return self.size, self._sizer.chunk_peak(self.inner)
 
     def fill(self, rows: slice, sink: Sink) -> None:
+        """The driver halves a chunk of several groups that runs out of memory, and we do one's."""
+        while True:
+            try:
+                return self._fill(rows, sink)
+            except (RuntimeError, MemoryError) as error:
+                size = min(self.size, len(self.members[rows.start])) // 2
+                alone = length(rows) == 1 and self.samples.settings.automatic
+                if not (alone and size and is_out_of_memory(error)):
+                    raise
+                self.size = size
+
+    def _fill(self, rows: slice, sink: Sink) -> None:
         for groups in self._chunks(rows):
             members = self.members[groups]
             adder = _Adder(self.samples, groups, list(map(len, members)), sink)
@@ -135,12 +149,9 @@ class _Adder:
     def open(self, index: Index) -> Fold:
         if length(index) == len(self.group_of):
             return _Whole(self.sink.open(self.groups), self.grouping)
-        groups = [self.group_of[place] for place in numbers_of(index)]
-        sizes = {group: groups.count(group) for group in dict.fromkeys(groups)}
+        sizes = Counter(self.group_of[place] for place in numbers_of(index))
         ends = accumulate(sizes.values())
-        self.parts = {
-            g: slice(end - n, end) for (g, n), end in zip(sizes.items(), ends, strict=True)
-        }
+        self.parts = {g: slice(end - sizes[g], end) for g, end in zip(sizes, ends, strict=True)}
         return self
 
     def add(self, leaf: int, rows: Rows) -> None:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import functional_grads as fg
+from functional_grads.rows import Outer
 from tests.reduce.test_reductions import every_reduction, from_rows, projected, score
 from tests.support import assert_matches, flat_rows, loop_rows
 from tests.support.classifier import classifier
@@ -182,3 +183,46 @@ def test_bad_ids_are_refused_by_name(groups, kind, words):
     task = classifier(4)
     with pytest.raises(kind, match=words):
         fg.per_sample_grad(task.loss, groups=groups)(*task.args)
+
+
+@pytest.mark.parametrize("chunk_size", [3, "auto"])
+def test_metrics_estimates_and_kronecker_factors(chunk_size):
+    model = nn.Sequential(nn.Linear(30, 40), nn.Tanh(), nn.Linear(40, 20)).double()
+    (f, params), x = fg.make_pure(model), torch.randn(len(IDS), 30, dtype=torch.float64)
+    rows = by_group(loop_rows(model, lambda m, x: score(m(x)), x), IDS)
+
+    def of_rows(reduce):
+        def pairing(leaves, row):
+            return sum((leaves[name] * row[name]).sum() for name in leaves)
+
+        return fg.per_sample_grad(pairing, in_dims=(None, 0), reduce=reduce)(params, rows)
+
+    def of_groups(reduce):
+        options = {"reduce": reduce, "groups": IDS, "chunk_size": chunk_size}
+        return fg.per_sample_grad(lambda p, x: score(f(p, x)), **options)(params, x)
+
+    kronecker = of_rows(fg.reduce.kronecker())
+    assert_matches(of_groups(fg.reduce.kronecker()).factors, kronecker.factors)
+    for metric in (kronecker.inverse(0.1), {name: p.square() for name, p in params.items()}):
+        reduce = {
+            "norm": fg.reduce.norm(metric=metric),
+            "dot": fg.reduce.dot(rows, stacked=True, metric=metric),
+            "project": fg.reduce.project(4, metric=metric),
+            "gram": fg.reduce.gram(metric=metric),
+            "estimate": fg.reduce.norm_estimate(4, metric=metric),
+        }
+        assert_matches(of_groups(reduce), of_rows(reduce))
+
+
+def test_one_group_goes_on_after_running_out_of_memory(monkeypatch):
+    task, ids, original = classifier(9), torch.zeros(9, dtype=torch.long), Outer.__init__
+
+    def failing(self, left, *rest):
+        if len(left) > 2:
+            raise torch.OutOfMemoryError("out of memory")
+        original(self, left, *rest)
+
+    monkeypatch.setattr(Outer, "__init__", failing)
+    assert_matches(
+        fg.per_sample_grad(task.loss, groups=ids)(*task.args), by_group(task.rows(), ids)
+    )

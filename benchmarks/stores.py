@@ -49,10 +49,10 @@ def features(batches: int, stored: bool, device: torch.device) -> Call:
 
 
 def store_time(options: Namespace) -> Lines:
-    calls = {stored: features(3, stored, options.device) for stored in (False, True)}
+    calls = {stored: features(4, stored, options.device) for stored in (False, True)}
     torch.testing.assert_close(calls[True](), calls[False]().cpu())
     seconds = harness.medians(calls, options.device, options.repeats, warm_up=False)
-    name = f"distilgpt2, {3 * TEXTS} texts"
+    name = f"distilgpt2, {4 * TEXTS} texts"
     yield [name, "time with `store` over time without", seconds[True] / seconds[False], "≤ 1.05"]
 
 
@@ -99,14 +99,14 @@ def digits(device: torch.device) -> Problem:
 
 def gpt2(device: torch.device) -> Problem:
     """The gpt2 workload's blocks, with `nn.Linear` for `Conv1D`, which kronfluence cannot track."""
-    work = workloads.per_sample("gpt2", device, 112)
+    work = workloads.per_sample("gpt2", device, 56)
     model = work.model.requires_grad_(False).eval()
     for name, module in list(model.named_modules()):
         if type(module).__name__ == "Conv1D":
             linear = nn.Linear(*module.weight.shape, device=device)
             linear.load_state_dict({"weight": module.weight.T, "bias": module.bias})
             model.set_submodule(name, linear)
-    return Problem(model, (work.x[:96], work.y[:96]), (work.x[96:], work.y[96:]), 16)
+    return Problem(model, (work.x[:48], work.y[:48]), (work.x[48:], work.y[48:]), 16)
 
 
 def exact_scores(problem: Problem) -> tuple[dict[str, Tensor], float]:

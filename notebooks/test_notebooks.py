@@ -20,15 +20,16 @@ def code_cells(notebook):
 def require_weights(notebook):
     """Skip if a pretrained model that the notebook names cannot be fetched. In CI it must be."""
     source = "\n".join(cell.source for cell in code_cells(notebook))
-    for name in re.findall(r'timm\.create_model\("([^"]+)", pretrained=True', source):
+    names = re.findall(r'timm\.create_model\("([^"]+)", pretrained=True', source)
+    for name in [f"timm/{n}" for n in names] + re.findall(r'from_pretrained\("([^"]+)"', source):
         from huggingface_hub import hf_hub_download
 
         try:
-            hf_hub_download(f"timm/{name}", "model.safetensors")
+            hf_hub_download(name, "model.safetensors")
         except (OSError, RuntimeError) as error:
             if os.environ.get("CI"):
                 raise
-            pytest.skip(f"could not download timm/{name}: {error}")
+            pytest.skip(f"could not download {name}: {error}")
 
 
 @each_notebook

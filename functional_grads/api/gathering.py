@@ -109,7 +109,7 @@ class Gathering:
             )
         self.together(self._require_complete)
         self._order_groups()
-        grams = [self.pairs.result(reduction) for reduction in self.paired]
+        grams = [self.gram(number) for number in range(len(self.paired))]
         if ranks is not None:
             for place, kept in enumerate(self.totals):
                 own = self.together(partial(_share_of, kept))
@@ -117,6 +117,9 @@ class Gathering:
                 for share in ranks.gathered(own):  # in one order, so all ranks round alike
                     self.together(partial(total.add, *share))
         return working, grams
+
+    def gram(self, number: int) -> Any:
+        return self.pairs.result(self.paired[number])
 
     def finished(
         self, rows: list[Any], grams: list[Any], reorder: Callable[[Tensor, Tensor], Any] = picked

@@ -25,6 +25,7 @@ from ..store.part import Part, Record
 from .batches import Batches
 from .gathering import Gathering
 from .merging import PerSample, join, picked
+from .strips import in_strips
 
 _END: Any = object()
 
@@ -170,6 +171,10 @@ class Storing(Gathering):
             working, grams = self.merge()
             self.together(lambda: self.rank == working.index(True) and self._finish(grams))
         return self.together(lambda: folder.result_of(self.path))
+
+    def gram(self, number: int) -> Any:
+        multiply = partial(in_strips, self.part, f"gram-{number}")
+        return self.pairs.result(self.paired[number], multiply)
 
     def _finish(self, grams: list[Any]) -> None:
         writer = Finishing(self.path, self.size)

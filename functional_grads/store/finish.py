@@ -16,7 +16,7 @@ from .folder import tensor_of, write_manifest
 from .nodes import Node
 from .part import Part
 
-_WORKING_FILE = re.compile(r"rank-\d+\.(json|json\.tmp|(rows|totals)-\d+\.npy)|result-\d+\.npy")
+_WORKING_FILE = re.compile(r"rank-\d+\.(json|json\.tmp|(rows|totals|gram)-.+\.npy)|result-\d+\.npy")
 _BLOCK = 2**24
 
 

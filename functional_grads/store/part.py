@@ -7,7 +7,7 @@ finished once the progress file has been replaced, so a kill before that leaves 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,22 @@ class Part:
         """Copies, which outlive their file."""
         (totals,) = self._read(self._totals(self.batches), [self.state["totals"]])
         return trees.map_tensors(Tensor.clone, totals)
+
+    def kept(self, name: str, make: Callable[[], Tensor]) -> Tensor:
+        """`make()`, unless an earlier run has finished it. It is for work after the last batch."""
+        file = f"{self.name}.{name}.npy"
+        if (node := self.state.get("kept", {}).get(name)) is None:
+            node = nodes.description(tensor := make())
+            files.write_tensor(self.folder / file, tensor, [tensor])
+            sizes = {**self.state["files"], file: (self.folder / file).stat().st_size}
+            state = {
+                **self.state,
+                "files": sizes,
+                "kept": {**self.state.get("kept", {}), name: node},
+            }
+            files.write_json(self.progress, state)
+            self.state = state
+        return files.mapped(self.folder / file, *nodes.described(node))
 
     def column(self, number: int) -> str:
         return f"{self.name}.rows-{number}.npy"

@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 import functional_grads as fg
+from functional_grads.api import strips
 from functional_grads.store import files
 from tests.support import assert_matches, flat_rows
 from tests.support.classifier import classifier, reductions
 
-from .common import assert_identical, batches_of, interrupt
+from .common import Interrupted, assert_identical, batches_of, interrupt
 
 
 @pytest.fixture
@@ -53,6 +54,27 @@ def test_every_reduction(resumed, after, device):
     flat = flat_rows(task.rows())
     assert_matches(found["rows"], task.rows())
     assert_matches([found["gram"], found["sparse"].to_dense()], [flat @ flat.T, flat])
+
+
+@pytest.mark.parametrize("options", [{}, {"block": 0}, {"trace": 1}], ids=str)
+def test_a_gram_matrix_resumes_strip_by_strip(tmp_path, monkeypatch, options):
+    task, made = classifier(7), []
+    transform = fg.pixel_jacobian(task.f, in_dims=(None, 0), reduce=fg.reduce.gram(**options))
+    over = fg.over_batches(transform, task.x.split(1), store=tmp_path)
+
+    def counted(gram, left, right, owner, products=strips.products):
+        made.append(left[0].offset)
+        if len(made) == 5:
+            raise Interrupted
+        return products(gram, left, right, owner)
+
+    monkeypatch.setattr(strips, "_ROWS", 6)
+    monkeypatch.setattr(strips, "products", counted)
+    with pytest.raises(Interrupted):
+        over(task.params)
+    assert_matches(over(task.params), transform(task.params, task.x))
+    assert made == [0, 0, 6, 6, 12, 12, 12, 18]
+    assert len(list(tmp_path.glob("*.npy"))) == 1
 
 
 def test_a_stored_curvature_is_a_metric(tmp_path):

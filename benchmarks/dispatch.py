@@ -16,14 +16,31 @@ import torch
 from torch import Tensor, nn
 
 import functional_grads as fg
-from benchmarks import harness, workloads
+from benchmarks import harness, peers, workloads
 from benchmarks.harness import Call
-from benchmarks.peers import COMPILED, CONTESTANTS, OURS
+from benchmarks.peers import COMPILED, OURS, REPLAYED
 from benchmarks.per_sample import TOLERANCE, digest, failure, quieten_peers
 
 JOBS = ("norm", "clipped_sum")
 AUTOCAST_TOLERANCE = 0.1
 FORWARD_REPEATS = 200
+CONTESTANTS = peers.CONTESTANTS | REPLAYED
+SLOW_TO_BUILD = ["inductor", COMPILED]
+# Passes for a norm. On the host-bound workloads a clipped sum may take 1.25 times as many.
+TARGETS = {
+    "thin-vit": {OURS: 2.4, "fg.compile": 1.5, "inductor": 0.8},
+    "thin-gpt2": {OURS: 2.5, "fg.compile": 1.5, "inductor": 0.8},
+    "thin-gpt2-dropout": {OURS: 1.9, "fg.compile": 1.6, "inductor": 1.0},
+    "tiny-mlp": {OURS: 3.5, "fg.compile": 1.5, "inductor": 0.8},
+}
+GPU_TARGETS = {"norm": 1.15, "clipped_sum": 1.35}
+
+
+def target(name: str, contestant: str, job: str) -> float | None:
+    if name in workloads.GPU_SIZED:
+        return GPU_TARGETS[job] if contestant == OURS else None
+    passes = TARGETS.get(name, {}).get(contestant)
+    return passes and passes * (1.25 if job == "clipped_sum" else 1)
 
 
 @contextmanager
@@ -61,7 +78,7 @@ def race(name: str, job: str, options: argparse.Namespace) -> tuple[list[object]
             call, answer = build(name, contestant, job, options)
             call()  # with dropout on again
         except Exception as error:
-            if contestant == OURS:
+            if contestant == OURS or contestant in REPLAYED:
                 raise
             failures[contestant] = failure(error)
             continue
@@ -76,9 +93,10 @@ def race(name: str, job: str, options: argparse.Namespace) -> tuple[list[object]
         if contestant in failures:
             return failures[contestant].partition(":")[0]
         time = harness.cell(seconds[contestant] / unit)
-        if contestant == COMPILED:
-            return time
-        return f"{time} ({harness.operations(calls[contestant]):,})"
+        if contestant not in SLOW_TO_BUILD:
+            time += f" ({harness.operations(calls[contestant]):,})"
+        goal = target(name, contestant, job)
+        return time if goal is None else f"{time}, target {goal:.3g}"
 
     line = [name, job, cell("pass", 1e-3), *(cell(c, seconds["pass"]) for c in options.contestants)]
     return line, [f"- {name}, {job}, {c} {why}" for c, why in failures.items()]
@@ -116,7 +134,22 @@ def forward(options: argparse.Namespace) -> None:
     print(harness.table(["workload", *header], lines))
 
 
-SECTIONS = {"gradients": gradients, "forward": forward}
+def disagreement(options: argparse.Namespace) -> None:
+    """Norms of a mixture of experts, in which no two samples have the same shapes."""
+    lines = []
+    for width in (16, 256):
+        work = workloads.mixture(width, options.device)
+        calls = {name: CONTESTANTS[name](work)["norm"] for name in (OURS, "loop")}
+        torch.testing.assert_close(*(call() for call in calls.values()), rtol=TOLERANCE, atol=0)
+        ours, loop = harness.medians(calls, options.device, 5).values()
+        lines.append([f"mixture of width {width}", 1e3 * ours, 1e3 * loop, ours / loop, 1.2])
+    print(
+        harness.table(["workload", "ours, ms", "the loop, ms", "ratio", "target"], lines),
+        end="\n\n",
+    )
+
+
+SECTIONS = {"gradients": gradients, "disagreement": disagreement, "forward": forward}
 
 
 def main() -> None:
@@ -124,14 +157,16 @@ def main() -> None:
     for option, choices, default in [
         ("--workloads", workloads.ALL, None),
         ("--jobs", JOBS, JOBS),
-        ("--contestants", CONTESTANTS, [OURS, "vmap", COMPILED]),
+        ("--contestants", CONTESTANTS, [OURS, "fg.compile", "vmap"]),
         ("--sections", SECTIONS, SECTIONS),
     ]:
         parser.add_argument(option, nargs="+", choices=list(choices), default=default)
     parser.add_argument("--batch", type=int, help="instead of each workload's usual batch")
+    parser.add_argument("--inductor", action="store_true", help="add both compilers; takes minutes")
     parser.add_argument("--autocast", action="store_true", help="run under bfloat16 autocast")
     parser.set_defaults(repeats=15)
     options = parser.parse_args()
+    options.contestants += SLOW_TO_BUILD * options.inductor
     usual = workloads.GPU_SIZED if options.device.type == "cuda" else workloads.HOST_BOUND
     options.workloads = options.workloads or list(usual)
     machine = harness.setup(options.device, threads=1, tf32=True)

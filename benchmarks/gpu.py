@@ -19,7 +19,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 _DISPATCH = "benchmarks.dispatch --device cuda --sections gradients --repeats 3"
-_EAGER = f"{_DISPATCH} --contestants ours vmap opacus-ghost"
+_EAGER = f"{_DISPATCH} --contestants ours fg.compile vmap opacus-ghost"
 # name: (share of the time, arguments of `python -m`)
 STEPS = {
     "tests": (0.3, "pytest tests -k cuda -q -rfE --tb=short -n auto --maxprocesses 8"),

@@ -46,6 +46,13 @@ def ours(work: Workload, wrap: Callable[[Any], Any] = lambda transform: transfor
     }
 
 
+def replayed(work: Workload, backend: str | None = None) -> Jobs:
+    """The same through `fg.compile`. A job's first call records it."""
+    import functional_grads as fg
+
+    return ours(work, partial(fg.compile, backend=backend))
+
+
 def loop(work: Workload) -> Jobs:
     """One backward pass for each sample, keeping no more than the job needs."""
     params = dict(work.model.named_parameters())
@@ -238,6 +245,7 @@ def _for_opacus(model: nn.Module) -> nn.Module:
 
 
 OURS, COMPILED = "ours", "vmap-compiled"
+REPLAYED = {"fg.compile": replayed, "inductor": partial(replayed, backend="inductor")}
 CONTESTANTS: dict[str, Callable[[Workload], Jobs]] = {
     OURS: ours,
     "loop": loop,

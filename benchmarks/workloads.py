@@ -66,6 +66,20 @@ class Recurrent(nn.Module):
         return self.head(self.lstm(self.embedding(ids))[0][:, -1])
 
 
+class Mixture(nn.ModuleList):
+    """Each token goes to two of eight experts, which gather their own tokens."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        *experts, router = self
+        tokens = x.flatten(0, 1)
+        share, chosen = router(tokens).softmax(1).topk(2)
+        out = torch.zeros_like(tokens)
+        for number, expert in enumerate(experts):
+            token, slot = torch.where(chosen == number)
+            out.index_add_(0, token, expert(tokens[token]).tanh() * share[token, slot, None])
+        return out.view_as(x)
+
+
 def _mlp(n: int) -> Parts:
     model = nn.Sequential(
         nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10)
@@ -162,6 +176,13 @@ def per_sample(name: str, device: torch.device, batch: int | None = None) -> Wor
     """The named workload, with the same weights and inputs at every call."""
     torch.manual_seed(0)
     model, x, y = ALL[name][0](batch or batch_size(name, device))
+    return Workload(model.to(device), x.to(device), y.to(device))
+
+
+def mixture(width: int, device: torch.device) -> Workload:
+    torch.manual_seed(0)
+    model = Mixture(nn.Linear(width, n) for n in [width] * 8 + [8])
+    x, y = torch.randn(32, 16, width), torch.randint(width, (32, 16))
     return Workload(model.to(device), x.to(device), y.to(device))
 
 

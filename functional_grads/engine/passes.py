@@ -15,6 +15,7 @@ from torch.autograd.graph import GradientEdge, Node
 from .. import torch_private, trees
 from ..errors import NeedsStatistics, Unsupported, why_not
 from ..interpreter.graph import Survey, nodes_behind, survey
+from ..interpreter.sharded import is_dtensor
 from ..ops import Tape, Weight
 from ..ops.taps.small import SmallTap, SmallTaps
 from .backward_code import UsedInBackward
@@ -268,10 +269,7 @@ class Pass(Evaluation):
                 grads = dict(enumerate(self.pullback(every, retain_graph=keep, create_graph=graph)))
                 grads = {n: grads[n] for n in wanted}
         grads.pop(len(self.call.arguments.wrt), None)  # the anchor's
-        return {
-            n: grad if grad.layout == torch.strided else grad.to_dense()
-            for n, grad in grads.items()
-        }
+        return {n: _whole(grad) for n, grad in grads.items()}
 
     @contextmanager
     def _watching_backward_code(self) -> Iterator[None]:
@@ -308,3 +306,9 @@ class Pass(Evaluation):
                     raise Unsupported("a custom backward calls `backward` itself")
                 grads[n], leaf.grad = grads[n] + leaf.grad if n in grads else leaf.grad, None
         return grads
+
+
+def _whole(grad: Any) -> Tensor:
+    """Tensor-parallel ranks have the same samples, and each gets the whole row."""
+    grad = grad.full_tensor() if is_dtensor(grad) else grad
+    return grad if grad.layout == torch.strided else grad.to_dense()

@@ -53,7 +53,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class _Shared:
+class Shared:
     """A change that is made for its first user, and undone after its last."""
 
     def __init__(self, install: Callable[[Undos], None]) -> None:
@@ -118,7 +118,7 @@ def _before_module(module: nn.Module, args: tuple[Any, ...]) -> None:
     listeners[-1].on_module(module, lambda: [*args, *keywords().values()])
 
 
-_MODULE_HOOK = _Shared(_install_module_hook)
+_MODULE_HOOK = Shared(_install_module_hook)
 
 # Compiled code.
 
@@ -145,7 +145,8 @@ def _install_stance(undos: Undos) -> None:
     setattr(*slot, ours)
 
 
-_STANCE = _Shared(_install_stance)
+_STANCE = Shared(_install_stance)
+_Shared = Shared
 
 # The patches.
 
@@ -205,4 +206,4 @@ def _install_patches(undos: Undos) -> None:
         setattr(owner, name, replacement)
 
 
-_PATCHES = _Shared(_install_patches)
+_PATCHES = Shared(_install_patches)

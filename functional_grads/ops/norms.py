@@ -223,8 +223,10 @@ def affine_factors(
     shape: Sequence[int],
     channels_first: bool,
     kind: Hashable = None,
+    scale_rows: Callable[[Tensor, Tensor], Tensor | None] = lambda g, x: None,
 ) -> Any:
-    """`kind` is all that `normalise` depends on, if that is no tensor."""
+    """`kind` is all that `normalise` depends on, if that is no tensor. `scale_rows` may know a
+    quicker way to `Σ g·x̂`."""
     site = Site.of(context, weight, bias)
     if site is None or not site.takes(input) or not input.numel() or not shape:
         return NotImplemented
@@ -242,6 +244,8 @@ def affine_factors(
         return Dense(sums.view(g.shape[0], shape[0], -1))
 
     def of_weight(g: Tensor, x: Tensor) -> Rows:
+        if (sums := scale_rows(g, x)) is not None:
+            return Dense(sums.view(g.shape[0], shape[0], -1))
         standard = widened(apply(widened(x), None, None))
         return total(standard.mul_(g) if x.shape[0] == g.shape[0] else standard * g)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rows import Layout, Leaf, Rows
+from ..rows import Layout, Leaf, Rows, pages
 from .base import Chunk, Reduction
 
 
@@ -26,8 +26,7 @@ class Whole(Reduction):
 
     def allocate(self, layout: Layout, count: int) -> list[Tensor] | None:
         return [
-            torch.empty((count, *leaf.shape), dtype=leaf.dtype, device=leaf.device)
-            for leaf in layout.leaves
+            pages.empty((count, *leaf.shape), leaf.dtype, leaf.device) for leaf in layout.leaves
         ]
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
@@ -51,7 +50,7 @@ class Flat(Whole):
     def allocate(self, layout: Layout, count: int) -> list[Tensor] | None:
         dtype = functools.reduce(torch.promote_types, {leaf.dtype for leaf in layout.leaves})
         width = sum(leaf.shape.numel() for leaf in layout.leaves)
-        return [torch.empty((count, width), dtype=dtype, device=layout.device)]
+        return [pages.empty((count, width), dtype, layout.device)]
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         if chunk.out is None:

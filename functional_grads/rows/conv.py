@@ -28,6 +28,10 @@ class Geometry(NamedTuple):
     groups: int
 
 
+def _padded(input: Tensor, padding: tuple[int, ...]) -> Tensor:
+    return F.pad(input, [side for p in reversed(padding) for side in (p, p)])
+
+
 class Convolved(Rows):
     """From `grad`, `(count, batch, out, *space)`, and `input`, `(count or 1, batch, in, *space)`.
 
@@ -68,9 +72,7 @@ class Convolved(Rows):
     def unfolded(self) -> Outer:
         """For one group only."""
         kernel, stride, padding, dilation, _ = self.geometry
-        patches = self.input
-        if any(padding):
-            patches = F.pad(patches, [side for p in reversed(padding) for side in (p, p)])
+        patches = _padded(self.input, padding) if any(padding) else self.input
         for axis, (k, s, d) in enumerate(zip(kernel, stride, dilation, strict=True)):
             patches = patches.unfold(3 + axis, d * (k - 1) + 1, s)[..., ::d]
         space, taps = " ".join("xyz"[: len(kernel)]), " ".join("ijk"[: len(kernel)])
@@ -89,8 +91,26 @@ class Convolved(Rows):
         # Each row's channels become groups of their own.
         input = self.input.expand(self.count, *self.input.shape[1:])
         grad, input = (rearrange(t, "n b c ... -> b (n c) ...") for t in (self.grad, input))
+        if self._is_wide_depthwise():
+            return self._correlated(widened(grad), widened(input))
         rows = self._weight_gradient(grad, input, self.count * self.geometry.groups)
         return rows.reshape(self.count, self.height, self.width)
+
+    def _is_wide_depthwise(self) -> bool:
+        """oneDNN has a fast weight gradient only for depthwise kernels up to 3×3."""
+        kernel, *_, groups = self.geometry
+        depthwise = groups == self.height == self.input.shape[2] and self.grad.shape[1] == 1
+        return depthwise and self.grad.is_cpu and len(kernel) < 3 and max(kernel) > 3
+
+    def _correlated(self, grad: Tensor, input: Tensor) -> Tensor:
+        """A depthwise row is its input's convolution with the gradient, whose stride and dilation
+        swap places."""
+        kernel, stride, padding, dilation, _ = self.geometry
+        if any(p >= n for p, n in zip(padding, grad.shape[2:], strict=True)):  # a slow path else
+            input, padding = _padded(input, padding), (0,) * len(kernel)
+        convolve, channels = _CONVOLVE[len(kernel) - 1], grad.shape[1]
+        rows = convolve(input, grad.transpose(0, 1), None, dilation, padding, stride, channels)
+        return rows[(0, slice(None), *map(slice, kernel))].reshape(self.count, self.height, -1)
 
     def _weight_gradient(self, grad: Tensor, input: Tensor, groups: int) -> Tensor:
         kernel, stride, padding, dilation, _ = self.geometry

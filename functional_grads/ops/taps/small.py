@@ -19,8 +19,9 @@ from torch.autograd.graph import Node
 from ... import torch_private
 from ...errors import Unsupported
 from ...rows.alike import Alike
+from ...rows.pieces import spans
 
-_SMALL = 2**14
+_SMALL = 2**13
 """The most elements of weights, output and saved input together, for one sample."""
 _requires_grad = attrgetter("requires_grad")
 
@@ -76,16 +77,21 @@ def rows_of(taps: Sequence[SmallTap], grads: list[Tensor | None]) -> Iterator[tu
             kinds[tap.kind, grad.shape].append((tap, grad))
     grads.clear()
     while kinds:
-        own, parts = zip(*kinds.popitem()[1], strict=True)
-        grad, first = _joined(parts).reshape(-1, *own[0].shape[1:]), own[0]
-        saved = [_joined(column) for column in zip(*(tap.saved for tap in own), strict=True)]
-        del parts
-        for place, (weight, factors) in enumerate(first.uses):
-            if len(own) == 1:
-                yield weight, factors(grad, *saved)
-            else:
-                alike = Alike(factors(grad, *saved), len(own))
-                yield from ((tap.uses[place][0], alike[n]) for n, tap in enumerate(own))
+        alike = kinds.popitem()[1]
+        tap, grad = alike[0]  # the joined tensors should stay in a CPU's cache
+        for span in spans(len(alike), sum(own.numel() for own in (grad, *tap.saved))):
+            yield from _together(*zip(*alike[span], strict=True))
+
+
+def _together(taps: Sequence[SmallTap], grads: Sequence[Tensor]) -> Iterator[tuple[Any, Any]]:
+    grad = _joined(grads).reshape(-1, *taps[0].shape[1:])
+    saved = [_joined(column) for column in zip(*(tap.saved for tap in taps), strict=True)]
+    for place, (weight, factors) in enumerate(taps[0].uses):
+        if len(taps) == 1:
+            yield weight, factors(grad, *saved)
+        else:
+            alike = Alike(factors(grad, *saved), len(taps))
+            yield from ((tap.uses[place][0], alike[n]) for n, tap in enumerate(taps))
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -28,6 +28,7 @@ from ..ops import Cut
 from ..ops.footprints import windows as w
 from ..ops.footprints.step import each
 from ..reduce.base import Reduction
+from ..reduce.pairs import in_blocks
 from ..rows import Rows, assemble
 from .pixels import PixelCall
 
@@ -66,6 +67,13 @@ class PixelCones(Route):
     def prepare(self) -> None:
         if self.sample is None:
             self._open(0)
+
+    def own_size(self, run: Run) -> int | None:
+        """Batches are made inside a chunk, so only the rows that wait for their blocks limit it."""
+        if not all(in_blocks(reduction) and not reduction.holds for reduction in run.reductions):
+            return None
+        self.prepare()
+        return max(1, min(_CHUNK, self.room_for(0) // 2 // run.layout.row_bytes))
 
     def sizing(self, run: Run) -> tuple[int, int]:
         self.prepare()

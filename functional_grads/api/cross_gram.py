@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from .compile import Compiled
 from .per_sample_grad import PerSampleGrad
 from .pixel_jacobian import PixelJacobian
 from .products import products
-from .transform import Applied, Transform
+from .transform import Applied, Transform, require_transform
 
 
 def cross_gram(
@@ -38,8 +38,9 @@ def cross_gram(
         transform: What `per_sample_grad` or `pixel_jacobian` returned.
         metric: `M`, as in `reduce.norm`. None is the identity.
     """
-    gram = Gram(metric=metric)
-    transform = transform.eager if isinstance(transform, Compiled) else transform
+    require_transform(transform, "cross_gram")
+    paired = copy.copy(transform.eager if isinstance(transform, Compiled) else transform)
+    paired._options = {**paired._options, "reduce": Gram(metric=metric)}
 
     def bound(args: Sequence[Any], name: str) -> Call:
         if not isinstance(args, (tuple, list)):
@@ -47,20 +48,22 @@ def cross_gram(
                 f"cross_gram: `{name}` is a {type(args).__name__}. Pass two tuples of arguments, "
                 "as in cross_gram(transform)((params, x_a, y_a), (params, x_b, y_b))."
             )
-        if not isinstance(transform, (PerSampleGrad, PixelJacobian)):
+        if not isinstance(paired, (PerSampleGrad, PixelJacobian)):
             raise TypeError(
                 f"cross_gram: `transform` is {transform.__name__}, which makes no rows to pair. "
                 "Pass a per_sample_grad or a pixel_jacobian."
             )
-        return replace(transform._bind(tuple(args), {}), reduce=gram)
+        return paired._bind(tuple(args), {})
 
     def inner(args_a: Sequence[Any], args_b: Sequence[Any]) -> Tensor:
         a, b = bound(args_a, "args_a"), bound(args_b, "args_b")
         b.rng.offset = a.arguments.count or 0
+        (gram,) = a.reductions
+        assert isinstance(gram, Gram)
         result = products(gram, [a], [b], "cross_gram")
         for call in (a, b) if result.numel() else ():
             call.require_reached()
         a.rng.commit()
         return result
 
-    return Applied("cross_gram", transform, inner)
+    return Applied("cross_gram", paired, inner)

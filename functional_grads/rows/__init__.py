@@ -2,7 +2,7 @@
 
 from .assemble import Window, assemble
 from .base import Dense, Rows
-from .blocks import block_products, shortened
+from .blocks import block_products
 from .conv import Convolved, Geometry
 from .layout import Layout, Leaf
 from .lookup import Lookup
@@ -33,7 +33,6 @@ __all__ = [
     "dots",
     "is_traced",
     "root",
-    "shortened",
     "side_moments",
     "spans",
     "widened",

@@ -8,11 +8,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from .base import Dense, Rows
+from .base import Rows
 from .factors import as_outer, tokens_of, unfolded_size
 from .lookup import Lookup
 from .metric import Metric
-from .outer import Outer
 from .pieces import joined, spans, total
 
 
@@ -36,16 +35,6 @@ def block_products(pieces: Sequence[Rows], places: Tensor, metric: Metric | None
         return _products(parts, order.argsort(), size)
 
     return joined([of(span) for span in spans(len(places), size * each)])
-
-
-def shortened(rows: Rows) -> Rows:
-    """Rows with the same inner products: `Gᵀ A = Gᵀ Rᵀ Qᵀ`, and the shared `Q` drops out."""
-    if not (isinstance(rows, Outer) and rows.shares and 1 < rows.tokens < rows.width):
-        return rows
-    left, right = rows.factors()
-    if (root := rows.shared.get("root")) is None:
-        root = rows.shared["root"] = torch.linalg.qr(right[0].T, mode="r").R
-    return Dense(root @ left)
 
 
 def _taken(rows: Rows, numbers: Tensor) -> Rows:

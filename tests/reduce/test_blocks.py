@@ -205,3 +205,28 @@ def test_axes_that_do_not_fit_are_refused():
     both = {"blocks": fg.reduce.gram(block=1), "norms": fg.reduce.norm()}
     with pytest.raises(ValueError, match="Stream it alone"):
         fg.stream(fg.pixel_jacobian(f, reduce=both))(params, x)
+
+
+@pytest.mark.parametrize("kind", [None, "diagonal", "inverse"])
+def test_estimated_blocks_are_positive_and_know_their_error(kind):
+    layers = [nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Conv2d(8, 3, 3)]
+    model, x = nn.Sequential(*layers).double(), torch.randn(2, 3, 16, 16, dtype=torch.float64)
+    f, params = fg.make_pure(model)
+    metric, matrix = metric_and_matrix(kind, params)
+    exact = dense_gram(rows_of(model, x), matrix, block=1)
+
+    def transform(reduce, **options):
+        return fg.pixel_jacobian(f, in_dims=(None, 0), reduce=reduce, **options)
+
+    estimate = fg.reduce.gram_estimate(1, 64, metric=metric)
+    value, stderr = found = transform(estimate)(params, x)
+    assert fg.explain(transform(estimate))(params, x).route == "forward"
+    assert torch.linalg.eigvalsh(value).min() > 0
+    errors = (value - exact) / stderr
+    assert (errors.abs() < 2).float().mean() > 0.92 and 0.6 < errors.std() < 1.1
+    assert_matches(transform(estimate, chunk_size=5)(params, x), found)
+    assert_matches(fg.over_batches(transform(estimate), x.split(1))(params), found)
+    streamed = [part.value for _, part in fg.stream(transform(estimate))(params, x)]
+    assert_matches(torch.cat(streamed), value.view(-1, 3, 3))
+    norms = transform(fg.reduce.norm_estimate(64, metric=metric))(params, x).value
+    assert_matches(value.diagonal(dim1=3, dim2=4), norms.square().movedim(1, 3))

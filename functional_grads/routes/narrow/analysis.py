@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from ...reduce.base import Reduction
 from ...reduce.metric import Measured
 from ...rows import Partition, Rows
 from ..pixels import PixelCall
-from .blocks import Each, pull
+from .blocks import ROOT_WORKSPACES, Each, pull
 from .cut import NumberedPass
 from .tail import Entries, Tail, read_tail
 from .tiles import Tiles
@@ -43,6 +43,7 @@ class Analysis:
     blocks: Tensor
     """...and for the tiles' blocks. Without a partition, each row is a block."""
     peak: int
+    roots: dict[tuple[int, int], Tensor] = field(default_factory=dict)
 
 
 def require_many(call: PixelCall) -> None:
@@ -117,8 +118,8 @@ def _measured(
 
     found = measure(lambda: made.append(_up_to(call, tail, sample)), lambda: [(2, two_rows)], meter)
     # Inner products take one leaf of the whole tile, or a band of it that fills the workspace.
-    scales = max(leaf.nbytes for leaf in call.leaves) * 2 * bool(metrics)
-    fixed = found.fixed + 2 * call.budget.workspace + scales
+    scales = max(leaf.nbytes for leaf in call.leaves) * 2 + ROOT_WORKSPACES * call.budget.workspace
+    fixed = found.fixed + 2 * call.budget.workspace + scales * bool(metrics)
     per_row = 3 * found.per_row // 2 + max(whitened)
     holds = mixes_rows and any(reduction.holds for reduction in reductions)
     return made[0], Cost(fixed, per_row + holds * sum(held), held_per_row=sum(held))

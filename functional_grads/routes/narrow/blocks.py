@@ -13,8 +13,13 @@ from ...engine.passes import Pass
 from ...reduce.base import Reduction
 from ...reduce.measures import Norm
 from ...reduce.metric import Measured
-from ...rows import Rows, shortened
+from ...rows import Dense, Outer, Rows, spans, workspace
+from ...rows.metric import Scaled
 from ..pixels import pull_rows
+
+
+ROOT_WORKSPACES = 6
+"""The room for the roots of a metric that weighs each element in its own way."""
 
 
 class Each(NamedTuple):
@@ -44,6 +49,8 @@ class Grams(NamedTuple):
     forward: Pass
     reductions: Sequence[Measured]
     skipped: Container[int]
+    roots: dict[tuple[int, int], Tensor]
+    """By leaf and metric, what `_shortened` keeps for the pass's later tiles."""
 
     @staticmethod
     def layers(reductions: Sequence[Reduction], leaves: int) -> list[range]:
@@ -61,9 +68,37 @@ class Grams(NamedTuple):
             for reduction, own in zip(self.reductions, layers, strict=True):
                 if leaf not in self.skipped:
                     if (key := id(reduction.metric)) not in by_metric:
-                        whitened = shortened(reduction.whitened(leaf, rows))
+                        whitened = self._shortened(reduction.whitened(leaf, rows), (leaf, key))
                         by_metric[key] = whitened.inner(whitened).to(out)
                     out[own[leaf % len(own)]] += by_metric[key]
 
         pull(self.forward, elements, Each(add), mixes)
         return out
+
+    def _shortened(self, rows: Rows, key: tuple[int, int]) -> Rows:
+        """Rows with the same inner products: `Gᵀ A = Gᵀ Rᵀ Qᵀ`, and the shared `Q` drops out.
+
+        Under a scale for each element, each line of the leaf has an `A` of its own.
+        """
+        outer = rows.rows if isinstance(rows, Scaled) else rows
+        if not (isinstance(outer, Outer) and outer.shares and outer.tokens < outer.width):
+            return rows
+        left, right = outer.factors()[0], outer.factors()[1][0]
+        if not isinstance(rows, Scaled):
+            if key not in self.roots:
+                self.roots[key] = _root(right)
+            return Dense(self.roots[key] @ left)
+        if key not in self.roots:
+            kept = sum(root.nbytes for root in self.roots.values() if root.dim() == 3)
+            nbytes = outer.height * outer.tokens**2 * left.element_size()
+            if 2 * outer.tokens > outer.width or kept + nbytes > ROOT_WORKSPACES * workspace.get():
+                return rows
+            bands = spans(outer.height, 2 * right.numel())
+            self.roots[key] = torch.cat([_root(right * rows.scale[b, None]) for b in bands])
+        lines = torch.bmm(left.permute(2, 0, 1).contiguous(), self.roots[key].mT)
+        return Dense(lines.transpose(0, 1).contiguous())
+
+
+def _root(tokens: Tensor) -> Tensor:
+    """`R` with `Rᵀ R = tokens @ tokensᵀ`."""
+    return torch.linalg.qr(tokens.mT, mode="r").R

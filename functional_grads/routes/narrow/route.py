@@ -95,7 +95,7 @@ def _multiply(reductions: Sequence[Any], out: Tensor, analysis: Analysis, tile: 
     """Write a tile's blocks into `out`, which is `(layers, blocks, K, K)`."""
     tiles, layers = analysis.tiles, Grams.layers(reductions, len(analysis.forward.call.leaves))
     for own, found in tiles.products(
-        tile.start, Grams(analysis.forward, reductions, analysis.tail)
+        tile.start, Grams(analysis.forward, reductions, analysis.tail, analysis.roots)
     ):
         outputs = tiles.blocks[own]
         places = torch.arange(outputs.numel(), device="cpu").view(outputs.shape)

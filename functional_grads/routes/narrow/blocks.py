@@ -17,7 +17,6 @@ from ...rows import Dense, Outer, Rows, spans, workspace
 from ...rows.metric import Scaled
 from ..pixels import pull_rows
 
-
 ROOT_WORKSPACES = 6
 """The room for the roots of a metric that weighs each element in its own way."""
 

@@ -6,6 +6,7 @@ one fails there first. A name that only some routes need is looked up by `_optio
 
 from __future__ import annotations
 
+import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -375,6 +376,18 @@ def compiler_loaded() -> bool:
 def compiler_is_watching() -> bool:
     """Whether `torch.compile` would take the next frame, as it does after a graph break."""
     return compiler_loaded() and bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def backend_named(backend: Any) -> Callable[..., Any]:
+    """What `torch.compile` calls for its `backend`. We wrap it, to learn which graphs it made."""
+    return importlib.import_module("torch._dynamo").lookup_backend(backend)
+
+
+def alike(tensors: list[Tensor]) -> Callable[..., bool]:
+    """A test, in one C call, that as many tensors have these ones' class, shape, strides, dtype,
+    device and `requires_grad`, and that autocast and inference mode are as they are now."""
+    guards = _C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def registered_container(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:

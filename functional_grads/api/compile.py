@@ -81,7 +81,9 @@ class Compiled(Transform[P, R]):
         watched = torch.compiler.is_compiling() or torch_private.compiler_is_watching()
         if watched or self._settings.memory is not None or sharding.is_possible():
             return super().__call__(*args, **kwargs)
-        return self._run(args, kwargs)  # a replay changes nothing that an error could leave changed
+        # A replay changes nothing that an error could leave changed.
+        result = self._replays.again((args, kwargs))
+        return self._run(args, kwargs) if result is None else result
 
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
         if self._is_sharded(args, kwargs):
@@ -97,6 +99,7 @@ class Compiled(Transform[P, R]):
         except Unsupported:
             pass
         else:
+            self._replays.expect(recording, request)
             if recording.draws:
                 request.rng.randomness = recording.randomness
                 request.rng.commit()

@@ -44,7 +44,7 @@ def accelerated(
             note += f", since {program.breaks} guards and draws would split a compiled graph"
         elif memory is not None and program.allocated > memory:
             note += ", since a compiler could reorder them beyond `memory`"
-        elif (failure := _failure(compiled := _compiled(program, backend), is_right)) is None:
+        elif (failure := _failure(compiled := _Compiled(program, backend), is_right)) is None:
             function, note = compiled, f"compiled by {getattr(backend, '__name__', backend)}"
         else:
             note += f", since the backend {failure}"
@@ -63,12 +63,55 @@ def _failure(function: Function, is_right: Callable[[Function], bool]) -> str | 
         return f"raised {type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"
 
 
-def _compiled(program: Program, backend: Any) -> Function:
-    function = torch.compile(program.traceable(), backend=backend, dynamic=False)
+class _Compiled:
+    """`torch.compile` of a program. We have checked all that it would check at each call, so where
+    it makes one graph, later calls go straight to that."""
 
-    def run(*inputs: Any) -> Any:
+    def __init__(self, program: Program, backend: Any) -> None:
+        self._backend, self._is_whole = torch_private.backend_named(backend), not program.breaks
+        self._function = torch.compile(program.traceable(), backend=self._noting, dynamic=False)
+        self._runs: list[tuple[Function, Any, Any]] | None = []
+        """The graphs that the first call runs, with their arguments and results."""
+
+    def __call__(self, *inputs: Any) -> Any:
+        if self._runs is None and self._is_whole:
+            with torch_private.below_autograd():
+                return self._function(*inputs)
+        # Its graphs must not rely on two inputs being one tensor.
+        inputs = tuple(t.detach() if isinstance(t, Tensor) else t for t in inputs)
         with Neutral(grad=False):
-            return function(*inputs)
+            outputs = self._function(*inputs)
+        if (runs := self._runs) is not None:
+            self._runs, self._is_whole = None, self._is_whole and len(runs) == 1
+            if self._is_whole:
+                self._function = _direct(*runs[0], inputs, outputs)
+        return outputs
+
+    def _noting(self, graph: torch.fx.GraphModule, examples: list[Tensor]) -> Function:
+        compiled = self._backend(graph, examples)
+
+        def run(*arguments: Any) -> Any:
+            results = compiled(*arguments)
+            if self._runs is not None:
+                self._runs.append((compiled, arguments, results))
+            return results
+
+        return run
+
+
+def _direct(graph: Function, arguments: Any, results: Any, inputs: Any, outputs: Any) -> Function:
+    """`graph`, as a function from a program's inputs to its outputs, as one call has shown them."""
+    given = set(map(id, inputs))
+    constants = tuple(argument for argument in arguments if id(argument) not in given)
+    places = {id(tensor): n for n, tensor in enumerate((*inputs, *constants))}
+    made = {id(tensor): n for n, tensor in enumerate(results)}
+    if not made.keys() >= set(map(id, outputs)):
+        raise RuntimeError("Its graph does not give all the outputs.")
+    taken, kept = [places[id(t)] for t in arguments], [made[id(t)] for t in outputs]
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        found = graph(*map((inputs + constants).__getitem__, taken))
+        return [found[n] for n in kept]
 
     return run
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,12 +40,32 @@ class Replays:
         self._entries: dict[Hashable, list[_Entry]] = {}
         self._calls = self._debt = 0
         self._warned = False
+        self._last: Recording | None = None
+        self._shortcut: Callable[[Any], Any] | None = None
 
     def __reduce__(self) -> Any:
         return Replays, (self.root, self.backend)
 
     def knows(self, request: Request) -> bool:
         return request.key in self._entries
+
+    def expect(self, recording: Recording, request: Request) -> None:
+        """A recording that serves two calls in a row is likely to serve the next."""
+        self._shortcut = recording.shortcut(request) if recording is self._last else None
+        self._last = recording
+
+    def again(self, arguments: Any) -> Any:
+        """The result, if that recording serves; else None, and `run` must look into it."""
+        if (shortcut := self._shortcut) is None or nested():
+            return None
+        try:
+            result = shortcut(arguments)
+        except (RuntimeError, IndexError, TypeError):
+            result = None
+        if result is None:
+            self._shortcut = self._last = None
+        self._calls += 1
+        return result
 
     def run(self, request: Request) -> tuple[Recording, Any, list[Tensor]]:
         """The recording that served, its result, and the closed-over tensors in its graph.

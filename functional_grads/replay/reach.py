@@ -66,6 +66,7 @@ class Reach:
         self._waiting = [(None, root) for root in (*roots, *torch_private.global_module_hooks())]
 
         # What `is_current` looks at.
+        self._empty: list[Sized] = []
         self._sized: list[Sized] = []
         self._iterables: list[Any] = []
         self._getters: list[Callable[[], Any]] = []
@@ -75,31 +76,30 @@ class Reach:
             self._entries(scope, {n: scope.get(n, ABSENT) for n in sorted(used)}, scope.get)
         self._walk()
         self._strided = [t for t in self.tensors if _has_address(t)]
-        self._objects, self._values = list(self._present_objects()), self._present_values()
-        self.outline += self._values[:2]
+        self._objects = list(chain([get() for get in self._getters], *self._iterables))
+        self._lengths = list(map(len, self._sized))
+        self._addresses = list(map(Tensor.data_ptr, self._strided))
+        self._contents, self._described = [read() for read in self._readers], described(self.tensors)
+        self.outline += self._contents, self._described
 
     def is_current(self, roots: Sequence[Any]) -> bool:
-        """Whether a new walk would find the very same objects. This is far quicker than one."""
+        """Whether a new walk would find the very same. This is far quicker than one."""
+        same = all(map(is_, roots, self._roots)) and self.holds_the_same()
+        return same and described(self.tensors) == self._described
+
+    def holds_the_same(self) -> bool:
+        objects = chain([get() for get in self._getters], *self._iterables)
         return (
-            all(map(is_, roots, self._roots))
-            and all(map(is_, self._present_objects(), self._objects))
-            and self._present_values() == self._values
+            not any(self._empty)
+            and list(map(len, self._sized)) == self._lengths
+            and all(map(is_, objects, self._objects))
+            and list(map(Tensor.data_ptr, self._strided)) == self._addresses
+            and not (self._readers and self.has_changed_inside())
         )
-
-    def _present_objects(self) -> Any:
-        return chain([get() for get in self._getters], *self._iterables)
-
-    def _present_values(self) -> list[Any]:
-        return [
-            [read() for read in self._readers],
-            described(self.tensors),
-            list(map(len, self._sized)),
-            list(map(Tensor.data_ptr, self._strided)),
-        ]
 
     def has_changed_inside(self) -> bool:
         """Whether one of its NumPy arrays or generators has."""
-        return bool(self._present_values()[0] != self._values[0])
+        return [read() for read in self._readers] != self._contents
 
     def steady_since(self, earlier: Reach) -> Steady:
         steady: Steady = {}
@@ -166,7 +166,7 @@ class Reach:
         state = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
         if isinstance(value, nn.Module):
             self._by_identity(value)
-            return self._container(state)
+            return self._container(state, of_attributes=True)
         ours = any(str(own.__module__).startswith(_OURS) for own in kind.__mro__)
         slots = {n: d for c in kind.__mro__ if "__slots__" in vars(c) for n, d in vars(c).items()}
         slots = {n: d for n, d in slots.items() if isinstance(d, MemberDescriptorType)}
@@ -197,7 +197,7 @@ class Reach:
         self._sized.append(state)  # a new attribute may hide its class's
         self._entries(holder, {n: v for n, v in list(state.items()) if n in wanted}, state.get)
 
-    def _container(self, holder: Any) -> None:
+    def _container(self, holder: Any, of_attributes: bool = False) -> None:
         if isinstance(holder, dict):
             kind: Any = OrderedDict if isinstance(holder, OrderedDict) else dict
             iterables, get = [kind.keys(holder), kind.values(holder)], partial(dict.get, holder)
@@ -208,8 +208,8 @@ class Reach:
         if id(holder) in self._steady:
             return self._entries(holder, entries, get)
         if not isinstance(holder, (tuple, frozenset)):
-            self._sized.append(iterables[0])
-            self._iterables += iterables if entries else ()
+            (self._sized if entries else self._empty).append(iterables[0])
+            self._iterables += iterables[of_attributes:] if entries else ()
         self._entries(holder, entries)
 
     def _entries(self, holder: Any, entries: Entries, get: Get | None = None) -> None:

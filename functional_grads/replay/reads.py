@@ -35,7 +35,7 @@ _SET_DATA, _GET_GRAD = Tensor.data.__set__, Tensor.grad.__get__  # type: ignore[
 @cache
 def is_library(module: str | None) -> bool:
     """Whether the globals and classes of a module, given by name, are taken never to change."""
-    return str(module).partition(".")[0] in _LIBRARIES
+    return str(module).partition(".")[0] in _LIBRARIES or str(module).startswith("namedtuple_")
 
 
 def can_profile() -> bool:

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import gc
 import weakref
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from .. import trees
+from .. import torch_private, trees
 from ..interpreter import claims, journal
 from .backends import accelerated, plain
 from .draws import Draws, lent_generators
@@ -21,7 +23,7 @@ from .names import Names
 from .program import Program
 from .reach import Reach, Steady
 from .reads import HiddenReads, Profile
-from .request import PLAIN, Request, described
+from .request import PLAIN, Request, described, switches
 from .tape import Tape, Unrecordable, Value
 from .tracing import Tracing
 from .trial import Trial, difference, digest, tolerance
@@ -113,6 +115,30 @@ class Recording:
         if found is not None:
             request.rng.after = {"torch": found.pop().state} if self._leaves_state else {}
         return found
+
+    def shortcut(self, request: Request) -> Callable[[Any], Any] | None:
+        """For a plain request that it has just served: all of the above in one function, from the
+        arguments to the result or None. A small model's kernels take less time than those steps."""
+        spec, reach, function = request.only_tensors, self._reach, self._function
+        tensors, places, result = reach.tensors, self._places, self.result
+        if spec is None or self.draws or self.differentiable or self._loose or request.state.autocast:
+            return None
+        if any(t.layout is not torch.strided or torch_private.level_of(t) >= 0 for t in tensors):
+            return None
+        alike, then = torch_private.alike(request.tensors + tensors), switches()
+        grad = torch.is_grad_enabled()
+
+        def again(arguments: Any) -> Any:
+            inputs, structure = trees.flatten(arguments)
+            inputs += tensors
+            if structure != spec or not alike(*inputs) or not reach.holds_the_same():
+                return None
+            if torch.is_grad_enabled() is not grad or switches() != then:
+                return None
+            outputs = function(*[inputs[place] for place in places])
+            return None if outputs is None else result(outputs)
+
+        return again
 
     def result(self, outputs: list[Tensor]) -> Any:
         own = iter(outputs)

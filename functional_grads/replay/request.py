@@ -57,12 +57,18 @@ class Request:
             else:
                 others += len(self.tensors), None
                 self.objects.append(leaf)
-        switches = self.state.grad, *self.state.autocast.items(), _switches()
-        self.key = name, self._spec, *described(self.tensors), *others, switches
+        state_now = self.state.grad, *self.state.autocast.items(), switches()
+        self.key = name, self._spec, *described(self.tensors), *others, state_now
 
     @cached_property
     def rng(self) -> RNGState:
         return RNGState({tensor.device for tensor in self.tensors})
+
+    @property
+    def only_tensors(self) -> trees.Spec | None:
+        """The structure of the arguments, if they are all strided tensors."""
+        plain = all(t.layout is torch.strided for t in self.tensors)
+        return self._spec if plain and len(self.tensors) == len(self._leaves) else None
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> Any:
         """The arguments, with others in place of their tensors."""
@@ -98,7 +104,7 @@ def described(tensors: Iterable[Tensor]) -> list[Hashable]:
     ]
 
 
-def _switches() -> Hashable:
+def switches() -> Hashable:
     """Those of torch's that decide which kernels a call runs, or how their results are laid out."""
     modes = torch_private.function_modes()
     return (

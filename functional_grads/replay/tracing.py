@@ -47,4 +47,4 @@ def _install(undos: patches.Undos) -> None:
     torch.compiler.is_compiling = is_compiling
 
 
-_PATCH = patches._Shared(_install)
+_PATCH = patches.Shared(_install)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def plain(program: Program) -> Function:
     function = program.quick()
 
     def run(*inputs: Any) -> Any:
-        with Neutral(), torch_private.without_function_modes(), torch_private.below_autograd():
+        with torch_private.without_function_modes(), torch_private.below_autograd():
             return function(*inputs)
 
     return run
@@ -45,7 +46,8 @@ def accelerated(
         elif memory is not None and program.allocated > memory:
             note += ", since a compiler could reorder them beyond `memory`"
         elif (failure := _failure(compiled := _Compiled(program, backend), is_right)) is None:
-            function, note = compiled, f"compiled by {getattr(backend, '__name__', backend)}"
+            function = compiled.direct or compiled
+            note = f"compiled by {getattr(backend, '__name__', backend)}"
         else:
             note += f", since the backend {failure}"
             warn(f"compile: the backend {failure}. The recording is replayed without it.")
@@ -65,26 +67,25 @@ def _failure(function: Function, is_right: Callable[[Function], bool]) -> str | 
 
 class _Compiled:
     """`torch.compile` of a program. We have checked all that it would check at each call, so where
-    it makes one graph, later calls go straight to that."""
+    it makes one graph, the first call leaves a `direct` way to that."""
 
     def __init__(self, program: Program, backend: Any) -> None:
         self._backend, self._is_whole = torch_private.backend_named(backend), not program.breaks
+        if backend == "inductor":  # it would check the strides again, around each kernel
+            self._backend = partial(self._backend, config_patches={"size_asserts": False})
         self._function = torch.compile(program.traceable(), backend=self._noting, dynamic=False)
+        self.direct: Function | None = None
         self._runs: list[tuple[Function, Any, Any]] | None = []
         """The graphs that the first call runs, with their arguments and results."""
 
     def __call__(self, *inputs: Any) -> Any:
-        if self._runs is None and self._is_whole:
-            with torch_private.below_autograd():
-                return self._function(*inputs)
         # Its graphs must not rely on two inputs being one tensor.
         inputs = tuple(t.detach() if isinstance(t, Tensor) else t for t in inputs)
         with Neutral(grad=False):
             outputs = self._function(*inputs)
-        if (runs := self._runs) is not None:
-            self._runs, self._is_whole = None, self._is_whole and len(runs) == 1
-            if self._is_whole:
-                self._function = _direct(*runs[0], inputs, outputs)
+        runs, self._runs = self._runs, None
+        if runs and len(runs) == 1 and self._is_whole:
+            self.direct = _direct(*runs[0], inputs, outputs)
         return outputs
 
     def _noting(self, graph: torch.fx.GraphModule, examples: list[Tensor]) -> Function:
@@ -110,7 +111,8 @@ def _direct(graph: Function, arguments: Any, results: Any, inputs: Any, outputs:
     taken, kept = [places[id(t)] for t in arguments], [made[id(t)] for t in outputs]
 
     def run(*inputs: Tensor) -> list[Tensor]:
-        found = graph(*map((inputs + constants).__getitem__, taken))
+        with torch_private.below_autograd():
+            found = graph(*map((inputs + constants).__getitem__, taken))
         return [found[n] for n in kept]
 
     return run

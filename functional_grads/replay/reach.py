@@ -79,7 +79,10 @@ class Reach:
         self._objects = list(chain([get() for get in self._getters], *self._iterables))
         self._lengths = list(map(len, self._sized))
         self._addresses = list(map(Tensor.data_ptr, self._strided))
-        self._contents, self._described = [read() for read in self._readers], described(self.tensors)
+        self._contents, self._described = (
+            [read() for read in self._readers],
+            described(self.tensors),
+        )
         self.outline += self._contents, self._described
 
     def is_current(self, roots: Sequence[Any]) -> bool:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
-from ..interpreter import claims, journal
+from ..interpreter import Neutral, claims, journal
 from .backends import accelerated, plain
 from .draws import Draws, lent_generators
 from .names import Names
@@ -108,11 +108,9 @@ class Recording:
 
     def outputs(self, request: Request, inputs: list[Any]) -> list[Tensor] | None:
         """None if a guard fails. The request's random state is left ready for its `commit`."""
-        if not self.draws:
-            return self._function(*[inputs[place] for place in self._places])
-        with self._lent(request):
+        with Neutral(), self._lent(request):
             found = self._function(*self._arguments(request, inputs))
-        if found is not None:
+        if found is not None and self.draws:
             request.rng.after = {"torch": found.pop().state} if self._leaves_state else {}
         return found
 
@@ -121,7 +119,15 @@ class Recording:
         arguments to the result or None. A small model's kernels take less time than those steps."""
         spec, reach, function = request.only_tensors, self._reach, self._function
         tensors, places, result = reach.tensors, self._places, self.result
-        if spec is None or self.draws or self.differentiable or self._loose or request.state.autocast:
+        if (
+            spec is None
+            or self.draws
+            or self.differentiable
+            or self._loose
+            or request.state.autocast
+        ):
+            return None
+        if torch.is_inference_mode_enabled():
             return None
         if any(t.layout is not torch.strided or torch_private.level_of(t) >= 0 for t in tensors):
             return None
@@ -135,7 +141,8 @@ class Recording:
                 return None
             if torch.is_grad_enabled() is not grad or switches() != then:
                 return None
-            outputs = function(*[inputs[place] for place in places])
+            own = [inputs[place] for place in places]
+            outputs = function(*own) if grad else _with_grad(function, own)
             return None if outputs is None else result(outputs)
 
         return again
@@ -238,7 +245,7 @@ class Recording:
         arguments = self._arguments(request, inputs)
 
         def is_right(function: Any) -> bool:
-            with self._lent(request):
+            with Neutral(), self._lent(request):
                 found = function(*arguments)
             return found is not None and difference(digest(found), expected) <= slack
 
@@ -248,6 +255,12 @@ class Recording:
         except RuntimeError as error:
             raise Unrecordable(f"its replay raised {error!r:.200}") from None
         self._function, self.note = accelerated(program, self._function, is_right, backend, memory)
+
+
+def _with_grad(function: Callable[..., Any], inputs: list[Tensor]) -> Any:
+    """Without it, the CPU's recurrent kernel keeps nothing for its backward pass."""
+    with torch.enable_grad():
+        return function(*inputs)
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -55,8 +55,11 @@ class Storing(Gathering):
         self.part, self.is_finished = self.together(lambda: stack.enter_context(opening))
         self.together(lambda: self._skip(source, passed))
         if not self.is_finished:
-            self.together(lambda: self.rank or folder.write_manifest(self.path, self.size))
+            self._on_rank(0, partial(folder.write_manifest, self.path, self.size))
             self.together(self._require_shared)
+
+    def _on_rank(self, rank: int, work: Callable[[], None]) -> None:
+        self.together(work if self.rank == rank else lambda: None)
 
     def _describe(self) -> None:
         if nested():
@@ -169,7 +172,7 @@ class Storing(Gathering):
     def result(self) -> Any:
         if not self.is_finished:
             working, grams = self.merge()
-            self.together(lambda: self.rank == working.index(True) and self._finish(grams))
+            self._on_rank(working.index(True), partial(self._finish, grams))
         return self.together(lambda: folder.result_of(self.path))
 
     def gram(self, number: int) -> Any:

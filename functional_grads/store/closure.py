@@ -7,15 +7,23 @@ import site
 import sysconfig
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 from torch import Tensor, nn
 
 from .digest import PLAIN, digest, shortened
 
+_NAMED = (type, BuiltinFunctionType, ModuleType)
 _OF_ANY_CALLABLE = ("__call__", "__wrapped__")
 _REGISTERED = ("_parameters", "_buffers", "_modules", "training")
 
@@ -76,15 +84,15 @@ class Closure:
             yield "", (value.batch_norm, value._method)
         elif isinstance(value, (set, frozenset)):
             words.append(digest({part for part in value if isinstance(part, PLAIN)}))
-        elif isinstance(value, (Mapping, list, tuple)) and not hasattr(value, "_fields"):
+        elif isinstance(value, (Mapping, list, tuple)) and not hasattr(type(value), "_fields"):
             words.append(f"{len(value)}:")
             for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-                words += [key] * isinstance(key, str)
+                words.append(key if isinstance(key, str) else "")  # a hook's key is a serial number
                 yield f"[{key!r}]", part
         else:
             if isinstance(value, nn.Module) and not (in_module and value in self.modules):
                 self._module(value, set())
-            words.append(value.__name__ if inspect.isroutine(value) else type(value).__name__)
+            words.append((value if isinstance(value, _NAMED) else type(value)).__name__)
             if not isinstance(value, ModuleType) or _is_users(vars(value).get("__file__")):
                 yield from _attributes(value, (*names, *_OF_ANY_CALLABLE))
 
@@ -94,7 +102,7 @@ class Closure:
         code, title = function.__code__, function.__qualname__
         own = _is_users(code.co_filename)
         words, names = _read(code) if own else (title, ())
-        self._words[f"the code of `{title}`"].append(words)
+        self._words[about := f"the code of `{title}`"].append(words)
         scope = {name: function.__globals__[name] for name in names if name in function.__globals__}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
@@ -104,7 +112,7 @@ class Closure:
         if own:
             scope[f"{title}.__defaults__"] = function.__defaults__, function.__kwdefaults__
         for name, value in scope.items():
-            self._visit(value, f"`{name}`", "", names)
+            self._visit(value, f"`{name}`" if own else about, "", names)
         if own and owner is not None:
             variable = f"`{type(owner).__name__}`"
             self._states |= {variable} if isinstance(owner, nn.Module) else set()
@@ -134,8 +142,8 @@ def _attributes(value: Any, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
     """Those that can be read without running any code."""
     for name in names:
         found = inspect.getattr_static(value, name, None)
-        if isinstance(found, property):
-            found = found.fget
+        if isinstance(found, (property, cached_property)):
+            found = found.fget if isinstance(found, property) else found.func
         if isinstance(found, (staticmethod, classmethod)):
             found = found.__func__
         elif isinstance(found, FunctionType) and hasattr(type(value), name):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections.abc import Iterator, Mapping, Set
+from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
 from types import BuiltinFunctionType, EllipsisType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
@@ -20,6 +21,7 @@ PLAIN = (NoneType, EllipsisType, int, float, complex, str, bytes, slice, range, 
 
 _CODE = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, torch.nn.Module)
 _LONGEST = 48
+_BLOCK = 2**22
 
 
 def digest(value: Any) -> str:
@@ -40,9 +42,9 @@ def _words(value: Any, above: tuple[int, ...]) -> Iterator[str]:
         yield repr(value)
     elif isinstance(value, Tensor):
         yield "{dtype}{shape}".format(**description(value)) if not value.is_nested else "nested"
-        yield from (f"#{zlib.crc32(bytes_of(part).data):08x}" for part in _dense_parts(value))
+        yield from (_checksum(bytes_of(part).data) for part in _dense_parts(value))
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield f"{value.dtype}{list(value.shape)} #{zlib.crc32(value.tobytes()):08x}"
+        yield f"{value.dtype}{list(value.shape)} {_checksum(memoryview(value.tobytes()))}"
     elif isinstance(value, _CODE) or id(value) in above:
         yield "<code>"
     else:
@@ -50,6 +52,15 @@ def _words(value: Any, above: tuple[int, ...]) -> Iterator[str]:
         for part in _parts(value):
             yield from _words(part, (*above, id(value)))
         yield ")"
+
+
+def _checksum(data: memoryview) -> str:
+    """A model's weights take a noticeable time, so the blocks of large data get threads."""
+    if len(data) <= _BLOCK:
+        return f"#{zlib.crc32(data):08x}"
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        blocks = (data[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
+        return _checksum(memoryview("".join(pool.map(_checksum, blocks)).encode()))
 
 
 def _parts(value: Any) -> list[Any]:

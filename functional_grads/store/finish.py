@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -67,7 +68,8 @@ class Finishing:
         self._written.clear()
         for path in self.folder.iterdir():
             if _WORKING_FILE.fullmatch(path.name) and path.name not in sizes:
-                path.unlink()
+                with suppress(PermissionError):  # on Windows, while it is mapped
+                    path.unlink()
 
     def _put(self, value: Any, blocks: Iterable[Tensor] | None = None) -> Node:
         if blocks is None and id(value) in self._written:

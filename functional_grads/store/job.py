@@ -54,7 +54,8 @@ class Job:
         def entries(name: str, value: Any) -> Iterator[tuple[str, str]]:
             if isinstance(value, Reduction):
                 yield name, repr(value).partition("(")[0]
-                for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
+                own: Any = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+                for field in own:
                     yield from entries(f"{name}.{field.name}", getattr(value, field.name))
             elif isinstance(value, Mapping):
                 for key, child in value.items():

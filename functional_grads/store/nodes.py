@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 import warnings
 from collections import namedtuple
@@ -117,7 +116,7 @@ def _tuple(node: Node, parts: list[Any]) -> tuple[Any, ...]:
         return tuple(parts)
     kind = _imported(node)
     if list(getattr(kind, "_fields", ())) != node["fields"] or not issubclass(kind, tuple):
-        kind = namedtuple("Stored", node["fields"], rename=True)  # type: ignore[misc]
+        return namedtuple("Stored", node["fields"], rename=True)._make(parts)
     return tuple.__new__(kind, parts)
 
 
@@ -125,7 +124,7 @@ def _keyed(kind: Any, entries: dict[Any, Any]) -> Any:
     """As `trees` rebuilds a container: not through its `__init__`."""
     if kind is not None and issubclass(kind, dict):
         container, put = kind.__new__(kind), kind.__setitem__
-    elif dataclasses.is_dataclass(kind) and not hasattr(kind, "to_tensordict"):
+    elif hasattr(kind, "__dataclass_fields__") and not hasattr(kind, "to_tensordict"):
         container, put = object.__new__(kind), object.__setattr__
     else:
         return entries

@@ -27,10 +27,9 @@ class Part:
     def __init__(self, folder: Path, rank: int, finished: int | None = None) -> None:
         self.folder, self.name = folder, f"rank-{rank}"
         self.log, self.progress = folder / f"{self.name}.jsonl", folder / f"{self.name}.json"
-        state = {"batches": finished or 0, "rows": 0, "of": None, "files": {}, "totals": None}
+        self.state: dict[str, Any] = {"batches": finished or 0, "rows": 0, "of": None, "files": {}}
         if finished is None and self.progress.exists():
-            state = files.read_json(self.progress)
-        self.state: dict[str, Any] = state
+            self.state = files.read_json(self.progress)
         self._last: Record = {}
         self._logged = 0
 

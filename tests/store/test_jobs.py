@@ -144,6 +144,37 @@ def test_another_loss(begin, reduce):
     refused("another function.*`config`")
 
 
+def test_settings_behind_attributes_and_properties(begin):
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    class Loss:
+        settings = Settings(scale=2)
+
+        @functools.cached_property
+        def unused(self):
+            return None
+
+        @property
+        def scale(self):
+            return self.settings.scale or self.unused
+
+        def __call__(self, x):
+            return self.scale * x.sum()
+
+    refused = begin(fg.per_sample_grad(Loss()), torch.randn(6, 3).split(2))
+    Loss.settings["scale"] = 3
+    refused("another function.*`Loss`")
+
+
+def test_one_entry_of_a_large_weight(begin):
+    w = torch.zeros(2**20 + 5)
+    transform = fg.per_sample_grad(lambda w, x: w[0] * x.sum(), reduce=fg.reduce.norm())
+    refused = begin(transform, torch.ones(3, 1).split(1), w)
+    w[-1] = 1
+    refused("other weights")
+
+
 def test_another_function_of_the_rows(begin):
     def transform(fn):
         return fg.per_sample_grad(lambda x: x.sin().sum(), reduce=fg.reduce.map(fn))

@@ -7,10 +7,15 @@ nav:
   - Pixel Jacobians: pixels.md
   - Patches and receptive fields: patches.md
   - Reductions: reductions.md
+  - Private training: private.md
+  - Uncertainty: uncertainty.md
+  - The diagonal and the sparse form: structure.md
   - Composition: composition.md
   - Models: models.md
   - Tested architectures: conformance.md
   - Memory and scale: scale.md
+  - Stored results: stores.md
+  - Compiling: compile.md
   - Pictures: pictures.md
   - Coming from other libraries: migrating.md
   - Benchmarks: benchmarks.md

@@ -10,32 +10,39 @@ import torch
 import functional_grads as fg
 
 COMMON = "chunk_size='auto', memory=None, progress=None"
-TYPES = ("Check", "Estimate", "FieldGradients", "Moments", "Plan", "ReceptiveField", "Transform")
+TYPES = "Check Estimate FieldGradients Kronecker Moments Plan ReceptiveField Transform"
 SIGNATURES = {
     fg: {
         "make_pure": "(module, *, select=None, batch_norm='error', detach=True)",
         "per_sample_grad": "(fn, argnums=0, *, in_dims=Ellipsis, reduce=None, has_aux=False, "
-        f"randomness='different', {COMMON})",
+        f"randomness='different', {COMMON}, groups=None)",
         "pixel_jacobian": "(fn, argnums=0, *, pixels=None, in_dims=None, mode='auto', "
         f"reduce=None, has_aux=False, {COMMON})",
         "input_patch_grad": f"(fn, patch, argnums=0, *, cotangent=None, has_aux=False, {COMMON})",
         "receptive_field_grad": f"(fn, argnums=0, *, channels='sum', {COMMON})",
         "receptive_field": "(fn, argnums=0)",
-        "cross_gram": "(transform)",
-        "over_batches": "(transform, batches, *, group=None, progress=None)",
+        "cross_gram": "(transform, *, metric=None)",
+        "over_batches": "(transform, batches, *, group=None, progress=None, store=None)",
+        "load": "(path)",
+        "compile": "(transform, backend=None)",
         "explain": "(transform)",
         "check": "(transform)",
         "stream": "(transform)",
     },
     fg.reduce: {
         "flat": "()",
-        "norm": "(per_leaf=False)",
-        "norm_estimate": "(probes=256, seed=0)",
-        "dot": "(tree)",
-        "gram": "()",
-        "project": "(dim, seed=0)",
+        "norm": "(per_leaf=False, *, metric=None)",
+        "norm_estimate": "(probes=256, seed=0, *, metric=None)",
+        "dot": "(tree, *, stacked=False, metric=None)",
+        "gram": "(*, metric=None, block=None, trace=None)",
+        "gram_estimate": "(block, probes=256, seed=0, *, metric=None)",
+        "kronecker": "(max_side=4096)",
+        "diagonal": "()",
+        "diagonal_estimate": "(probes=64, seed=0)",
+        "sparse": "()",
+        "project": "(dim, seed=0, *, metric=None)",
         "sum": "(weights=None)",
-        "clipped_sum": "(max_norm)",
+        "clipped_sum": "(max_norm, *, rule='clip')",
         "moments": "()",
         "map": "(fn)",
     },
@@ -50,7 +57,7 @@ SIGNATURES = {
 
 @pytest.mark.parametrize("space", SIGNATURES, ids=lambda space: space.__name__)
 def test_names_and_signatures(space):
-    others = {"at", "plot", "reduce", *TYPES} if space is fg else set()
+    others = {"at", "plot", "reduce", *TYPES.split()} if space is fg else set()
     assert set(space.__all__) == SIGNATURES[space].keys() | others
     for name, expected in SIGNATURES[space].items():
         function = getattr(space, name)

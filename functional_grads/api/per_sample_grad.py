@@ -16,6 +16,7 @@ from ..engine.check import relative_error
 from ..engine.route import Route
 from ..engine.runner import Runner
 from ..engine.settings import ChunkSize, Memory, Settings
+from ..interpreter.sharded import is_dtensor
 from ..reduce.base import Reduction
 from ..reduce.option import Reduce, unpack
 from ..reduce.whole import Whole
@@ -155,7 +156,8 @@ class Losses(Call):
                     total = self.evaluate(context, values)[0].sum()
                 except (RuntimeError, ValueError, TypeError, IndexError):  # it takes only one
                     return None
-                whole = torch.autograd.grad(total, leaves, materialize_grads=True)
+                grads: Any = torch.autograd.grad(total, leaves, materialize_grads=True)
+                whole = [grad.full_tensor() if is_dtensor(grad) else grad for grad in grads]
             (rows,) = runner.values_of(slice(0, count))
         axes = [arguments.axes[place] for place in arguments.wrt]
         sums = [

@@ -56,18 +56,22 @@ def aware(transform: Any, way: str, work: Callable[..., Any]) -> Callable[..., A
 def _run(transform: Any, way: str, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     inner = getattr(transform, "_transform", transform)
     fn = getattr(inner._fn, "__self__", inner._fn)
-    given = list(map(sharded.owner_of, _by_container((args, kwargs))))
+    ordinary = partial(Neutral, torch.is_grad_enabled())  # DTensors fail in inference mode
+    with ordinary():
+        given = list(map(sharded.owner_of, _by_container((args, kwargs))))
     if isinstance(fn, nn.Module) and not sharded.in_transform.get() and sharded.blocks_of(fn):
         sharded.register(fn)
         given.append((fn, []))
     if any(model is not None and sharded.blocks_of(model) for model, _ in given):
-        with Neutral(torch.is_grad_enabled()):
+        with ordinary():
             call = _Sharded(transform, inner, way, given, args, kwargs)
         return call.run(work)
     with _setting(sharded.in_transform, True):
         if not given:
             return work(*args, **kwargs)
-        with _setting(replacements, _in_reductions(inner, lambda tensor: tensor.full_tensor())):
+        with ordinary():
+            whole = _in_reductions(inner, lambda tensor: tensor.full_tensor())
+        with _setting(replacements, whole):
             result = work(*args, **kwargs)
     weights = [t if sharded.is_dtensor(t) else None for t in _differentiated(inner, args)]
 
@@ -75,7 +79,8 @@ def _run(transform: Any, way: str, work: Callable[..., Any], /, *args: Any, **kw
         like = isinstance(reduction, scattered.LIKE_THE_WEIGHTS)
         return scattered.like_the_weights(value, weights, whole=True) if like else value
 
-    return _each_result(inner, result, placed) if way == "call" and weights else result
+    with ordinary():
+        return _each_result(inner, result, placed) if way == "call" and weights else result
 
 
 class _Sharded:

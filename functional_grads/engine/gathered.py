@@ -29,7 +29,7 @@ class Deferred(Tensor):
         self.meta, self.fetch = meta, fetch
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<a sharded weight of shape {tuple(self.shape)}>"
 
     # Ways to its memory that no dispatcher sees
@@ -48,7 +48,7 @@ class Deferred(Tensor):
         return self.fetch().tolist()
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, source = kwargs or {}, args[0] if args else None
         if not isinstance(source, Deferred) or not (func.is_view or _is_cast(func, source, kwargs)):
             args, kwargs = trees.map_operands(lambda t: t.fetch(), (args, kwargs), Deferred)

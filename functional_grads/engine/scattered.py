@@ -124,14 +124,14 @@ class ShardedTotal(RankTotal):
             )
         layout, weights = _of_all(layout, sum(counts)), list(map(self.weights.get, keys))
         whole = {
-            n: self._sums.pop(key if key in self.weights else n, None) or self._zeros(leaf)
+            n: self._sums.pop(key if key in self.weights else n, []) or self._zeros(leaf)
             for n, (key, leaf) in enumerate(zip(keys, layout.leaves, strict=True))
             if key not in self._requests
         }
         summed = iter(self.rounds.summed([own for sums in whole.values() for own in sums]))
         leaves, columns = list(layout.leaves), []
         for n, weight in enumerate(weights):
-            sums = [next(summed) for _ in whole[n]] if n in whole else self._sums.pop(keys[n], None)
+            sums = [next(summed) for _ in whole[n]] if n in whole else self._sums.pop(keys[n], [])
             if weight is not None:
                 leaves[n] = Leaf(weight.to_local().shape, weight.dtype, weight.device)
                 if n in whole:

@@ -105,7 +105,9 @@ def replacements(block: nn.Module) -> list[tuple[str, Any]]:
         pairs = ((key, own if _is_of(_FSDP, hook) else hook) for key, hook in hooks.items())
         found.append((name, OrderedDict(pairs)))
     for name, value in state.items():  # from `register_fsdp_forward_method`
-        if isinstance(value, MethodType) and value.__globals__["__name__"].startswith(_FSDP):
+        if isinstance(value, MethodType) and value.__func__.__globals__["__name__"].startswith(
+            _FSDP
+        ):
             found.append((name, ours.around(value.__wrapped__)))  # type: ignore[attr-defined]
     return found
 

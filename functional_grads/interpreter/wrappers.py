@@ -16,13 +16,13 @@ from . import sharded
 _PARALLEL = (nn.DataParallel, DistributedDataParallel)
 
 
-def replacements(module: nn.Module, split: bool) -> list[tuple[str, Any]]:
+def replacements(module: Any, split: bool) -> list[tuple[str, Any]]:
     """The attributes that a module has for the length of a call.
 
     `split` says that the call splits a batch into samples.
     """
     found = _without_opacus(module) if any(torch_private.backward_hooks(module)) else []
-    kind = _kind(type(module))
+    kind = _kind(module)
     if kind == "recurrent":  # it would move the caller's storage
         found.append(("flatten_parameters", _nothing))
     elif kind == "parallel":
@@ -38,11 +38,11 @@ def replacements(module: nn.Module, split: bool) -> list[tuple[str, Any]]:
 
 def is_special(module: nn.Module) -> bool:
     """Whether any call of it needs more than other tensors in its slots."""
-    return _kind(type(module)) is not None or any(torch_private.backward_hooks(module))
+    return _kind(module) is not None or any(torch_private.backward_hooks(module))
 
 
 def has_forward_replaced(module: nn.Module, split: bool) -> bool:
-    kind = _kind(type(module))
+    kind = _kind(module)
     return kind in ("parallel", "sharded") or (kind == "synchronised" and split)
 
 
@@ -50,7 +50,7 @@ def require_usable(root: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, [*root.parameters(), *root.buffers()])):
         raise uninitialised(root)
     for module in root.modules():
-        if _kind(type(module)) == "flattened":
+        if _kind(module) == "flattened":
             raise _flattened(module)
     sharded.register(root)
 
@@ -69,8 +69,12 @@ def _flattened(module: nn.Module) -> ValueError:
     )
 
 
+def _kind(module: Any) -> str | None:
+    return _kind_of_class(module.__class__)
+
+
 @lru_cache(maxsize=1024)
-def _kind(cls: Any) -> str | None:
+def _kind_of_class(cls: Any) -> str | None:
     if issubclass(cls, torch.jit.ScriptModule):
         return "scripted"
     if issubclass(cls, nn.RNNBase):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from torch import Tensor
 from ..engine.call import Call
 from ..engine.passes import Pass
 from ..engine.route import Route, Sink
-from ..interpreter.sharded import is_dtensor
 from ..rows import assemble
 
 
@@ -57,8 +55,7 @@ class Loop(Route):
                 for pixel in segment.pixels:
                     seed = torch.zeros_like(self._forward(sample).outputs[segment.output])
                     seed.view(-1)[pixel].fill_(1)
-                    grads = self._forward(sample).pull({segment.output: seed})
-                    yield {leaf: _whole(grad) for leaf, grad in grads.items()}
+                    yield self._forward(sample).pull({segment.output: seed})
 
     def fill(self, rows: slice, sink: Sink) -> None:
         found, fold = list(self._gradients(rows)), sink.open(rows)
@@ -72,8 +69,3 @@ class Loop(Route):
         fold.close()
         if self.warns and self.call.layout.count > 1:
             self.warning = "runs one row at a time, which is slow"
-
-
-def _whole(grad: Any) -> Tensor:
-    """Tensor-parallel ranks have the same samples, and each gets the whole row."""
-    return grad.full_tensor() if is_dtensor(grad) else grad

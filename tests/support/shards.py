@@ -4,7 +4,7 @@ import copy
 import shutil
 import sys
 import tempfile
-import warnings
+from contextlib import nullcontext
 from datetime import timedelta
 from itertools import cycle
 
@@ -222,8 +222,7 @@ def one_rank_steps_down_after_it_has_sent_some_rows():
         return inner(params, ids)
 
     task.loss = loss
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with nullcontext() if RANK else pytest.warns(UserWarning, match="one row at a time"):
         task.assert_right(chunk_size=None)
 
 
@@ -306,6 +305,8 @@ def stored_and_compiled():
         fg.over_batches(total, batches, **options)(task.params)
     if not RANK:
         shutil.rmtree(path[0])
+    with pytest.warns(UserWarning, match="eager"):
+        assert_matches(fg.compile(transform)(task.params, *batches), norms[task.mine])
 
 
 @check
@@ -344,7 +345,10 @@ def streams_pixels_and_plain_calls():
         assert_matches(part, flat[span])
         if not RANK:
             break
-    assert_matches(fg.cross_gram(transform)(*[(task.params, mine)] * 2), flat @ flat.T)
+    metric = {name: torch.full_like(p, 2) for name, p in task.params.items()}
+    with torch.inference_mode():
+        products = fg.cross_gram(transform, metric=metric)(*[(task.params, mine)] * 2)
+    assert_matches(products, 2 * flat @ flat.T)
 
     out = task.twin.encode(mine[:1])[:, :2, :3]
     rows = loop_jacobian(out, dict(task.twin.named_parameters()))
@@ -419,9 +423,11 @@ def tensor_parallel_weights():
     rows, weights = loop_rows(twin, lambda m, x: m(x).sin().sum(), x), x[:, 0]
     reduce = every_reduction(whole(params), weights, 1.0)[1] | {"dot": fg.reduce.dot(params)}
     transform = fg.per_sample_grad(lambda p, x: f(p, x).sin().sum(), reduce=reduce)
-    with pytest.warns(UserWarning, match="DTensors"):
+    with pytest.warns(UserWarning, match="DTensors"), torch.inference_mode():
         found = transform(params, x)
     assert_matches(whole(found), from_rows(rows, (4,), whole(params), weights, 1.0))
+    report = fg.check(transform)(params, x)
+    assert report.ok and report.adds_up
     for name, p in model.named_parameters():
         p.grad = found["clipped"][name]
     torch.optim.Adam(model.parameters()).step()
@@ -439,6 +445,7 @@ if __name__ == "__main__":
     DEVICE = torch.device(kind, RANK) if kind == "cuda" else torch.device(kind)
     for function in CHECKS:
         if not chosen or any(word in function.__name__ for word in chosen):
+            torch.manual_seed(0)
             function()
             print(function.__name__, "passed", flush=True)
     dist.destroy_process_group()

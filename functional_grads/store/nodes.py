@@ -71,8 +71,9 @@ def decode(node: Node, get: Callable[[Node], Any]) -> Any:
         crow, columns, values = map(get, node["csr"])
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            shape = list(map(int, node["shape"]))
             return torch.sparse_csr_tensor(
-                crow, columns, values, node["shape"], device="cpu", check_invariants=True
+                crow, columns, values, shape, device="cpu", check_invariants=True
             )
     if "ragged" in node:
         shapes = get(node["shapes"])
@@ -101,7 +102,7 @@ def description(tensor: Tensor) -> dict[str, Any]:
 def described(node: Node) -> tuple[torch.dtype, list[int]]:
     if not isinstance(dtype := vars(torch).get(node["dtype"]), torch.dtype):
         raise ValueError(f"The store holds {node['dtype']!r} tensors, which this torch lacks.")
-    return dtype, node["shape"]
+    return dtype, list(map(int, node["shape"]))
 
 
 def _imported(node: Node) -> Any:

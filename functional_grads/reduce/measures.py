@@ -6,13 +6,16 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from .. import trees
-from ..rows import Layout, Rows, dots, root
+from .. import torch_private, trees
+from ..rows import Layout, Rows, dots, is_traced, root
 from .base import Chunk, Reduction
 from .metric import Measured
+
+_last_batch: WeakKeyDictionary[Dot, tuple[Any, list[Tensor]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -59,9 +62,23 @@ class Dot(Measured):
             leaf.matrices((value if self.stacked else value[None]).to(leaf.device))
             for leaf, value in zip(layout.leaves, given, strict=True)
         ]
-        for number, metric in enumerate(super().bind(layout).metrics):
-            matrices[number] = metric.times(matrices[number].to(layout.leaves[number].wide))
+        if self.metric is not None:
+            matrices = self._through_metric(layout, matrices)
         return replace(self, matrices=tuple(matrices))
+
+    def _through_metric(self, layout: Layout, matrices: list[Tensor]) -> list[Tensor]:
+        """It can cost more than a batch's rows, so later batches take the first one's."""
+        tensors = self.tensors()
+        versions = [torch_private.version_of(t) for t in tensors if not t.is_inference()]
+        key = trees.paths(layout.template), [(m.shape, m.device) for m in matrices], versions
+        if layout.offset and self in _last_batch and _last_batch[self][0] == key:
+            return _last_batch[self][1]
+        _last_batch.pop(self, None)
+        parts = zip(super().bind(layout).metrics, matrices, layout.leaves, strict=True)
+        matrices = [metric.times(own.to(leaf.wide)) for metric, own, leaf in parts]
+        if layout.offset is not None and not any(map(is_traced, tensors)):
+            _last_batch[self] = key, matrices
+        return matrices
 
     def tensors(self) -> list[Tensor]:
         return trees.tensors(self.tree) + super().tensors()

@@ -136,6 +136,19 @@ def test_a_factor_that_is_changed_in_place_is_decomposed_again():
     assert transform(torch.ones(2)) == 2
 
 
+def test_batches_share_the_queries_through_the_metric_but_calls_do_not():
+    task = classifier(5)
+    (metric, matrix), queries = metric_and_matrix("inverse", task.params), task.rows()
+    scores = fg.per_sample_grad(
+        task.loss, reduce=fg.reduce.dot(queries, stacked=True, metric=metric)
+    )
+    batches, flat = list(zip(task.x.split(2), task.y.split(2), strict=True)), flat_rows(queries)
+    for _ in range(2):
+        expected = flat @ matrix @ flat_rows(queries).T
+        assert_matches(fg.over_batches(scores, batches)(task.params), expected)
+        queries["0.bias"].numpy()[:] += 1
+
+
 def test_a_result_is_differentiable_for_its_metric():
     task = classifier(4)
     flat, prior = flat_rows(task.rows()), torch.tensor(0.5, dtype=torch.float64).requires_grad_()

@@ -80,6 +80,16 @@ def main(backend, kind, folder):
     check_stores(folder, transform, task, batches, expected)
     check_groups(task)
 
+    curvature = fg.per_sample_grad(task.loss, reduce=fg.reduce.kronecker())
+    metric = fg.over_batches(curvature, batches[rank::size], group=world)(task.params)
+    assert_matches(metric.factors, curvature(*task.args).factors)
+    axes = [(name, axis) for name in ("block", "trace") for axis in (0, 1)]
+    grams = {own: fg.reduce.gram(metric=metric.inverse(0.1), **dict([own])) for own in axes}
+    products = fg.pixel_jacobian(task.f, in_dims=(None, 0), reduce=grams)
+    own = [task.x] if size == 1 else task.x[4:].split(4) if rank else [task.x[:4]]
+    found = fg.over_batches(products, own, group=world)(task.params)
+    assert_matches(found, products(task.params, task.x))
+
     noisy = classifier(4, device, dropout=0.5)
     both = fg.per_sample_grad(noisy.loss, reduce={"f": fg.reduce.flat(), "g": fg.reduce.gram()})
     torch.manual_seed(rank)

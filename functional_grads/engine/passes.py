@@ -55,13 +55,14 @@ class Evaluation:
         self.small: list[SmallTap] = []
         self.ordinary: list[Tensor] = []
         self._outside: set[Node] = set()
-        self.values = self.arguments()
+        self.values = call.arguments.of_samples(samples, not create_graph, self._unseen())
         self.primals = [self.primal(place) for place in call.arguments.wrt]
         if taps:
             self.primals.append(torch.empty((), device="cpu"))
 
-    def arguments(self) -> list[Any]:
-        return self.call.arguments.of_samples(self.samples, detach=not self.create_graph)
+    def _unseen(self) -> Sequence[int]:
+        """The arguments that the function only ever gets stand-ins for."""
+        return ()
 
     def primal(self, place: int) -> Tensor:
         """The tensor whose gradient is the rows of one leaf."""
@@ -212,6 +213,9 @@ class Pass(Evaluation):
             record_statistics(call)
             self._forward(vjp)
         self.values = []
+
+    def _unseen(self) -> Sequence[int]:
+        return self.call.arguments.wrt
 
     def _forward(self, vjp: Callable[..., Any] | None) -> None:
         if under_transform():  # there, only `torch.func` may differentiate

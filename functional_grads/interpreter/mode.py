@@ -67,17 +67,17 @@ class Mode(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        context = self.context
-        if func in METADATA and id(args[0]) not in context.stand_ins.aliases:
+        stand_ins = (context := self.context).stand_ins
+        if func in METADATA and id(args[0]) not in stand_ins.aliases:
             return func(*args, **kwargs) if kwargs else func(*args)
         try:
             if visible_nodes() != self.nodes or saved_tensors_packer() is not None:
                 self.look_for_unseen_calls()
-            args = context.stand_ins.resolve(args)
+            args = stand_ins.resolve(args)
             if not kwargs:
                 kwargs = {}
             elif not PLAIN.issuperset(map(type, kwargs.values())):
-                values = context.stand_ins.resolve(tuple(kwargs.values()))
+                values = stand_ins.resolve(tuple(kwargs.values()))
                 kwargs = dict(zip(kwargs, values, strict=True))
             if (
                 self._under_jvp
@@ -87,6 +87,7 @@ class Mode(TorchFunctionMode):
                 result = without_tangents(partial(context.run, func), args, kwargs)
             else:
                 result = run(context, func, args, kwargs)
+            stand_ins.made.add(id(result))
             if self.constants is not None or func in FACTORIES:
                 self._note_constants(func, args, result)
             return result

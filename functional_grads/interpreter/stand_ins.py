@@ -58,6 +58,8 @@ class StandIns:
         """What to do when an operation first gets the tensor with this id."""
         self.parameters: dict[int, Tensor] = {}
         """The Parameters that operations got as they are."""
+        self.made: set[int] = set()
+        """The ids of operations' results. An older tensor has lived throughout, and has none."""
         self.kept: list[Tensor] = []
         """The tensors whose ids are keys, which hold only while they live."""
 
@@ -75,7 +77,8 @@ class StandIns:
                     new = new.clone()
                 if self.on_use and id(value) in self.on_use:
                     self.on_use.pop(id(value))()
-                if self.finds_older and (node := new.grad_fn) and not self._is_new(node):
+                unknown = self.finds_older and id(new) not in self.made
+                if unknown and (node := new.grad_fn) and not self._is_new(node):
                     self.older[node, new.output_nr] = new
             elif (kind is tuple or kind is list) and not PLAIN.issuperset(map(type, value)):
                 new = self.resolve(value)

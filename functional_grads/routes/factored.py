@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Protocol
 
 from torch import Tensor
 
 from ..engine.call import Call
 from ..engine.passes import Pass
 from ..engine.route import Fold, Route
-from ..ops import Listener
+from ..ops import Listener, Tape
 from ..rows import Rows, Window, assemble
 
 
@@ -23,6 +24,7 @@ class Vectorised(Route):
         self.dense: set[int] = set()
         self.looped: set[str] = set()
         self.splits: set[str] = set()
+        self.in_turn = False
 
     def observe(self, forward: Pass) -> None:
         self.looped |= forward.context.looped
@@ -45,11 +47,21 @@ class Vectorised(Route):
             notes.append(f"run for each sample in turn: {', '.join(sorted(self.looped))}")
         if self.splits:
             notes.append(f"chunks split where samples differ at: {', '.join(sorted(self.splits))}")
+        if self.in_turn:
+            notes.append("samples that agree with few others run one at a time, with dense rows")
         return notes
 
 
+class Forward(Protocol):
+    """What `fold_rows` sees of a pass."""
+
+    call: Call
+    tape: Tape | None
+    dense: set[int]
+
+
 def fold_rows(
-    forward: Pass, count: int, backward: Callable[[], dict[int, Tensor]], fold: Fold
+    forward: Forward, count: int, backward: Callable[[], dict[int, Tensor]], fold: Fold
 ) -> None:
     """Run `backward`, which gives `count` dense rows, and hand each leaf on once it is whole."""
     specs, tape = forward.call.leaves, forward.tape

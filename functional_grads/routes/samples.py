@@ -7,31 +7,29 @@ backward pass from the sum of their losses leaves each sample's gradient in its 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..engine.call import Segment
+from ..engine.call import Call, Segment
 from ..engine.collect import index_of
 from ..engine.passes import Pass, Result
 from ..engine.route import Sink
 from ..errors import Disagreement, Unsupported
 from ..interpreter import Batch
+from ..ops import Tape
+from ..rows.pieces import spans
 from .factored import Vectorised, fold_rows
 
 _PLAIN = (Tensor, bool, int, float, complex, str, torch.Size, type(None))
+_FEW_TRIES, _SAMPLES_FOR_A_TRY, _LARGE_GROUP = 6, 4, 8
+"""Each split throws a pass away. After so many, only a large group is worth another `vmap`."""
 
 
 class SamplesPass(Pass):
     """A pass whose primals and outputs have the samples on axis 0."""
-
-    def arguments(self) -> list[Any]:
-        """The function sees only views of the weights, so they need no detaching for its sake."""
-        arguments = self.call.arguments
-        return arguments.of_samples(self.samples, not self.create_graph, unseen=arguments.wrt)
 
     def primal(self, place: int) -> Tensor:
         value, axis = self.values[place], self.call.arguments.axes[place]
@@ -64,6 +62,36 @@ class SamplesPass(Pass):
             return every_sample(*stacked.values())
 
 
+class InTurn:
+    """Plain passes of single samples, which stand together for one `SamplesPass`."""
+
+    def __init__(self, call: Call, samples: Sequence[int], create_graph: bool) -> None:
+        self.call, self.samples = call, samples
+        self.tape: Tape | None = None
+        self.dense: set[int] = set()
+        self._run = partial(Pass, call, create_graph=create_graph)
+        self._kept = {samples[0]: (first := self._run(samples[:1]))}
+        self.outputs = [out.expand(len(samples), *out.shape) for out in first.outputs]
+
+    def _row(self, sample: int, seeds: dict[int, Tensor], keep: bool) -> dict[int, Tensor]:
+        """Each backward pass follows its forward pass at once, while that is in the cache."""
+        forward = self._kept.pop(sample, None) or self._run([sample])
+        if keep:
+            self._kept[sample] = forward
+        return forward.pull(seeds, keep)
+
+    def pull(self, seeds: Mapping[int, Tensor], keep: bool) -> dict[int, Tensor]:
+        rows = [
+            self._row(sample, {output: seed[n] for output, seed in seeds.items()}, keep)
+            for n, sample in enumerate(self.samples)
+        ]
+        found = {}
+        for leaf, like in {leaf: grad for row in rows for leaf, grad in row.items()}.items():
+            column = [row.pop(leaf) if leaf in row else torch.zeros_like(like) for row in rows]
+            found[leaf] = torch.stack(column) if len(rows) > 1 else like.unsqueeze(0)
+        return found
+
+
 class AcrossSamples(Vectorised):
     """One `vmap` of `fn` for a chunk of samples, and one backward pass for each pixel."""
 
@@ -92,11 +120,20 @@ class AcrossSamples(Vectorised):
                     fold_rows(forward, len(seeds), backward, sink.open(index))
                 del forward, output, backward
 
-    def _passes(self, segment: Segment) -> Iterator[Pass]:
+    def _passes(self, segment: Segment) -> Iterator[Pass | InTurn]:
         """Forward passes that cover the samples, split wherever they disagree on a branch."""
         options = {"taps": self.taps, "vmap_safe": True, "create_graph": self.create_graph}
         waiting: list[Sequence[int]] = [segment.samples]
+        tries = max(_FEW_TRIES, len(segment.samples) // _SAMPLES_FOR_A_TRY)
         while waiting:
+            # Under a budget, dense rows may not fit where factors do.
+            if len(waiting) > tries and self.call.settings.memory is None:
+                yield from self._in_turn(
+                    segment, [own for own in waiting if len(own) < _LARGE_GROUP]
+                )
+                waiting, tries = [own for own in waiting if len(own) >= _LARGE_GROUP], 0
+                if not waiting:
+                    break
             group = waiting.pop()
             # Those that agree with the first sample to the end cost what it costs.
             if self.rows_like is not None:
@@ -107,6 +144,7 @@ class AcrossSamples(Vectorised):
                 found = [SamplesPass(self.call, group, vjp=None, **options)]
             except Disagreement as disagreement:
                 self.splits.add(disagreement.operation)
+                tries -= 1
                 agreeing: dict[Hashable, list[int]] = defaultdict(list)
                 for sample, key in zip(group, disagreement.keys, strict=True):
                     agreeing[key].append(sample)
@@ -114,3 +152,11 @@ class AcrossSamples(Vectorised):
             else:
                 self.observe(found[0])
                 yield found.pop()
+
+    def _in_turn(self, segment: Segment, groups: list[Sequence[int]]) -> Iterator[InTurn]:
+        chosen = {sample for group in groups for sample in group}
+        samples = [sample for sample in segment.samples if sample in chosen]
+        # Small rows are stacked, to share their reductions; a large one is not worth its copy.
+        for span in spans(len(samples), 4 * self.call.layout.row_bytes):
+            self.in_turn = True
+            yield InTurn(self.call, samples[span], self.create_graph)

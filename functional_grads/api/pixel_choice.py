@@ -109,7 +109,9 @@ class Choice:
 
 def _starts_with_a_mask(index: Any) -> bool:
     first = index[0] if isinstance(index, tuple) and index else index
-    return str(getattr(first, "dtype", "")).endswith("bool")
+    while isinstance(first, list) and first:
+        first = first[0]
+    return isinstance(first, bool) or str(getattr(first, "dtype", "")).endswith("bool")
 
 
 def _shapes(leaves: list[Any]) -> list[torch.Size | None]:

@@ -31,7 +31,7 @@ from ..routes.forward import Dual, Forward, columns_needed
 from ..routes.loop import Loop
 from ..routes.narrow import Narrow
 from ..routes.pixels import AcrossPixels, Jacrev, PixelCall
-from ..routes.probed import Probed
+from ..routes.probed import ColouredSamples, Probed
 from ..routes.samples import AcrossSamples
 from ..routes.summed import Summed
 from ..routes.together import Together, only_sums
@@ -42,6 +42,7 @@ from .transform import Args, Kwargs, P, Transform
 
 _NAME = "pixel_jacobian"
 _FEW_INPUTS = 64
+_SMALL_IMAGE = 2**12
 
 
 def pixel_jacobian(
@@ -132,15 +133,19 @@ class Pixels(PixelCall):
         return plain and not are_parameters(self.layout_of([]).template)
 
     def _by_structure(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
-        warning = None
+        warning, together = None, len(self.samples) > 1 and self.arguments.obstacle() is None
         if all(isinstance(reduction, DiagonalEstimate) for reduction in reductions):
-            if len(self.samples) > 1 and self.arguments.obstacle() is None:
+            if together:
                 yield Probed(self, create_graph, together=True)
                 self.findings.aux.forget(self.samples)
             yield (probed := Probed(self, create_graph, together=False))
             if not probed.too_few:
                 warning = "takes a backward pass for each element, and not for each probe"
         else:
+            small = self.leaves[0].shape.numel() <= _SMALL_IMAGE and self.pixels is None
+            if together and small and all(type(r) is Diagonal for r in reductions):
+                yield ColouredSamples(self, create_graph, together)
+                self.findings.aux.forget(self.samples)
             yield Coloured(self, reductions, create_graph)
             if self.layout.count // len(self.samples) > self.leaves[0].shape.numel():
                 yield Forward(self, reductions, create_graph)

@@ -1,14 +1,15 @@
-"""`diagonal_estimate`: a backward pass for each probe, and no rows."""
+"""A diagonal from probes `z`, as the sum of `z · Jᵀz`: a backward pass for each, and no rows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import torch_private
 from ..engine.attach import differentiable
 from ..engine.chunks import chunks
 from ..engine.heap import keep_freed_pages
@@ -18,7 +19,11 @@ from ..engine.recompute import Part, pairing
 from ..engine.route import AllAtOnce, Run, Values
 from ..errors import Disagreement, Unsupported
 from ..interpreter import Neutral
+from ..locality.geometry import ShapeTrace
+from ..locality.pattern import Pattern
+from ..reduce.diagonal import Diagonal
 from ..reduce.diagonal_estimate import Probes
+from .cone_pixels import traced
 from .fields import PASSES_IN_A_GRAPH
 from .forward.jacobian import Transposed
 from .pixels import PixelCall, once_each
@@ -46,7 +51,7 @@ class Probed(AllAtOnce):
         def one_probe() -> None:
             forward = self._forward(call, range(1), create_graph=False)
             for reduction in run.reductions:
-                self._probes(forward, reduction).estimate(partial(_pulled, forward, reduction), [0])
+                self._probes(forward, reduction).estimate(partial(_pulled, forward), [0])
 
         cost = measure(lambda: None, lambda: [(1, one_probe)], budget.meter("one backward pass"))
         size = budget.size(len(call.samples) if self.together else 1, cost)
@@ -63,10 +68,7 @@ class Probed(AllAtOnce):
             forward = self._forward(call, range(span.start, span.stop), self.create_graph)
             found = []
             for reduction in run.reductions:
-                pull, probes = (
-                    partial(_pulled, forward, reduction),
-                    self._probes(forward, reduction),
-                )
+                pull, probes = partial(_pulled, forward), self._probes(forward, reduction)
                 bar = chunks(range(probes.count), 1, lambda own: own.start, call.settings, "probe")
                 numbers = range(probes.count) if count > self._size else (n for _, n in bar)
                 found.append([t[:, reduction.columns] for t in probes.estimate(pull, numbers)])
@@ -92,7 +94,7 @@ class Probed(AllAtOnce):
             Transposed(forward, lenient=False, pulls=False)  # it raises if they are not linear
         return forward
 
-    def _probes(self, forward: Pass, reduction: Any) -> Probes:
+    def _probes(self, forward: Pass, reduction: Any) -> Probes | Colours:
         """In `over_batches`, a sample has the signs that it would have in one call on them all."""
         layout, each = forward.call.layout, len(reduction.columns)
         if each <= reduction.probes or layout.ragged or not layout.count:
@@ -100,7 +102,11 @@ class Probed(AllAtOnce):
             raise Unsupported("there are no more pixels than probes, or each sample has its own")
         samples = [sample + (layout.offset or 0) // each for sample in forward.samples]
         like = torch.empty((), dtype=layout.wide, device=layout.device)
-        return Probes(reduction, layout.leaves[0].shape, samples, like)
+        with torch_private.outside_transforms():  # an outer `vmap` would refuse the draws
+            return Probes(reduction, layout.leaves[0].shape, samples, like)
+
+    def _passes(self, reduction: Any) -> int:
+        return reduction.probes
 
     def attach(self, run: Run) -> Values:
         call, count = self.call, len(self.call.samples)
@@ -111,27 +117,79 @@ class Probed(AllAtOnce):
         ) -> Tensor:
             with Neutral():
                 forward = self._forward(call.with_inputs(inputs), samples, create_graph=True)
-                probes, pull = (
-                    self._probes(forward, reduction),
-                    partial(_pulled, forward, reduction),
-                )
+                pull, probes = partial(_pulled, forward), self._probes(forward, reduction)
                 value: Any = sum(probes.share(z, pull(z)) for z in map(probes.probe, numbers))
             weights = seeds[0].view(count, -1)[samples.start : samples.stop]
             return pairing([value[:, reduction.columns]], [weights])
 
         def parts(reduction: Any) -> Iterator[Part]:
+            passes = self._passes(reduction)
             for first in range(0, count, size):
-                for start in range(0, reduction.probes, PASSES_IN_A_GRAPH):
-                    numbers = range(start, min(start + PASSES_IN_A_GRAPH, reduction.probes))
+                for start in range(0, passes, PASSES_IN_A_GRAPH):
+                    numbers = range(start, min(start + PASSES_IN_A_GRAPH, passes))
                     yield partial(share, reduction, range(first, min(first + size, count)), numbers)
 
         return [
-            [*differentiable(call, [value], partial(parts, reduction)), stderr]
-            for reduction, (value, stderr) in zip(run.reductions, self._values, strict=True)
+            differentiable(call, own[:1], partial(parts, reduction)) + own[1:]
+            for reduction, own in zip(run.reductions, self._values, strict=True)
         ]
 
 
-def _pulled(forward: Pass, reduction: Any, probes: Tensor) -> Tensor:
+class Colours:
+    """Probes of ones on the elements of each colour, which give a local diagonal exactly."""
+
+    def __init__(self, colours: Tensor, samples: int, dtype: torch.dtype) -> None:
+        self.colours, self.dtype = colours.expand(samples, -1), dtype
+        self.count = int(colours.max()) + 1
+
+    def probe(self, number: int) -> Tensor:
+        return (self.colours == number).to(self.dtype)
+
+    def share(self, probe: Tensor, pulled: Tensor) -> Tensor:
+        return torch.where(probe == 0, 0, pulled)
+
+    def estimate(self, pull: Callable[[Tensor], Tensor], numbers: Iterable[int]) -> list[Any]:
+        return [sum(self.share(z, pull(z)) for z in map(self.probe, numbers))]
+
+
+class ColouredSamples(Probed):
+    """`diagonal()` of many small samples, whose traces would cost more than their passes.
+
+    Samples that `vmap` takes together run the same operations, so one trace serves them all.
+    """
+
+    name = "coloured"
+    colours: Tensor | None = None
+
+    def notes(self) -> list[str]:
+        return [f"{self._passes(None):,} backward passes serve all the samples, side by side"]
+
+    def _forward(self, call: PixelCall, samples: Sequence[int], create_graph: bool) -> Pass:
+        if call is self.call:
+            values, (place,) = call.arguments.of_samples(samples[:1], True), call.arguments.wrt
+            trace = ShapeTrace(values[place])
+            output = traced(call, trace, values, place, samples[0])[0]
+            pattern = Pattern(trace.nodes, trace.root, output)
+            Diagonal().bind(call.layout)  # it refuses an output of another shape
+            colours = pattern.colours(call.layout.elements(0, 0), diagonal=True).to(call.device)
+            if self.colours is not None and not torch.equal(colours, self.colours):
+                raise Unsupported("the samples differ in their fields")
+            self.colours = colours
+        forward = super()._forward(call, samples, create_graph)
+        if forward.context.looped:
+            raise Unsupported("an operation may differ from sample to sample")
+        return forward
+
+    def _probes(self, forward: Pass, reduction: Any) -> Colours:
+        assert self.colours is not None
+        return Colours(self.colours, len(forward.samples), self.call.layout.wide)
+
+    def _passes(self, reduction: Any) -> int:
+        assert self.colours is not None
+        return int(self.colours.max()) + 1
+
+
+def _pulled(forward: Pass, probes: Tensor) -> Tensor:
     """`Jᵀ probe` for each sample, as `(samples, elements)`."""
     (output,), (picks,) = forward.outputs, forward.call.layout.picks
     seeds = probes if picks is None else probes[:, picks] * once_each(picks, probes)

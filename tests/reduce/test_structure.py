@@ -84,6 +84,13 @@ def heat(u):
     return u + u * (u.roll(1, 0) + u.roll(-1, 0) + u.roll(1, 1) + u.roll(-2, 1)).tanh()
 
 
+def walls(u):
+    new = u.clone()
+    new[1:-1, ..., 1:-1] = (u.diff(2, 0)[:, 1:-1] + u.diff(dim=1).diff()[1:-1]).sin()
+    new[0], new[:, -1] = 0.5, new[:, -2]
+    return new
+
+
 def circular():
     convs = [nn.Conv1d(2, 2, 3, padding=1, padding_mode="circular") for _ in range(2)]
     return trained(nn.Sequential(convs[0], nn.Tanh(), convs[1]))
@@ -99,6 +106,7 @@ def weight_normed():
 
 LOCAL = {
     "periodic": (lambda: lambda u: heat(heat(u)), (11, 13)),
+    "walls": (lambda: lambda u: walls(walls(u)), (9, 8)),
     "circular": (circular, (2, 2, 17)),
     "channels last": (channels_last, (1, 9, 8, 2)),
     "no batch axis": (lambda: denoiser(channels=2), (2, 9, 8)),
@@ -179,6 +187,29 @@ def test_in_dims_batches_and_streams(shape):
     chunked = fg.pixel_jacobian(f, 1, in_dims=(None, 0), reduce=sparse(), chunk_size=100)
     for rows, part in fg.stream(chunked)(params, x):
         assert_is_sparse(part, blocks[rows])
+
+
+def test_small_samples_share_their_passes_only_where_they_run_alike():
+    model, x, shifts = denoiser(), image(4, 1, 9, 9), torch.tensor([0, 0, 0, 3])
+
+    def shifted(x, shift):
+        return model(x.roll(int(shift), 3))
+
+    transform = fg.pixel_jacobian(shifted, in_dims=0, reduce=diagonal(), chunk_size=3)
+    for own in (shifts, shifts * 0):
+        each = [
+            dense(lambda x, n=n: shifted(x, n), one[None]) for one, n in zip(x, own, strict=True)
+        ]
+        assert_matches(transform(x, own), torch.stack(each).diagonal(0, 1, 2).view_as(x))
+    plan = fg.explain(fg.pixel_jacobian(model, in_dims=0, reduce=diagonal()))(x)
+    assert plan.why == "16 backward passes serve all the samples, side by side"
+
+
+@pytest.mark.parametrize("reduce", [diagonal(), estimate(8)], ids=repr)
+def test_under_vmap(reduce):
+    transform, x = fg.pixel_jacobian(denoiser(), reduce=reduce), image(2, 1, 1, 6, 6)
+    found, expected = torch.vmap(transform)(x), transform(x[1])
+    assert_matches(getattr(found, "value", found)[1], getattr(expected, "value", expected))
 
 
 def test_chosen_pixels_several_outputs_and_aux():

@@ -26,6 +26,11 @@ TEXTS, TOKENS = 8, 64
 PROJECTED = 1024
 
 
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    """A folder on the working directory's disk, since /tmp may be in memory."""
+    return tempfile.TemporaryDirectory(dir=".", prefix=".scratch")
+
+
 def features(batches: int, stored: bool, device: torch.device) -> Call:
     """`project(1024)` over all of distilgpt2's weights. Each call begins a new store."""
     from transformers import AutoModelForCausalLM
@@ -41,7 +46,7 @@ def features(batches: int, stored: bool, device: torch.device) -> Call:
     texts = list(torch.randint(model.config.vocab_size, shape, generator=seeded))
 
     def call() -> Tensor:
-        with tempfile.TemporaryDirectory(dir=".", prefix=".scratch") as path:  # /tmp may be in memory
+        with scratch() as path:
             store = path if stored else None
             return fg.over_batches(transform, texts, progress=False, store=store)(params)
 
@@ -150,7 +155,7 @@ def ours(problem: Problem, damping: float) -> dict[str, Call]:
 
     def of_train(reduce: Any) -> Any:
         transform = fg.per_sample_grad(loss, reduce=reduce)
-        with tempfile.TemporaryDirectory(dir=".", prefix=".scratch") as path:
+        with scratch() as path:
             return fg.over_batches(transform, problem.batches(), progress=False, store=path)(params)
 
     def dot(metric: Any = None) -> Tensor:
@@ -197,7 +202,7 @@ def kronfluence(problem: Problem, damping: float, strategy: str) -> Call:
     factors = FactorArguments(strategy, use_empirical_fisher=True)
 
     def call() -> Tensor:
-        with tempfile.TemporaryDirectory(dir=".", prefix=".scratch") as path:
+        with scratch() as path:
             analyzer = Analyzer("job", model, Loss(), cpu=cpu, disable_tqdm=True, output_dir=path)
             analyzer.fit_all_factors("factors", train, problem.batch, factor_args=factors)
             analyzer.compute_pairwise_scores(
@@ -231,7 +236,7 @@ def trak(problem: Problem, damping: float) -> Call:
     options = {"proj_dim": PROJECTED, "use_half_precision": False, "lambda_reg": ridge}
 
     def call() -> Tensor:
-        with tempfile.TemporaryDirectory(dir=".", prefix=".scratch") as path:
+        with scratch() as path:
             scorer = TRAKer(
                 model,
                 Loss(),

@@ -20,7 +20,7 @@ from ..interpreter.keyed import code_of, keyed_by
 from ..interpreter.pure import Method, held, pure_call
 from ..interpreter.scope import members_of
 from ..interpreter.thin import ThinCall
-from ..parameter_names import are_parameters, remember  # noqa: F401
+from ..parameter_names import remember
 from ..torch_private import shares_storage, storage_id
 
 Select = str | Sequence[str] | Callable[[str], bool] | None

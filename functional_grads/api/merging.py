@@ -13,7 +13,7 @@ from .. import trees
 from ..engine.recompute import nested
 from ..reduce.base import Reduction
 from ..reduce.sparse import stacked
-from ..rows import Layout, is_traced
+from ..rows import Layout, needs_graph
 
 
 class PerSample(list[Any]):
@@ -50,7 +50,7 @@ def join(column: list[Any], ragged: bool = False) -> Any:
         return torch.stack(column)
     if column[0].layout == torch.sparse_csr:
         return stacked(column)
-    if any(is_traced(part) or part.dtype != column[0].dtype for part in column) or nested():
+    if any(needs_graph(part) or part.dtype != column[0].dtype for part in column) or nested():
         return torch.cat(column)
     # Each part goes once it is copied. A host gives the result its pages only as they are written.
     lengths = [len(part) for part in column]

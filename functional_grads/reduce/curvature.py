@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rows import Layout, Leaf, Rows, is_traced, side_moments
+from ..rows import Layout, Leaf, Rows, needs_graph, side_moments
 from .base import Chunk, Reduction, require_count
 from .kronecker_metric import Kronecker
 from .totals import Total
@@ -54,7 +54,7 @@ class Curvature(Total):
 
 
 def _divided(total: Tensor, by: Tensor | int) -> Tensor:
-    return total / by if is_traced(total) else total.div_(by)
+    return total / by if needs_graph(total) else total.div_(by)
 
 
 def kronecker(max_side: int = 4096) -> Reduction:

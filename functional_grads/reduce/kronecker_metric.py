@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_private, trees
-from ..rows import Leaf, Metric, is_traced
+from ..rows import Leaf, Metric, needs_graph
 
 _ROUNDING = 1e-4
 """Asymmetry and negative eigenvalues below this share of a factor's size are rounding."""
@@ -162,7 +162,7 @@ def _spectrum(factor: Tensor, name: str) -> _Spectrum:
     if factor.dim() == 1 or len(factor) < 2 or factor.is_complex():
         require_non_negative(factor, name)
         return _Spectrum(factor.flatten(), None)
-    if is_traced(factor):
+    if needs_graph(factor):
         return _decomposed(factor, name)
     version = None if factor.is_inference() else torch_private.version_of(factor)
     if factor not in _spectra or _spectra[factor][0] != version:

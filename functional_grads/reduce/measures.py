@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..rows import Layout, Rows, dots, is_traced, root
+from ..rows import Layout, Rows, dots, needs_graph, root
 from .base import Chunk, Reduction
 from .metric import Measured
 
@@ -76,7 +76,7 @@ class Dot(Measured):
         _last_batch.pop(self, None)
         parts = zip(super().bind(layout).metrics, matrices, layout.leaves, strict=True)
         matrices = [metric.times(own.to(leaf.wide)) for metric, own, leaf in parts]
-        if layout.offset is not None and not any(map(is_traced, tensors)):
+        if layout.offset is not None and not any(map(needs_graph, tensors)):
             _last_batch[self] = key, matrices
         return matrices
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from ..rows import Layout, Rows, is_traced
+from ..rows import Layout, Rows, needs_graph
 from .base import Chunk, Reduction
 
 
@@ -34,7 +34,7 @@ class Total(Reduction):
 
     def merge(self, a: list[Tensor], rows_a: int, b: list[Tensor], rows_b: int) -> list[Tensor]:
         pairs = zip(a, b, strict=True)
-        return [x + y if is_traced(x) or is_traced(y) else x.add_(y) for x, y in pairs]
+        return [x + y if needs_graph(x) or needs_graph(y) else x.add_(y) for x, y in pairs]
 
     def finish(self, layout: Layout, values: list[Tensor]) -> Any:
         return layout.tree([leaf.restore(v) for leaf, v in zip(layout.leaves, values, strict=True)])
@@ -149,10 +149,10 @@ class MomentsOf(Total):
         leaves, means, seconds, variances = len(layout.leaves), [], [], []
         for number, leaf in enumerate(layout.leaves):
             mean, second, variance = (
-                value / layout.count if is_traced(value) else value.div_(layout.count)
+                value / layout.count if needs_graph(value) else value.div_(layout.count)
                 for value in values[number::leaves]
             )
-            if is_traced(second):  # the stable value, with the plain formula's derivatives
+            if needs_graph(second):  # the stable value, with the plain formula's derivatives
                 plain = second - mean.square()
                 variance = variance + (plain - plain.detach())
             means.append(leaf.restore(mean))

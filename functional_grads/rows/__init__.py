@@ -10,7 +10,7 @@ from .metric import Metric
 from .moments import side_moments
 from .outer import Outer
 from .partition import Partition
-from .pieces import is_traced, spans, widened, workspace
+from .pieces import needs_graph, spans, widened, workspace
 from .queries import dots
 from .roots import root
 from .sketch import Sketch
@@ -31,7 +31,7 @@ __all__ = [
     "assemble",
     "block_products",
     "dots",
-    "is_traced",
+    "needs_graph",
     "root",
     "side_moments",
     "spans",

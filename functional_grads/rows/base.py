@@ -9,7 +9,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from .pieces import is_traced, joined, spans, total, widened
+from .pieces import joined, needs_graph, spans, total, widened
 from .products import product
 from .sketch import Sketch
 
@@ -126,7 +126,7 @@ def _products(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _sum_of_squares(rows: Tensor) -> Tensor:
-    squares = rows.square() if is_traced(rows) else rows.square_()
+    squares = rows.square() if needs_graph(rows) else rows.square_()
     return squares[0] if len(rows) == 1 else squares.sum(0)
 
 
@@ -160,7 +160,7 @@ class Dense(Rows):
 
     def squares(self) -> Tensor:
         values = self.dense()
-        if self.size <= 2**12 or is_traced(values):
+        if self.size <= 2**12 or needs_graph(values):
             return values.square().sum((1, 2))
         # In two stages: the kernel adds one element after another, which loses digits.
         if values.is_contiguous() and self.size % 256 == 0:

@@ -12,7 +12,7 @@ from .factors import as_outer, tokens_of, unfolded_size
 from .lookup import Lookup
 from .mixed import Mixed
 from .outer import Outer
-from .pieces import is_traced, workspace
+from .pieces import needs_graph, workspace
 from .symmetric import symmetric_product
 
 _CANCELLATION = 64.0
@@ -43,7 +43,7 @@ def side_moments(rows: Rows, whole: tuple[bool, bool]) -> list[Tensor]:
 def _summed(shares: Iterator[list[Tensor]]) -> list[Tensor]:
     sums = next(shares)
     for own in shares:
-        sums = [a + b if is_traced(b) else a.add_(b) for a, b in zip(sums, own, strict=True)]
+        sums = [a + b if needs_graph(b) else a.add_(b) for a, b in zip(sums, own, strict=True)]
     return sums
 
 

@@ -34,10 +34,10 @@ def total(terms: Iterator[Tensor]) -> Tensor:
     """The sum of new tensors, in place where no graph needs them."""
     result = next(terms)
     for term in terms:
-        result = result + term if is_traced(term) else result.add_(term)
+        result = result + term if needs_graph(term) else result.add_(term)
     return result
 
 
-def is_traced(tensor: Tensor) -> bool:
+def needs_graph(tensor: Tensor) -> bool:
     """Whether autograd or a `torch.func` transform is following a tensor."""
     return tensor.requires_grad or torch_private.transform_level() is not None

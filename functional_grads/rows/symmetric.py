@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .pieces import is_traced
+from .pieces import needs_graph
 
 _STRIP = 64  # rows: thinner strips save more products, and run them more slowly
 
@@ -13,7 +13,7 @@ _STRIP = 64  # rows: thinner strips save more products, and run them more slowly
 def symmetric_product(x: Tensor, y: Tensor) -> Tensor:
     """`x @ y.T`, from strips of its upper triangle."""
     side, terms = x.shape
-    if side < 3 * _STRIP or terms < 256 or not x.is_cpu or is_traced(x) or is_traced(y):
+    if side < 3 * _STRIP or terms < 256 or not x.is_cpu or needs_graph(x) or needs_graph(y):
         return x @ y.T
     out, step = x.new_empty(side, side), max(_STRIP, side // 8) // 32 * 32
     for start in range(0, side, step):

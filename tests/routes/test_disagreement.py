@@ -46,7 +46,7 @@ def test_rows_aux_and_the_number_of_evaluations(task):
 
 
 def test_groups_and_a_penalty_on_their_norms(task):
-    model, x, rows = task
+    model, x, _ = task
     f, params = fg.make_pure(model, detach=False)
     ids = torch.arange(20) % 3
     norms = fg.per_sample_grad(lambda p, x: f(p, x).sum(), reduce=fg.reduce.norm(), groups=ids)

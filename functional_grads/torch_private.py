@@ -527,6 +527,9 @@ weight_norm: Callable[..., Tensor] = _optional("_weight_norm")
 pack_sequences: Callable[..., Any] = _optional("_pack_padded_sequence")
 """The kernel behind `pack_padded_sequence`, whose result has no axis for the sample."""
 
+to_copy: Callable[..., Tensor] = _optional("ops.aten._to_copy.default")
+"""The kernel behind `Tensor.to` and autocast, which a gathered weight must put off."""
+
 cdist_backward: Callable[..., Tensor] = _optional("ops.aten._cdist_backward")
 """The gradient of `cdist`, which forward mode must follow at the norms' kinks too."""
 

@@ -295,3 +295,17 @@ def test_a_modules_hooks_and_the_keywords_of_its_call():
     weight = torch.ones(1, requires_grad=True)
     with weight.register_hook(hook):
         assert torch_private.has_hooks(weight)
+
+
+def test_a_cast_reaches_the_dispatcher_as_one_kernel():
+    seen = []
+
+    class Watching(torch_private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(2)
+    with Watching():
+        x.half()
+    assert seen == [torch_private.to_copy]

@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ..store import folder
-
 
 def load(path: str | os.PathLike[str]) -> Any:
     """What `over_batches(..., store=path)` returned.
@@ -27,4 +25,6 @@ def load(path: str | os.PathLike[str]) -> Any:
     Args:
         path: The store's folder. It may have been moved or copied, and may be read-only.
     """
+    from ..store import folder  # only stores need NumPy
+
     return folder.result_of(folder.checked_path(path, "load: `path`"))

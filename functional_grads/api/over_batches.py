@@ -16,10 +16,8 @@ from ..engine import driver
 from ..engine.call import Call
 from ..engine.progress import Progress
 from ..engine.settings import Settings
-from ..store.folder import checked_path
 from .batches import Batches
 from .gathering import Gathering
-from .storing import Storing
 from .transform import Args, Kwargs, R, Transform, require_transform
 
 _NAME = "over_batches"
@@ -67,7 +65,11 @@ def over_batches(
     if isinstance(transform, OverBatches):
         raise TypeError(f"{_NAME}: `transform` already runs over batches. Chain the iterables.")
     settings = Settings.checked(_NAME, "auto", transform._settings.memory, progress)
-    path = None if store is None else checked_path(store, f"{_NAME}: `store`")
+    if store is None:
+        return OverBatches(transform, batches, group, settings)
+    from ..store.folder import checked_path  # only stores need NumPy
+
+    path = checked_path(store, f"{_NAME}: `store`")
     return OverBatches(transform, batches, group, settings, path)
 
 
@@ -111,6 +113,8 @@ class OverBatches(Transform[..., Any]):
             if self._store is None:
                 gathering = Gathering(batches)
             else:
+                from .storing import Storing
+
                 gathering = Storing(batches, self._store, _count(self._batches))
                 gathering.resume(source, stack, passed)
             calls = batches.calls(source)

@@ -120,11 +120,14 @@ class Call(ABC):
         if caution:
             flags.caution(caution, warned)
         devices = {tensor.device for tensor in arguments.tensors()}
+        rng = RNGState(devices, randomness if split else "same")
+        if not split:
+            rng.expect_draws_of(fn)
         return cls(
             fn=fn,
             autograd_state=AutogradState(),
             arguments=arguments.saveable(),
-            rng=RNGState(devices, randomness if split else "same"),
+            rng=rng,
             flags=flags,
             statistics=Statistics() if split else None,
             findings=Findings(Aux(split)),

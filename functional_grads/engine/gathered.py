@@ -71,7 +71,7 @@ class Deferred(Tensor):
 
 def _is_cast(func: Any, source: Tensor, options: dict[str, Any]) -> bool:
     """Autocast's copies would otherwise keep the whole model gathered until the backward pass."""
-    copies = func is torch.ops.aten._to_copy.default
+    copies = func is torch_private.to_copy
     return copies and options.get("device") in (None, source.device)
 
 

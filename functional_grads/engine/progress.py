@@ -43,11 +43,15 @@ class Progress:
             warnings.filterwarnings("ignore", "IProgress not found")  # a text bar serves as well
             from tqdm.auto import tqdm  # its import takes longer than many calls do
 
-        self.bar = tqdm(
+        class Bar(tqdm):
+            monitor_interval = 0  # its thread would outlive the call
+
+        self.bar = Bar(
             desc=self.label,
             total=self.total,
             initial=self.done,
             unit=self.unit,
+            miniters=1,
             leave=bool(self.wanted),
         )
 

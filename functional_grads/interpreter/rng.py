@@ -11,6 +11,8 @@ and so not on the chunk or the route that the sample falls in.
 from __future__ import annotations
 
 import pickle
+import sys
+import threading
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -47,6 +49,12 @@ class RNGState:
         self.after: dict[str, Any] | None = None
         """The states to leave behind. With a stream for each sample, it is empty."""
         self._committed = False
+
+    def expect_draws_of(self, fn: Any) -> None:
+        """Among other threads, audit code that names `random` at once, to spare it a second run."""
+        names = getattr(getattr(fn, "__code__", None), "co_names", ())
+        if "random" in names and threading.active_count() > 1 and sys.getprofile() is None:
+            self.audited = self.start
 
     @property
     def under_vmap(self) -> str:

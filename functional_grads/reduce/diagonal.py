@@ -91,8 +91,8 @@ def diagonal() -> Reduction:
 
     Examples:
         >>> import torch, functional_grads as fg
-        >>> x = torch.tensor([1.0, 2.0, 3.0])
+        >>> x = torch.tensor([1.0, 2.0, 3.0, 4.0, 5.0])
         >>> fg.pixel_jacobian(lambda x: x * x.roll(1), reduce=fg.reduce.diagonal())(x)
-        tensor([3., 1., 2.])
+        tensor([5., 1., 2., 3., 4.])
     """
     return Diagonal()

@@ -68,6 +68,8 @@ class Replayed(AllAtOnce):
         if not run.keeps:
             raise Unsupported("only some of its rows are wanted")
         call, count = self.call, self.call.arguments.count or 0
+        if not all(any(asked is own for own in call.reductions) for asked in run.asked):
+            raise Unsupported("the rows are wanted for another reduction than the transform's")
         recording, (values, aux, notes), closed = self._replayed(self._request(run.asked))
         for reduction, noted in zip(run.reductions, notes, strict=True):
             state = vars(reduction)

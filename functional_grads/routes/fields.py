@@ -59,6 +59,7 @@ class FieldRoute(SelfSized):
         self.call, self.grid = call, grid
 
     def own_size(self, run: Run) -> int:
+        run.require_room()  # before the pass over the whole input
         self.prepare()
         call, rows = self.call, self.most_rows
         if not call.settings.automatic:

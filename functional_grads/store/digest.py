@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections.abc import Iterator, Mapping, Set
-from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
 from types import BuiltinFunctionType, EllipsisType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
@@ -21,7 +20,6 @@ PLAIN = (NoneType, EllipsisType, int, float, complex, str, bytes, slice, range, 
 
 _CODE = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, torch.nn.Module)
 _LONGEST = 48
-_BLOCK = 2**22
 
 
 def digest(value: Any) -> str:
@@ -55,12 +53,7 @@ def _words(value: Any, above: tuple[int, ...]) -> Iterator[str]:
 
 
 def _checksum(data: memoryview) -> str:
-    """A model's weights take a noticeable time, so the blocks of large data get threads."""
-    if len(data) <= _BLOCK:
-        return f"#{zlib.crc32(data):08x}"
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        blocks = (data[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
-        return _checksum(memoryview("".join(pool.map(_checksum, blocks)).encode()))
+    return f"#{zlib.crc32(data):08x}"
 
 
 def _parts(value: Any) -> list[Any]:

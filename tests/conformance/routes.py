@@ -4,7 +4,6 @@ from tests.conformance.zoo import ARCHITECTURES
 
 PER_SAMPLE = ("rows", "norms")
 CONES = {
-    "DenseNet, checkpointed",
     "EfficientNet, train mode",
     "LR-ASPP",
     "LeViT",

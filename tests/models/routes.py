@@ -34,7 +34,7 @@ CONES = _names("""
     attention_with_fully_masked_rows attribute_on_a_parameter bound_method branch_in_a_thread
     branch_where_samples_agree branch_where_samples_differ buffer_reassigned builtin_spellings
     cache_filled_at_first_call cached_parametrization checks_its_parameters
-    checkpoint_non_reentrant checkpoint_reentrant seeded_in_forward
+    input_in_place seeded_in_forward
     comparisons_that_return_bool compiled compiled_in_place cond counter_buffer data_parallel
     detached embedding_bag_max embedding_bag_mean embedding_bag_sparse_sum
     embedding_bags_that_are_ragged_or_empty embedding_max_norm embedding_max_norm_tied

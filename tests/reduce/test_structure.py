@@ -87,7 +87,8 @@ def heat(u):
 def walls(u):
     new = u.clone()
     new[1:-1, ..., 1:-1] = (u.diff(2, 0)[:, 1:-1] + u.diff(dim=1).diff()[1:-1]).sin()
-    new[0], new[:, -1] = 0.5, new[:, -2]
+    new[0] = 0.5
+    new[:, -1] = new[:, -2]
     return new
 
 

@@ -342,3 +342,9 @@ def test_bad_arguments():
         fg.compile(nn.Linear(2, 2))
     with pytest.raises(ValueError, match="`backend` is 'inducter'"):
         fg.compile(fg.per_sample_grad(torch.sum), "inducter")
+
+
+def test_a_store_of_pairs_alone_takes_its_own_sample_of_the_rows(tmp_path):
+    case, (x, y) = Case(reduce=fg.reduce.gram()), batch(6)
+    rows, batches = flattened(case.loop(x, y)), list(zip(x.split(3), y.split(3), strict=True))
+    assert_matches(fg.over_batches(case.fast, batches, store=tmp_path)(case.params), rows @ rows.T)

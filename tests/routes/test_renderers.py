@@ -68,8 +68,10 @@ def test_warps_of_a_photograph(mode, device):
     assert "dual" in why(fg.pixel_jacobian(zoom), one)
 
 
+@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("inputs", [1, 4])
-def test_columns_and_aux_belong_to_one_evaluation(inputs, device):
+def test_columns_and_aux_belong_to_one_evaluation(inputs, threads, device, monkeypatch):
+    monkeypatch.setattr("threading.active_count", lambda: threads)
     own, calls = np.random.default_rng(), []
 
     def fn(x):

@@ -1,4 +1,4 @@
-"""Attention by arithmetic, since its fused kernels have no forward rule."""
+"""Plain arithmetic for kernels that `jacfwd` cannot run, or runs a column at a time."""
 
 from __future__ import annotations
 
@@ -39,7 +39,15 @@ def _multi_head(*args: Any, **kwargs: Any) -> Any:
     return output, weights if kwargs["need_weights"] else None
 
 
+def _adaptive_pool(input: Tensor, output_size: Any) -> Tensor:
+    """On a channels-last input, the kernel ends by changing its result's strides in place."""
+    if output_size in (1, (1, 1), [1, 1]):
+        return input.mean((-2, -1), keepdim=True)
+    return F.adaptive_avg_pool2d(input, output_size)
+
+
 UNFUSED: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
     "multi_head_attention_forward": _multi_head,
+    "adaptive_avg_pool2d": _adaptive_pool,
 }

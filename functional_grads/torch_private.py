@@ -233,7 +233,7 @@ class ThreadState:
     leaves one of them changed, and no public call reads or sets most of them."""
 
     def __init__(self) -> None:
-        self._switches = [(write, read()) for read, write in _SWITCHES]
+        self._switches: list[Any] = [(write, read()) for read, write in _SWITCHES]
         self._depths = [depth() for depth, _ in _STACKS]
         self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
         self._packer = _C._autograd._top_saved_tensors_default_hooks(True)

@@ -189,7 +189,8 @@ def _join_dataclass(template: _Template, parts: Iterable[Any]) -> Any:
 
 
 def _split_tensordict(node: Any) -> tuple[Any, ...]:
-    entries = node.to_tensordict(retain_none=True) if dataclasses.is_dataclass(node) else node
+    is_tensorclass = dataclasses.is_dataclass(node)
+    entries = node.to_tensordict(retain_none=True) if is_tensorclass else node
     keys = tuple(entries.keys())
     return [entries[key] for key in keys], (type(node), keys, node.batch_dims, node.device), keys
 
@@ -202,4 +203,5 @@ def _join_tensordict(context: Any, parts: Iterable[Any]) -> Any:
         node.auto_batch_size_(batch_dims)
     if device is not None and all(t.device == device for t in node.values(True, True)):
         node = node.to(device)
-    return kind.from_tensordict(node) if dataclasses.is_dataclass(kind) else node
+    is_tensorclass = dataclasses.is_dataclass(kind)
+    return kind.from_tensordict(node) if is_tensorclass else node

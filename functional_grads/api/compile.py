@@ -57,7 +57,7 @@ def compile(transform: Transform[P, R], backend: Any = None) -> Transform[P, R]:
             "torch.compile."
         )
     if isinstance(transform, OverBatches):
-        twin = copy.copy(transform)
+        twin: Any = copy.copy(transform)
         twin._transform = twin._fn = compile(transform._transform, backend)
         return twin
     return Compiled(transform.eager if isinstance(transform, Compiled) else transform, backend)

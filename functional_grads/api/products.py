@@ -61,7 +61,7 @@ class Pairs:
             every = []
             blocks, _ = ranks.together(block)
             blocks = [block for blocks in ranks.gathered(blocks) for block in blocks]
-            (gram,), _ = ranks.together(lambda: [torch.cat(blocks, -2)])
+            gram = ranks.together(lambda: [torch.cat(blocks, -2)])[0][0]
         if mine and not any(call.findings.reached for call in (*mine, *every)):
             mine[0].require_reached()
         for call in mine[:1]:

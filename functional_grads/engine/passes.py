@@ -301,7 +301,7 @@ class Pass(Evaluation):
         )
         grads = {n: grad for n, grad in zip(wanted, found, strict=False) if grad is not None}
         if self.small and self.tape is not None and self.tape.listener is not None:
-            of_taps, found = list(found[len(wanted) :]), ()
+            of_taps, found = list[Tensor | None](found[len(wanted) :]), ()
             self.tape.listener.hear_small(self.small, of_taps)
         # A custom backward may run a backward pass of its own, which fills `.grad`.
         for n, leaf in enumerate(self.leaves if self.context.has_backward_code() else ()):

@@ -141,7 +141,12 @@ class _StanceByThread:
 def _install_stance(undos: Undos) -> None:
     slot = torch_private.stance_slot()
     ours = _StanceByThread(getattr(*slot))
-    undos.append(lambda: getattr(*slot) is ours and setattr(*slot, ours.shared))
+
+    def undo() -> None:
+        if getattr(*slot) is ours:
+            setattr(*slot, ours.shared)
+
+    undos.append(undo)
     setattr(*slot, ours)
 
 

@@ -118,7 +118,7 @@ class Scope:
         states = list(map(vars, self.members))
         self.snapshot.save_dicts(states)
         for name in _REGISTRIES:
-            own = list(map(dict.get, states, repeat(name)))
+            own: list[Any] = list(map(dict.get, states, repeat(name)))
             if not CONTAINERS.issuperset(kinds := set(map(type, own))):  # as a script's are not
                 own = [container for container in own if type(container) in CONTAINERS]
             if kinds == {dict}:

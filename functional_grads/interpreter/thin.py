@@ -108,7 +108,7 @@ class ThinCall:
     def _record(self, members: list[tuple[str, nn.Module]], given: dict[int, Tensor]) -> None:
         """The rest of the state, which only code of the user's changes."""
         self._watched = list(given.values())
-        snapshot, dicts = Snapshot(), []
+        snapshot, dicts = Snapshot(), list[Any]()
         for _, module in members:
             if wrappers.is_special(module):
                 raise Again

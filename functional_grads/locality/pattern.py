@@ -58,13 +58,14 @@ class Pattern:
             elif own.axis == axis + front:
                 along[axis + front] = _unseen(own, extent)
         found = torch.zeros_like(elements)
-        for own, places in zip(along, unravelled(elements, self.outputs), strict=True):
-            found = found * (int(own.max()) + 1) + own[places]
+        for colours, places in zip(along, unravelled(elements, self.outputs), strict=True):
+            found = found * (int(colours.max()) + 1) + colours[places]
         return found
 
     def entries(self, elements: Tensor, window: Window, diagonal: bool) -> tuple[Tensor, Tensor]:
         """For each element, the columns that it reads, in rising order, and their places in a
         flattened `window` of the input. A place is negative where there is no entry."""
+        runs: list[tuple[Tensor, Tensor | bool]]
         if diagonal:
             runs = [(own[:, None], True) for own in unravelled(elements, self.inputs)]
         else:
@@ -172,8 +173,8 @@ def _through(link: Link, runs: Tensor, count: int, extent: int) -> Tensor:
         for taps in others:
             found = _joined(found, runs[:, taps], extent)
         return found
-    low, high = link.need(_range(count), _range(count) + 1)  # type: ignore[arg-type]
-    low, high = torch.as_tensor(low), torch.as_tensor(high)
+    needed = link.need(_range(count), _range(count) + 1)  # type: ignore[arg-type]
+    low, high = map(torch.as_tensor, needed)
     before, least = max(-int(low[0]), 0), int((high - low).min())
     runs, width = F.pad(runs, (before, max(int(high[-1]) - runs.shape[1], 0))), 1
     while width < least:  # each position takes in the next `width`

@@ -119,7 +119,7 @@ def _form(context: Context, call: Attention) -> Any:
         if batch is not None and keep is not None and _have_one_rank(cast):
             tensors = [None if t is None else batch.unwrap(t) for t in (*cast[:4], keep)]
             with torch_private.OneLevelDown():  # `vmap` would add views around each operation
-                physical = Attention(*tensors[:4], *cast[4:])  # type: ignore[arg-type]
+                physical = Attention(*tensors[:4], *cast[4:])  # type: ignore[arg-type, call-arg]
                 return batch.wrap(_by_arithmetic(context, physical, tensors[4]))
         if unfused or keep is not None:
             return _by_arithmetic(context, cast, keep)

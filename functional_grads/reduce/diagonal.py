@@ -91,8 +91,9 @@ def diagonal() -> Reduction:
 
     Examples:
         >>> import torch, functional_grads as fg
-        >>> x = torch.tensor([1.0, 2.0, 3.0, 4.0, 5.0])
-        >>> fg.pixel_jacobian(lambda x: x * x.roll(1), reduce=fg.reduce.diagonal())(x)
-        tensor([5., 1., 2., 3., 4.])
+        >>> x = torch.tensor([1.0, 2.0, 3.0])
+        >>> fn = lambda x: x * torch.nn.functional.pad(x[:-1], (1, 0))  # x[i] * x[i - 1]
+        >>> fg.pixel_jacobian(fn, reduce=fg.reduce.diagonal())(x)
+        tensor([0., 1., 2.])
     """
     return Diagonal()

@@ -81,9 +81,9 @@ class Probes:
         """The value and its standard error. `numbers` goes through all the probes."""
         rounds, coupling = [torch.zeros_like(self.signs[0])] * 2, torch.zeros_like(self.signs[0])
         for number in numbers:
-            probe, second = self.probe(number), int(number >= self.colours)
+            probe, turn = self.probe(number), int(number >= self.colours)
             pulled = pull(probe)
-            rounds[second] = rounds[second] + self.share(probe, pulled)
+            rounds[turn] = rounds[turn] + self.share(probe, pulled)
             coupling = coupling + torch.where(probe == 0, pulled.detach().square(), 0)
         first, second = rounds
         gaps = torch.where(self.twice, (first - second).detach(), 0)

@@ -34,7 +34,11 @@ class Measured(Reduction):
         return trees.tensors(self.metric)
 
     def signature(self) -> Hashable:
-        return type(self), type(self.metric), len(getattr(self.metric, "dampings", ()))
+        return (
+            type(self).__name__,
+            type(self.metric).__name__,
+            len(getattr(self.metric, "dampings", ())),
+        )
 
     def bind(self: M, layout: Layout) -> M:
         if self.metric is None:

@@ -70,12 +70,12 @@ class Sparse(Reduction):
         return 1
 
     def pinned(self, values: list[Tensor]) -> Reduction:
-        return _Stored(*values[1:])
+        return _Stored(values[1], values[2])
 
     def finish(self, layout: Layout, values: list[Tensor]) -> Any:
         width = sum(leaf.shape.numel() for leaf in layout.leaves)
         parts = [self.select(values, rows) for rows, _ in layout.groups()]
-        return layout.by_output([_matrix(*part, width) for part in parts])
+        return layout.by_output([_matrix(part[0], part[1], part[2], width) for part in parts])
 
 
 @dataclass(repr=False, eq=False)

@@ -63,7 +63,8 @@ class Reach:
         self.opaque: list[Any] = []
         """The objects that the outline knows by their ids."""
         self._found: dict[int, tuple[Any, Entries]] = {}
-        self._waiting = [(None, root) for root in (*roots, *torch_private.global_module_hooks())]
+        roots = [*roots, *torch_private.global_module_hooks()]
+        self._waiting: list[tuple[Any, Any]] = [(None, root) for root in roots]
 
         # What `is_current` looks at.
         self._empty: list[Sized] = []
@@ -122,8 +123,8 @@ class Reach:
                 self.outline.append(spelled(value))
             elif id(value) in seen:
                 self.outline.append(seen[id(value)][0])
-            elif type(value) is weakref.ref and isinstance(value(), Tensor | None):
-                handed_out += [] if value() is None else [torch_private.storage_id(value())]
+            elif type(value) is weakref.ref and isinstance(held := value(), Tensor | None):
+                handed_out += [] if held is None else [torch_private.storage_id(held)]
             else:
                 seen[id(value)] = len(self.outline), value
                 self.outline.append(type(value))

@@ -29,7 +29,7 @@ _READ_INTEGERS = frozenset(
     "tensor_split tensordot _pad_packed_sequence lstm gru rnn_tanh rnn_relu".split()  # noqa: SIM905
 )
 _READ_LISTS = frozenset("tensor as_tensor asarray new_tensor new __getitem__ __setitem__".split())  # noqa: SIM905
-_SET_DATA, _GET_GRAD = Tensor.data.__set__, Tensor.grad.__get__  # type: ignore[attr-defined]
+_SET_DATA, _GET_GRAD = Tensor.data.__set__, Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
 
 
 @cache

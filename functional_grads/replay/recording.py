@@ -47,6 +47,11 @@ class Recording:
         note: What runs the program.
     """
 
+    _reach: Reach
+    _outline: list[Any]
+    _loose: list[weakref.ref[Tensor]]
+    _described: list[Any]
+
     def __init__(self, request: Request, root: Any, backend: Any) -> None:
         self.refusal: str | None = None
         self._root = root

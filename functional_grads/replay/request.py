@@ -83,7 +83,7 @@ class Request:
 
 def spelled(value: Any) -> Hashable:
     """Unlike `==`, this tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself."""
-    kind = type(value)
+    kind: Any = type(value)
     return kind, value if kind in PLAIN and kind not in (float, complex) else repr(value)
 
 

@@ -67,7 +67,7 @@ class Probed(AllAtOnce):
         def work(span: slice) -> Values:
             forward = self._forward(call, range(span.start, span.stop), self.create_graph)
             found = []
-            for reduction in run.reductions:
+            for reduction in list[Any](run.reductions):
                 pull, probes = partial(_pulled, forward), self._probes(forward, reduction)
                 bar = chunks(range(probes.count), 1, lambda own: own.start, call.settings, "probe")
                 numbers = range(probes.count) if count > self._size else (n for _, n in bar)
@@ -96,7 +96,7 @@ class Probed(AllAtOnce):
 
     def _probes(self, forward: Pass, reduction: Any) -> Probes | Colours:
         """In `over_batches`, a sample has the signs that it would have in one call on them all."""
-        layout, each = forward.call.layout, len(reduction.columns)
+        layout, each = self.call.layout, len(reduction.columns)
         if each <= reduction.probes or layout.ragged or not layout.count:
             self.too_few = True
             raise Unsupported("there are no more pixels than probes, or each sample has its own")
@@ -191,6 +191,7 @@ class ColouredSamples(Probed):
 
 def _pulled(forward: Pass, probes: Tensor) -> Tensor:
     """`Jᵀ probe` for each sample, as `(samples, elements)`."""
+    assert isinstance(forward.call, PixelCall)
     (output,), (picks,) = forward.outputs, forward.call.layout.picks
     seeds = probes if picks is None else probes[:, picks] * once_each(picks, probes)
     grad = forward.pull({0: seeds.to(output.device, output.dtype).view(output.shape)}).get(0)

@@ -56,7 +56,8 @@ class Together(PixelCall):
         passes = 1 if only_sums(reductions) else columns_needed(reductions, call.leaves)[0]
         if passes >= size_of(call.leaves):  # whole rows, which a cone or the narrow point may beat
             passes *= _ROW_SAVING
-        together = Together(**common | {"has_aux": False, "mode": "auto"}, each=call, passes=passes)
+        common.update(has_aux=False, mode="auto")
+        together = Together(**common, each=call, passes=passes)
         return together.routes(reductions, create_graph=False)
 
     def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:

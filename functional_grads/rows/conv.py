@@ -110,7 +110,7 @@ class Convolved(Rows):
             input, padding = _padded(input, padding), (0,) * len(kernel)
         convolve, channels = _CONVOLVE[len(kernel) - 1], grad.shape[1]
         rows = convolve(input, grad.transpose(0, 1), None, dilation, padding, stride, channels)
-        return rows[(0, slice(None), *map(slice, kernel))].reshape(self.count, self.height, -1)
+        return rows[0][(slice(None), *map(slice, kernel))].reshape(self.count, self.height, -1)
 
     def _weight_gradient(self, grad: Tensor, input: Tensor, groups: int) -> Tensor:
         kernel, stride, padding, dilation, _ = self.geometry

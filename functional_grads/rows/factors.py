@@ -39,7 +39,8 @@ def as_outer(rows: Rows) -> Outer | None:
         return Outer(left.scatter_(2, index.unsqueeze(2).long(), 1), right)
     if isinstance(rows, Sum):
         terms = [outer.factors() for outer in map(as_outer, rows.terms) if outer is not None]
-        return Outer(*(torch.cat(side, 1) for side in zip(*terms, strict=True)))
+        left, right = (torch.cat(side, 1) for side in zip(*terms, strict=True))
+        return Outer(left, right)
     assert isinstance(rows, Outer)
     return rows
 

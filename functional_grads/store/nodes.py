@@ -117,7 +117,7 @@ def _tuple(node: Node, parts: list[Any]) -> tuple[Any, ...]:
         return tuple(parts)
     kind = _imported(node)
     if list(getattr(kind, "_fields", ())) != node["fields"] or not issubclass(kind, tuple):
-        return namedtuple("Stored", node["fields"], rename=True)._make(parts)
+        kind = namedtuple("Stored", node["fields"], rename=True)  # type: ignore[misc]
     return tuple.__new__(kind, parts)
 
 

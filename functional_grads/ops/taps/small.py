@@ -96,5 +96,5 @@ def _together(taps: Sequence[SmallTap], grads: Sequence[Tensor]) -> Iterator[tup
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
     if len(parts) > 1:
-        return torch.cat(parts)
+        return torch.cat(tuple(parts))
     return parts[0].detach() if parts[0].requires_grad else parts[0]

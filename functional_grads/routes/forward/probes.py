@@ -108,10 +108,8 @@ class Estimator:
         for pilot in range(_PILOTS):
             cotangent = self._signs("pilot", slice(pilot, pilot + 1), jacobian.count)[0]
             pulled = self._pull(cotangent, everything, 0.5)
-            pulled = [like.new_zeros(1) if g is None else g for g in pulled]
-            energies += (
-                torch.stack([g.abs().to(like).norm() for g in pulled]).cpu().double().square()
-            )
+            norms = [like.new_zeros(()) if g is None else g.abs().to(like).norm() for g in pulled]
+            energies += torch.stack(norms).cpu().double().square()
         fixed = 20_000 + 8 * jacobian.count
         self.groups = probe_groups(energies.tolist(), jacobian.work(), fixed, probes)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -39,7 +40,8 @@ def pull(forward: Pass, elements: Tensor, fold: Each, mixes: Tensor | None = Non
     pull_rows(forward, 0, seeds if mixes is None else mixes.to(seeds) @ seeds, fold)
 
 
-class Grams(NamedTuple):
+@dataclass(frozen=True)
+class Grams:
     """Inner products of a pass's rows under some reductions' metrics, less the `skipped` leaves.
 
     They come as `(layers, s, s)`: a layer for each reduction, or for each leaf with `per_leaf`.

@@ -98,8 +98,8 @@ class Recording:
             return None
         tensors = request.tensors + self._reach.tensors
         if self._loose:
-            loose = [reference() for reference in self._loose]
-            if any(t is None for t in loose) or described(loose) != self._described:
+            loose = [t for reference in self._loose if (t := reference()) is not None]
+            if len(loose) < len(self._loose) or described(loose) != self._described:
                 return None
             tensors += loose
         return tensors

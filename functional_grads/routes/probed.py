@@ -193,6 +193,7 @@ def _pulled(forward: Pass, probes: Tensor) -> Tensor:
     """`Jᵀ probe` for each sample, as `(samples, elements)`."""
     assert isinstance(forward.call, PixelCall)
     (output,), (picks,) = forward.outputs, forward.call.layout.picks
+    assert not isinstance(picks, list)  # samples with pixels of their own take other routes
     seeds = probes if picks is None else probes[:, picks] * once_each(picks, probes)
     grad = forward.pull({0: seeds.to(output.device, output.dtype).view(output.shape)}).get(0)
     return torch.zeros_like(probes) if grad is None else grad.reshape(probes.shape).to(probes.dtype)

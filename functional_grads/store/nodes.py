@@ -116,9 +116,9 @@ def _tuple(node: Node, parts: list[Any]) -> tuple[Any, ...]:
     if "fields" not in node:
         return tuple(parts)
     kind = _imported(node)
-    if list(getattr(kind, "_fields", ())) != node["fields"] or not issubclass(kind, tuple):
-        kind = namedtuple("Stored", node["fields"], rename=True)  # type: ignore[misc]
-    return tuple.__new__(kind, parts)
+    if list(getattr(kind, "_fields", ())) == node["fields"] and issubclass(kind, tuple):
+        return tuple.__new__(kind, parts)
+    return namedtuple("Stored", node["fields"], rename=True)(*parts)
 
 
 def _keyed(kind: Any, entries: dict[Any, Any]) -> Any:

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from types import FrameType
 from typing import Any
 
@@ -162,9 +162,13 @@ def function_of(node: Node) -> type[torch.autograd.Function] | None:
     return getattr(node, "_forward_cls", None)
 
 
+saved_tensors_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+"""The hooks that decide what autograd saves, or None. It is asked at every operation."""
+
+
 def saved_tensors_packer() -> str | None:
-    """The module of the hook that decides what autograd saves, if there is one."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    """The module of the first of those hooks."""
+    hooks = saved_tensors_hooks()
     return None if hooks is None else str(getattr(hooks[0], "__module__", ""))
 
 

@@ -15,7 +15,7 @@ from ..errors import Unsupported, is_out_of_memory
 from ..ops import RULES, name_of, writes
 from ..ops.context import Context
 from ..ops.registry import FOR_WEIGHTS, may_write
-from ..torch_private import saved_tensors_packer, visible_nodes
+from ..torch_private import saved_tensors_hooks, saved_tensors_packer, visible_nodes
 from . import generators
 from .batch import Batch
 from .batch_norm import Statistics
@@ -71,7 +71,7 @@ class Mode(TorchFunctionMode):
         if func in METADATA and id(args[0]) not in stand_ins.aliases:
             return func(*args, **kwargs) if kwargs else func(*args)
         try:
-            if visible_nodes() != self.nodes or saved_tensors_packer() is not None:
+            if visible_nodes() != self.nodes or saved_tensors_hooks() is not None:
                 self.look_for_unseen_calls()
             args = stand_ins.resolve(args)
             if not kwargs:

@@ -39,7 +39,10 @@ class Mutation:
         self._watched: dict[int, _Watch] = {}
         self._turn = 0
         self._unlisted: list[tuple[int, Tensor]] = []
-        """Most functions never write, so the storages of these are looked up late."""
+        """Most functions write only to tensors of their own, so these get their watches late."""
+        self._storages: set[int] = set()
+        self._looked_up = 0
+        """How many of those have their storages in that set."""
         self._exported: list[tuple[Tensor, Tensor]] = []
         self.shared: tuple[str, list[Tensor]] | None = None
         """While a custom Function runs for each sample in turn: its name, and what they all see."""
@@ -117,9 +120,16 @@ class Mutation:
         return self._watched.setdefault(torch_private.storage_id(tensor), _Watch(tensor, [], []))
 
     def _watch_on(self, storage: int) -> _Watch | None:
-        while self._unlisted:
-            turn, tensor = self._unlisted.pop()
-            self._watch(tensor).turns.append(turn)
+        if len(self._unlisted) > self._looked_up:
+            new, self._looked_up = self._unlisted[self._looked_up :], len(self._unlisted)
+            self._storages.update(
+                map(torch_private.storage_id, {id(t): t for _, t in new}.values())
+            )
+        if storage in self._storages:
+            while self._unlisted:
+                turn, tensor = self._unlisted.pop()
+                self._watch(tensor).turns.append(turn)
+            self._looked_up = 0
         return self._watched.get(storage)
 
     def _copy_from_now_on(self, watch: _Watch) -> None:

@@ -8,6 +8,7 @@ then starts over in a context. Torch's own layers do none of that, and go unwatc
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
 from ..errors import Again
-from ..ops import writes
+from ..ops.registry import may_write, writes
+from ..torch_private import next_node_number, saved_tensors_hooks, saved_tensors_packer
 from . import claims, generators, journal, patches, wrappers
 from .mode import METADATA
 from .retry_flags import RetryFlags
@@ -33,6 +35,7 @@ _STOCK = frozenset(
 )
 _ACTIVATIONS = (None, nn.functional.relu, nn.functional.gelu)
 _ORDINARY = (Tensor, nn.Parameter)
+_SEQUENCES = frozenset({list, tuple})
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
@@ -162,19 +165,32 @@ class _Tripwire(TorchFunctionMode):
         self._storages: set[int] | None = None
         self._tripped = False
         self._before_draws: Tensor | None = None
-        self._nodes = torch_private.next_node_number()
+        self._nodes = next_node_number()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in METADATA:
             return func(*args, **kwargs) if kwargs else func(*args)
-        kwargs = kwargs or {}
-        unseen = torch_private.next_node_number() != self._nodes
-        if unseen or torch_private.saved_tensors_packer() == "torch.utils.checkpoint":
+        if next_node_number() != self._nodes or (
+            saved_tensors_hooks() and saved_tensors_packer() == "torch.utils.checkpoint"
+        ):
             self._flags.patches = True
             self._trip()
-        if func in _NEEDS_A_CONTEXT or self._has_replaced((*args, *kwargs.values())):
+        values = (*args, *kwargs.values()) if kwargs else args
+        if not self._replaced.isdisjoint(map(id, values)) or (
+            not _SEQUENCES.isdisjoint(map(type, values)) and self._has_replaced(values)
+        ):
+            self._trip()
+        if kwargs or _may_matter(func):
+            self._inspect(func, args, kwargs or {})
+        try:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        finally:
+            self._nodes = next_node_number()
+
+    def _inspect(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        if func in _NEEDS_A_CONTEXT:
             self._trip()
         if targets := writes(func, args, kwargs) or (kwargs and _updated(func, args, kwargs)):
             if self._storages is None:
@@ -184,14 +200,10 @@ class _Tripwire(TorchFunctionMode):
         name = generators.random_name(func)
         if name and self._before_draws is None and generators.draws(name, args, kwargs):
             self._before_draws = torch.get_rng_state()
-        try:
-            return func(*args, **kwargs)
-        finally:
-            self._nodes = torch_private.next_node_number()
 
     def __exit__(self, kind: Any, *details: Any) -> None:  # type: ignore[override]
         super().__exit__(kind, *details)
-        if kind is None and torch_private.next_node_number() != self._nodes:
+        if kind is None and next_node_number() != self._nodes:
             self._flags.patches, kind = True, Again
         if kind is Again or (self._tripped and (kind is None or issubclass(kind, Exception))):
             if self._before_draws is not None:
@@ -206,9 +218,15 @@ class _Tripwire(TorchFunctionMode):
         for value in values:
             if id(value) in self._replaced:
                 return True
-            if type(value) in (list, tuple) and self._has_replaced(value):
+            if type(value) in _SEQUENCES and self._has_replaced(value):
                 return True
         return False
+
+
+@lru_cache(maxsize=4096)
+def _may_matter(func: Callable[..., Any]) -> bool:
+    """Whether it may write, draw or need a context, even with no keyword."""
+    return func in _NEEDS_A_CONTEXT or may_write(func) or bool(generators.random_name(func))
 
 
 def _updated(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

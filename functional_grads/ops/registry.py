@@ -61,18 +61,20 @@ class Operation(Generic[Call]):
     def __init__(self, signatures: Mapping[Callable[..., Call | None], Iterable[Func]]) -> None:
         self._signatures = {func: own for own, funcs in signatures.items() for func in funcs}
         self._rules: list[Callable[[Context, Call], Any]] = []
+        self._forms: list[Callable[[Context, Call], Any]] = []
         for func in self._signatures:
             RULES.setdefault(func, []).append(self._run)
             FOR_WEIGHTS.discard(func)
 
     def factors(self, tap: Rule) -> Rule:
-        """`tap(context, call)` is tried before any form."""
+        """`tap(context, call)` is tried before any form, where there is a tape or a batch."""
         self._rules.insert(0, tap)
         return tap
 
     def form(self, form: Rule) -> Rule:
         """`form(context, call)`. Several are tried in the order in which they are written."""
         self._rules.append(form)
+        self._forms.append(form)
         return form
 
     def footprint(self, footprint: Rule) -> Rule:
@@ -92,8 +94,9 @@ class Operation(Generic[Call]):
             return None
 
     def _run(self, context: Context, func: Func, /, *args: Any, **kwargs: Any) -> Any:
-        if (call := self._bind(func, args, kwargs)) is not None:
-            for own in self._rules:
+        rules = self._forms if context.tape is None and context.batch is None else self._rules
+        if rules and (call := self._bind(func, args, kwargs)) is not None:
+            for own in rules:
                 if (result := own(context, call)) is not NotImplemented:
                     return result
         return NotImplemented

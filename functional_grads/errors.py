@@ -53,6 +53,7 @@ def why_not(error: BaseException) -> str | None:
     it was given. Where that is the user's own slip, the loop raises the same error again. An error
     from our own code is a bug, or a message for the user, and a slower route must not hide it.
     """
+    raise_any_interrupt(error)
     if isinstance(error, Unsupported):
         return str(error)
     if not isinstance(error, Exception) or isinstance(error, Warning) or is_out_of_memory(error):
@@ -72,6 +73,17 @@ def why_not(error: BaseException) -> str | None:
     text = (str(error).strip().splitlines() or [""])[0][:200].rstrip(".")
     operation = vars(error).get("operation")
     return f"{f'`{operation}`' if operation else 'it'} raised {type(error).__name__}: {text}"
+
+
+def raise_any_interrupt(error: BaseException | None) -> None:
+    """Ctrl-C halfway into a transform makes its exit fail, and that error hides the interrupt."""
+    unwound: set[FrameType] = set()  # one that our caller is handling came through none of these
+    while error is not None:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if isinstance(error, KeyboardInterrupt | SystemExit) and unwound.intersection(frames):
+            raise error from None
+        unwound.update(frames)
+        error = error.__context__
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -48,6 +48,12 @@ def test_forward_ad_active():
     assert not torch_private.forward_ad_active()
 
 
+def test_jvp_works_again_after_an_entry_that_was_cut_short(monkeypatch):
+    monkeypatch.setattr(torch._functorch.eager_transforms, "JVP_NESTING", 1)
+    torch_private.leave_dual_level()
+    assert torch.func.jvp(torch.square, (torch.tensor(3.0),), (torch.tensor(1.0),))[1] == 6
+
+
 def test_make_dual_carries_a_tangent():
     with forward_ad.dual_level():
         square = torch_private.make_dual(torch.tensor(3.0), torch.tensor(1.0)) ** 2

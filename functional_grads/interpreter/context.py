@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
-from ..errors import Again, Signal, Unsupported, is_out_of_memory
+from ..errors import Again, Signal, Unsupported, is_out_of_memory, raise_any_interrupt
 from ..ops import Tape
 from . import batch_norm, claims, graph, journal, patches
 from .autograd_state import AutogradState, Neutral
@@ -178,6 +178,7 @@ class Context:
                 raise self._signal
             mode.look_for_unseen_calls()
         except Exception as error:  # under a transform, torch refuses most of what needs a patch
+            raise_any_interrupt(error)
             if patched or is_out_of_memory(error) or isinstance(error, Warning):
                 raise
             flags.patches = True

@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from .. import torch_private
+from ..errors import raise_any_interrupt
 
 Undo = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -78,12 +79,13 @@ class restoring:
     def __enter__(self) -> None:
         self._mark, self._state = mark(), torch_private.ThreadState()
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None:
             try:
                 undo_to(self._mark)
             finally:
                 self._state.restore()
+            raise_any_interrupt(error)
 
 
 def undo_other_threads() -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import functional_grads as fg
+from functional_grads import torch_private
 from tests.support import assert_matches
 
 
@@ -34,12 +35,59 @@ def interrupted(call, at):
     return count
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("place", ["__enter__", "__exit__"])
+def test_an_interrupt_that_breaks_a_transforms_exit_is_not_a_reason_to_step_down(place):
+    f, params = fg.make_pure(nn.Conv2d(1, 2, 3))
+    norms = fg.per_sample_grad(lambda p, x: f(p, x).sum(), reduce=fg.reduce.norm())
+    x, code = torch.randn(3, 1, 5, 5), getattr(torch_private.OneLevelDown, place).__code__
+    expected = norms(params, x)
+
+    def profile(frame, event, _):
+        if frame.f_code is code and event == ("c_return" if place == "__enter__" else "call"):
+            raise KeyboardInterrupt
+
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            sys.setprofile(profile)
+            norms(params, x)
+    finally:
+        sys.setprofile(None)
+    assert torch.equal(norms(params, x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*one row at a time")
+def test_a_call_may_step_down_while_its_caller_handles_an_interrupt():
+    def loss(w, x):
+        return (w * float(x.numpy().sum())).sum() if x.sum() else w.no_such_method()
+
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        rows = fg.per_sample_grad(loss)(torch.ones(1), torch.ones(3, 2))
+        with pytest.raises(AttributeError):
+            fg.per_sample_grad(loss)(torch.ones(1), torch.zeros(3, 2))
+    assert rows.tolist() == [[2.0]] * 3
+
+
+def test_forward_mode_runs_no_code_as_a_tensor_dies():
+    """Python would drop an interrupt there."""
+    model, x, files = nn.Conv2d(1, 2, 3), torch.randn(1, 1, 9, 9), set()
+    try:
+        sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+        fg.pixel_jacobian(lambda a: model(x * a))(torch.ones(1))
+    finally:
+        sys.setprofile(None)
+    assert torch.nn.modules.conv.__file__ in files and torch.utils.weak.__file__ not in files
+
+
 def state(model):
     return (
         torch.is_grad_enabled(),
         torch.is_autocast_enabled("cpu"),
         torch.is_inference_mode_enabled(),
         torch.autograd.forward_ad._current_level,
+        torch._functorch.eager_transforms.JVP_NESTING,
         torch._C._functorch.maybe_current_level(),
         torch._C._len_torch_function_stack(),
         torch._C._len_torch_dispatch_stack(),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import torch_private
-from ...errors import Unsupported, is_out_of_memory
+from ...errors import Unsupported, is_out_of_memory, raise_any_interrupt
 from ...interpreter import forward_ad_lock
 from .adjoints import Tangent
 from .jacobian import Products, joined
@@ -37,6 +37,7 @@ class Jacfwd:
             try:
                 return self._checked(tangents)
             except (RuntimeError, Unsupported) as error:
+                raise_any_interrupt(error)
                 if is_out_of_memory(error):
                     raise
             self._instead = self.fallback()

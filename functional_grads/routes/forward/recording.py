@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import torch_private, trees
 from ...engine.call import Call
@@ -27,6 +26,7 @@ from ...ops import writes
 from .native import DROPOUTS, NEEDS_GRAPH, agrees, family_of
 from .shadows import memory_of
 from .unfused import UNFUSED
+from .weak import WeakById
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Recording(TorchFunctionMode):
         self.context, self.leaves = context, [leaf.detach() for leaf in leaves]
         self.obstacle: str | None = None
         self._steps: list[_Step] = []
-        self._variables, self._memories = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._variables, self._memories = WeakById(), WeakById()
         self._count = 0
         self._constants = [(leaf, _version(leaf)) for leaf in self.leaves]
         self._histories: list[Any] = []  # the autograd nodes that made the constants

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import trees
 from ...ops import writes
@@ -21,6 +20,7 @@ from ...torch_private import DispatchMode, autograd_below_dispatch, named_argume
 from .adjoints import RULES, WithTranspose
 from .costs import record_cost
 from .linearity import SHAPE_ONLY, aten_name, linear_group
+from .weak import WeakById
 
 _ESCAPES = frozenset(
     {"numpy", "tolist", "data_ptr", "storage", "untyped_storage", "__array__", "__dlpack__"}
@@ -63,12 +63,13 @@ class CotangentTracker(DispatchMode):
         self.place: str | None = None  # the custom Function whose backward is running
         self.busy = False
         self.escaped = False  # in lenient mode: the cotangent has left torch in this backward
-        self._memories = WeakIdKeyDictionary()
-        self._shadows = WeakIdKeyDictionary()
+        self._memories = WeakById()
+        self._shadows = WeakById()
 
     def follow(self, tensor: Tensor, shadow: Tensor) -> None:
         """Take `tensor` to be linear in the cotangent, as `shadow`'s graph describes."""
-        self._memories.setdefault(memory_of(tensor), _Memory())
+        if (memory := memory_of(tensor)) not in self._memories:
+            self._memories[memory] = _Memory()
         self._shadows[tensor] = shadow
 
     def follows(self, tensor: Tensor) -> bool:

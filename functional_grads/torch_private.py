@@ -97,7 +97,7 @@ def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
 
 
 def leave_dual_level() -> None:
-    """Close the level of dual numbers, if an interrupt left it open or `jvp`'s count of it wrong."""
+    """Close the level of dual numbers, if an interrupt left it open, and mend `jvp`'s count."""
     torch._functorch.eager_transforms.JVP_NESTING = 0
     if forward_ad_active():
         with suppress(RuntimeError):  # it may have fallen between the kernel's count and Python's

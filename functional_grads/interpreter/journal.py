@@ -6,7 +6,9 @@ record stays until it has been undone. Undoing must therefore be safe to repeat.
 
 from __future__ import annotations
 
+import contextlib
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -82,10 +84,20 @@ class restoring:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is not None:
             try:
+                _close_abandoned(error)
                 undo_to(self._mark)
             finally:
                 self._state.restore()
             raise_any_interrupt(error)
+
+
+def _close_abandoned(error: BaseException) -> None:
+    """An interrupt in `contextmanager`'s own code leaves its generator suspended. Its `finally`
+    would run whenever that is collected, and flip a switch in the middle of another call."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals is vars(contextlib):
+            with contextlib.suppress(Exception):
+                frame.f_locals["self"].gen.close()
 
 
 def undo_other_threads() -> None:

@@ -3,6 +3,7 @@
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -68,6 +69,32 @@ def test_a_call_may_step_down_while_its_caller_handles_an_interrupt():
         with pytest.raises(AttributeError):
             fg.per_sample_grad(loss)(torch.ones(1), torch.zeros(3, 2))
     assert rows.tolist() == [[2.0]] * 3
+
+
+def test_a_block_that_an_interrupt_abandons_ends_with_the_call():
+    ended = []
+
+    @contextmanager
+    def block():
+        try:
+            yield
+        finally:
+            ended.append(True)
+
+    def profile(frame, event, _):
+        if frame.f_code is type(block()).__exit__.__code__:
+            raise KeyboardInterrupt
+
+    def loss(x):
+        with block():
+            sys.setprofile(profile)
+
+    try:
+        with pytest.raises(KeyboardInterrupt) as held:
+            fg.per_sample_grad(loss)(torch.ones(2, 1))
+    finally:
+        sys.setprofile(None)
+    assert ended and held.tb is not None
 
 
 def test_forward_mode_runs_no_code_as_a_tensor_dies():

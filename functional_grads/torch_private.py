@@ -302,7 +302,8 @@ _STACKS = [
 _KEYS = [
     key
     for name, key in _C.DispatchKey.__members__.items()
-    if name.startswith(("Autocast", "FuncTorch"))
+    if name.startswith(("Autocast", "FuncTorch", "AutogradFunctionality"))
+    or name in ("AutogradOther", "ADInplaceOrView")
 ]
 
 

@@ -103,6 +103,14 @@ def test_function_modes_can_be_hidden_from():
     assert seen == [torch.cos]
 
 
+def test_thread_state_puts_autograd_back_after_a_guard_that_ended_out_of_turn():
+    state, keys = torch_private.ThreadState(), torch._C.DispatchKey
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, True)
+    state.restore()
+    assert torch.ones(1, requires_grad=True).view(1).grad_fn is not None
+
+
 def test_a_dispatch_mode_sees_named_arguments_and_can_record_a_graph():
     seen = []
 

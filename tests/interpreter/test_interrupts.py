@@ -111,6 +111,7 @@ def test_forward_mode_runs_no_code_as_a_tensor_dies():
 def state(model):
     return (
         torch.is_grad_enabled(),
+        str(torch._C._dispatch_tls_local_exclude_set()),
         torch.is_autocast_enabled("cpu"),
         torch.is_inference_mode_enabled(),
         torch.autograd.forward_ad._current_level,

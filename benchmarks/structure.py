@@ -71,7 +71,13 @@ def budget(options: argparse.Namespace) -> Iterator[Line]:
     peaks = harness.peaks_above_result(
         diagonal_call, options.device, 256, BUDGET, device=options.device
     )
-    yield "diagonal, 256², memory=64MB", "peak over the budget", max(peaks) / BUDGET, "≤ 1"
+    for call, peak in zip(("first", "second"), peaks, strict=True):
+        yield (
+            "diagonal, 256², memory=64MB",
+            f"{call} call's peak over the budget",
+            peak / BUDGET,
+            "≤ 1",
+        )
 
 
 def sparse_call(device: torch.device) -> harness.Call:

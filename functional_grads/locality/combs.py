@@ -73,7 +73,7 @@ class Combs:
         self.trace, self.output = trace, output
         self.sizes = list(output.shape)
         tile, fastest = self._dearest(self.sizes), _TILE_BYTES.get(output.device.type, math.inf)
-        room = budget.room_for(2 * tile.peak_bytes()) // 2
+        room = budget.room_for(3 * tile.peak_bytes()) // 3
         while tile.peak_bytes() > min(room, fastest):
             options = [
                 [*self.sizes[:axis], (size + 1) // 2, *self.sizes[axis + 1 :]]

@@ -46,7 +46,7 @@ def spoilt(call: Call, trace: Trace, output: Node) -> Tensor | None:
     into windows whose cones never meet it. The gradient of zeros holds exactly those."""
     zeros = torch.zeros((), dtype=output.dtype, device=output.device).expand(output.shape)
     cone = PatchCone(trace, w.whole(trace.root.shape), {output: zeros})
-    grad = cone.run(call.budget.room_for(cone.peak_bytes) / 2)[0]
+    grad = cone.run(call.budget.room_for(4 * cone.peak_bytes) / 4)[0]  # the kernels take as much
     return grad if grad.isnan().any() else None
 
 

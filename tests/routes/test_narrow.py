@@ -173,3 +173,31 @@ def test_kernels_that_round_to_tf32_keep_the_route(request):
     with Rounded():
         assert_matches(transform(params, x).flatten(), expected.norm(dim=1), 5e-3)
         assert "shape (1, 2, 5, 5)" in fg.explain(transform)(params, x).why
+
+
+def with_a_large_head(device):
+    model = SegViT(32, patch=16, classes=16, width=64, depth=1).double().to(device)
+    return model, torch.randn(1, 4, 4, 32, 32, dtype=torch.float64, device=device)
+
+
+def test_norms_keep_no_entries_of_the_heads_rows(device):
+    """A metric needs them, and they would pass this budget."""
+    model, x = with_a_large_head(device)
+    f, params = fg.make_pure(model)
+    transform = fg.pixel_jacobian(f, reduce=fg.reduce.norm(), memory="70MB")
+    assert fg.explain(transform)(params, x).route == "narrow"
+    some = fg.at[:, ::5, ::11, ::13]
+    rows = loop_jacobian(model(x)[some], dict(model.named_parameters()))
+    assert_matches(transform(params, x)[some], norms_of(rows, 4), 1e-7)
+
+    metric = {name: torch.ones_like(p) for name, p in params.items()}
+    weighed = fg.pixel_jacobian(f, reduce=fg.reduce.norm(metric=metric), memory="70MB")
+    assert "last operations does not fit in memory" in fg.explain(weighed)(params, x).why
+
+
+def test_the_search_for_a_narrow_point_stops_at_the_budget(device):
+    model, x = with_a_large_head(device)
+    f, params = fg.make_pure(model)
+    plan = fg.explain(fg.pixel_jacobian(f, reduce=fg.reduce.norm(), memory="40MB"))(params, x)
+    assert "finding the narrow point does not fit" in plan.why
+    assert plan.peak_bytes < 1.1 * 40e6

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ...engine.budget import Cost
+from ...engine.budget import Cost, with_unseen
 from ...engine.heap import keep_freed_pages
 from ...engine.meter import Meter
 from ...engine.passes import Pass
@@ -60,9 +60,16 @@ def analysed(
     measured: bool = False,
 ) -> Analysis:
     """`mixes_rows` says that the reductions take rows, and not only the narrow rows' products."""
-    settings, device, meter = call.settings, call.device, Meter()
+    settings, device = call.settings, call.device
+
+    def stop_at_the_budget(live: int) -> None:
+        if settings.memory is not None and with_unseen(live, device) > settings.memory:
+            raise Unsupported("finding the narrow point does not fit in `memory`")
+
+    meter = Meter(stop_at_the_budget)
+    weighed = any(isinstance(r, Measured) and r.metrics for r in reductions)
     with meter if measured or settings.memory is not None else nullcontext():
-        tail = read_tail(call, sample)
+        tail = read_tail(call, sample, norms_only=not (mixes_rows or partition or weighed))
     if tail is None:
         raise Unsupported(call.memo.setdefault(_key(call), _NOT_WIDE))
     forward, cost = _measured(call, sample, tail, reductions, mixes_rows, meter)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...errors import Unsupported
 from ...rows import Leaf, Lookup, Rows
 from ...rows.scattered import Scattered
 from ..forward.pushforward import Pushforward
@@ -58,8 +59,10 @@ class Tail(NamedTuple):
     """The pixels' rows for each leaf after the narrow point."""
 
 
-def read_tail(call: PixelCall, sample: int) -> Tail | None:
+def read_tail(call: PixelCall, sample: int, norms_only: bool) -> Tail | None:
     """From a plain pass of its own.
+
+    With `norms_only`, each row of a leaf shrinks to one entry with the same norm.
 
     Raises:
         NotLinear: Rows cannot be recombined, since the backward pass may not be linear.
@@ -76,11 +79,11 @@ def read_tail(call: PixelCall, sample: int) -> Tail | None:
         forward = Pushforward(plain.outputs, inputs)
     count, size = sum(map(len, plain.outputs)), call.layout.wide.itemsize + 9
     for _ in range(_ATTEMPTS):
-        colours = sum(map(math.prod, (cut.box, *cut.tail.values())))
-        if count * colours * size > call.budget.total() // 2:
-            break
+        held = (1 if norms_only else math.prod(box) for box in cut.tail.values())
+        if count * (math.prod(cut.box) + sum(held)) * size > call.budget.total() // 2:
+            raise Unsupported("the Jacobian of the last operations does not fit in memory")
         try:
-            tail = _read(call, cut, forward, [tensor.detach() for tensor in inputs], count)
+            tail = _read(call, cut, forward, [t.detach() for t in inputs], count, norms_only)
         except NoStencil as failure:
             if not widen(cut, plain, failure.outputs):
                 break
@@ -91,7 +94,7 @@ def read_tail(call: PixelCall, sample: int) -> Tail | None:
 
 
 def _read(
-    call: PixelCall, cut: Cut, forward: Pushforward, inputs: list[Tensor], count: int
+    call: PixelCall, cut: Cut, forward: Pushforward, inputs: list[Tensor], count: int, norms: bool
 ) -> Tail:
     def push(place: int, tangents: Tensor) -> Tensor:
         given = [tangents if n == place else None for n in range(len(inputs))]
@@ -105,9 +108,17 @@ def _read(
             index[colour], weight[colour] = term
         return index.T, weight.T
 
+    def entries_of(place: int, leaf: Leaf, box: tuple[int, ...]) -> Entries:
+        if not norms:
+            return Entries(leaf, *read(place, box), box)
+        norm = inputs[place].new_zeros(count, 1, dtype=call.layout.wide)
+        for _, weight in terms(partial(push, place), inputs[place], box):
+            norm.hypot_(weight.to(norm).unsqueeze(1))
+        return Entries(leaf, torch.zeros_like(norm, dtype=torch.int32), norm, ())
+
     index, weight = (part.to(call.device) for part in read(0, cut.box))
     entries = {
-        leaf: Entries(call.leaves[leaf], *read(place, box), box)
+        leaf: entries_of(place, call.leaves[leaf], box)
         for place, (leaf, box) in enumerate(cut.tail.items(), 1)
     }
     return Tail(cut.number, inputs[0], cut.box, index, weight, entries)

@@ -14,6 +14,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextvars import ContextVar
+from dataclasses import Field
 from functools import partial, partialmethod
 from itertools import chain
 from numbers import Number
@@ -148,6 +149,8 @@ class Reach:
             self._function(value)
         elif kind in (CellType, weakref.ref, ContextVar):
             self._entries(value, {name: _content(value, name, ABSENT)}, partial(_content, value))
+        elif kind is Field:  # a declaration, of which a model's config has hundreds
+            self._by_identity(value)
         elif isinstance(value, (type, ModuleType)):
             self._by_identity(value)
             if not is_library(value.__module__ if isinstance(value, type) else value.__name__):

@@ -18,7 +18,7 @@ from ...engine.probe import measure
 from ...errors import Unsupported
 from ...reduce.base import Reduction
 from ...reduce.metric import Measured
-from ...rows import Partition, Rows
+from ...rows import Metric, Partition, Rows
 from ..pixels import PixelCall
 from .blocks import ROOT_WORKSPACES, Each, pull
 from .cut import NumberedPass
@@ -27,7 +27,6 @@ from .tiles import Tiles
 
 _FEWEST_ROWS = 256
 _LEAST_GAIN = 1.5
-_NOT_WIDE = "the last operations do not widen a small tensor linearly"
 _TILE = {"cpu": 64, "cuda": 256}  # elements: a Gram block's cost for each grows with their number
 _BOXES = 4  # in a tile of blocks, whose boxes are large and overlap
 
@@ -67,11 +66,11 @@ def analysed(
             raise Unsupported("finding the narrow point does not fit in `memory`")
 
     meter = Meter(stop_at_the_budget)
-    weighed = any(isinstance(r, Measured) and r.metrics for r in reductions)
+    norms_only = not (mixes_rows or partition or _metrics(reductions))
     with meter if measured or settings.memory is not None else nullcontext():
-        tail = read_tail(call, sample, norms_only=not (mixes_rows or partition or weighed))
-    if tail is None:
-        raise Unsupported(call.memo.setdefault(_key(call), _NOT_WIDE))
+        tail = read_tail(call, sample, norms_only)
+    if isinstance(tail, str):
+        raise Unsupported(call.memo.setdefault(_key(call), tail))
     forward, cost = _measured(call, sample, tail, reductions, mixes_rows, meter)
 
     spans = list(call.rows_of(sample))
@@ -103,6 +102,10 @@ def _key(call: PixelCall) -> tuple[object, ...]:
     return Analysis, call.signature(), call.settings.memory
 
 
+def _metrics(reductions: Sequence[Reduction]) -> list[tuple[Metric, ...]]:
+    return [r.metrics for r in reductions if isinstance(r, Measured) and r.metrics]
+
+
 def _measured(
     call: PixelCall,
     sample: int,
@@ -114,7 +117,7 @@ def _measured(
     """A pass up to the narrow tensor, and what its rows cost."""
     made: list[Pass] = []
     held, whitened = [0], [0]
-    metrics = [r.metrics for r in reductions if isinstance(r, Measured) and r.metrics]
+    metrics = _metrics(reductions)
 
     def weigh(leaf: int, rows: Rows) -> None:
         held.append(min(rows.nbytes // rows.count, call.leaves[leaf].nbytes))

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...errors import Unsupported
 from ...rows import Leaf, Lookup, Rows
 from ...rows.scattered import Scattered
 from ..forward.pushforward import Pushforward
@@ -18,6 +17,7 @@ from .cut import Cut, NumberedPass, find_cut, widen
 from .stencil import NoStencil, terms
 
 _ATTEMPTS = 4
+_NOT_WIDE = "the last operations do not widen a small tensor linearly"
 _SPARSEST = 16  # elements of a line for each entry
 
 
@@ -59,8 +59,8 @@ class Tail(NamedTuple):
     """The pixels' rows for each leaf after the narrow point."""
 
 
-def read_tail(call: PixelCall, sample: int, norms_only: bool) -> Tail | None:
-    """From a plain pass of its own.
+def read_tail(call: PixelCall, sample: int, norms_only: bool) -> Tail | str:
+    """From a plain pass of its own; or why there is none.
 
     With `norms_only`, each row of a leaf shrinks to one entry with the same norm.
 
@@ -72,7 +72,7 @@ def read_tail(call: PixelCall, sample: int, norms_only: bool) -> Tail | None:
     cut = None if plain.context.hooks else find_cut(plain, plain.recorder.last)
     plain.recorder.last.clear()
     if cut is None:
-        return None
+        return _NOT_WIDE
     inputs = [cut.tensor, *(plain.leaves[leaf] for leaf in cut.tail)]
     with plain.context:
         Pushforward(plain.outputs, plain.leaves)
@@ -81,7 +81,7 @@ def read_tail(call: PixelCall, sample: int, norms_only: bool) -> Tail | None:
     for _ in range(_ATTEMPTS):
         held = (1 if norms_only else math.prod(box) for box in cut.tail.values())
         if count * (math.prod(cut.box) + sum(held)) * size > call.budget.total() // 2:
-            raise Unsupported("the Jacobian of the last operations does not fit in memory")
+            return "the Jacobian of the last operations does not fit in memory"
         try:
             tail = _read(call, cut, forward, [t.detach() for t in inputs], count, norms_only)
         except NoStencil as failure:
@@ -90,11 +90,16 @@ def read_tail(call: PixelCall, sample: int, norms_only: bool) -> Tail | None:
         else:
             call.findings.reached = True
             return tail
-    return None
+    return _NOT_WIDE
 
 
 def _read(
-    call: PixelCall, cut: Cut, forward: Pushforward, inputs: list[Tensor], count: int, norms: bool
+    call: PixelCall,
+    cut: Cut,
+    forward: Pushforward,
+    inputs: list[Tensor],
+    count: int,
+    norms_only: bool,
 ) -> Tail:
     def push(place: int, tangents: Tensor) -> Tensor:
         given = [tangents if n == place else None for n in range(len(inputs))]
@@ -109,7 +114,7 @@ def _read(
         return index.T, weight.T
 
     def entries_of(place: int, leaf: Leaf, box: tuple[int, ...]) -> Entries:
-        if not norms:
+        if not norms_only:
             return Entries(leaf, *read(place, box), box)
         norm = inputs[place].new_zeros(count, 1, dtype=call.layout.wide)
         for _, weight in terms(partial(push, place), inputs[place], box):

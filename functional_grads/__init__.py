@@ -4,26 +4,29 @@ Public is what `functional_grads`, `functional_grads.reduce` and `functional_gra
 `__all__`. Everything else may change.
 """
 
-from . import plot, reduce
-from .api import saved  # noqa: F401
-from .api.compile import compile
-from .api.cross_gram import cross_gram
-from .api.input_patch_grad import input_patch_grad
-from .api.load import load
-from .api.make_pure import make_pure
-from .api.over_batches import over_batches
-from .api.per_sample_grad import per_sample_grad
-from .api.pixel_jacobian import pixel_jacobian
-from .api.receptive_field import receptive_field
-from .api.receptive_field_grad import FieldGradients, receptive_field_grad
-from .api.tools import check, explain, stream
-from .api.transform import Transform
+from . import (
+    plot,
+    reduce,
+    saved,  # noqa: F401
+)
+from .cones.geometry import ReceptiveField
 from .engine.reports import Check, Plan
 from .indexing import at
-from .locality.geometry import ReceptiveField
 from .reduce.estimate import Estimate
 from .reduce.kronecker_metric import Kronecker
 from .reduce.totals import Moments
+from .transforms.compile import compile
+from .transforms.cross_gram import cross_gram
+from .transforms.input_patch_grad import input_patch_grad
+from .transforms.load import load
+from .transforms.make_pure import make_pure
+from .transforms.over_batches import over_batches
+from .transforms.per_sample_grad import per_sample_grad
+from .transforms.pixel_jacobian import pixel_jacobian
+from .transforms.receptive_field import receptive_field
+from .transforms.receptive_field_grad import FieldGradients, receptive_field_grad
+from .transforms.tools import check, explain, stream
+from .transforms.transform import Transform
 
 __all__ = [
     "Check",

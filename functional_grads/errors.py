@@ -26,7 +26,7 @@ class Signal(BaseException):
     """Not an `Exception`, so that an `except` in the user's code lets it through."""
 
 
-class Again(Signal):
+class Retry(Signal):
     """The context has learnt something about the function, and runs it once more."""
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..api.transform import Transform
+from ..transforms.transform import Transform
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .. import trees
-from ..api.tools import explain
 from ..engine.check import relative_error
+from ..transforms.tools import explain
 from .problems import PROBLEMS
 from .question import Question
 

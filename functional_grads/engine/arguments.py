@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..interpreter import Neutral
+from ..interpreter import DefaultAutogradMode
 from ..rows import Leaf
 
 Axis = int | str | None
@@ -82,7 +82,7 @@ class Arguments:
         tensors = self.tensors()
         if not any(map(_is_inference, tensors)):
             return self
-        with Neutral():
+        with DefaultAutogradMode():
             return self.with_tensors([t.clone() if _is_inference(t) else t for t in tensors])
 
     def obstacle(self) -> str | None:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..interpreter import Neutral
-from ..reduce.base import Reduction
+from ..gram.panels import first_members
+from ..interpreter import DefaultAutogradMode
 from ..reduce.pairs import Gram
+from ..reduce.reduction import Reduction
 from .budget import Budget, Cost
 from .call import Call
 from .collect import Accumulator
-from .panels import first_members
 from .passes import Pass
 from .recompute import Part, pairing, recomputed
 from .route import Values
@@ -142,7 +142,7 @@ def attached_aux(call: Call, leaves: list[Any], samples: Sequence[int]) -> list[
 
     def share(sample: int, inputs: list[Tensor], cotangents: list[Tensor]) -> Tensor:
         twin = call.with_inputs(inputs)
-        with Neutral():
+        with DefaultAutogradMode():
             Pass(twin, [sample], create_graph=True)
         found = twin.findings.aux.leaves([sample])
         if call.split:

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+import ctypes
+import mmap
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 
-from .free_memory import free_bytes
+from .. import trees
 from .meter import Meter
-from .settings import Settings
+from .options import Settings
 
 _SHARE_OF_FREE = 0.5
 _AIM = {"cpu": 0.72, "cuda": 0.85}
@@ -140,3 +148,118 @@ def spelled(nbytes: float) -> str:
             return f"{nbytes:.3g} {unit}"
         nbytes /= 1000
     return f"{nbytes:.3g} PB"
+
+
+# How much memory a device has left.
+
+
+# For each version of control groups: where it is mounted, and its files and its fields' prefix.
+_GROUPS = (
+    ("sys/fs/cgroup", "memory.max", "memory.current", ""),
+    ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+        used, reserved = (stats[f"{k}_bytes"]["all"]["current"] for k in ("allocated", "reserved"))
+        allowed = torch.cuda.get_per_process_memory_fraction(device) * total
+        return int(min(free + reserved, allowed) - used)
+    return free_on_host()
+
+
+def free_on_host(root: Path = Path("/")) -> int:
+    """What the system can give without swapping, or less if a container's limit says so."""
+    return min([psutil.virtual_memory().available, *_headrooms(root)])
+
+
+def _headrooms(root: Path) -> Iterator[int]:
+    lines = _text(root / "proc/self/cgroup").splitlines()
+    own = {Path(line.split(":", 2)[2].lstrip("/")) for line in lines if line.count(":") > 1}
+    for group in {Path(), *own, *(parent for path in own for parent in path.parents)}:
+        for mount, limit_file, usage_file, prefix in _GROUPS:
+            folder = root / mount / group
+            limit = _text(folder / limit_file).strip()
+            if limit.isdigit() and (usage := _text(folder / usage_file).strip()).isdigit():
+                fields = _fields(folder / "memory.stat")  # the page cache gives way when asked
+                cache = sum(fields.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
+                yield int(limit) - int(usage) + cache
+
+
+def _fields(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+# The host's allocator, where it is glibc's.
+#
+# Tensors are aligned, and glibc reuses an aligned block poorly: left alone, a process holds up to
+# three times the memory of its live tensors.
+
+
+_RESIDENT = "/proc/self/statm"
+_SECONDS_BETWEEN_LOOKS = 0.002
+_SHARE_OF_SLACK = 16
+"""The excess may reach the budget over this. Pages that go back are slow to touch again."""
+_LEAST_SLACK = 2**21
+_trimmer = threading.Lock()
+
+
+@cache
+def keep_freed_pages() -> None:
+    """Free one large, untouched block. From then on glibc reuses memory up to that size, where it
+    would otherwise take fresh pages from the system for every chunk."""
+    bytes(2**25 - 2**16)
+
+
+@contextmanager
+def trimming(memory: int | None, arguments: Any) -> Iterator[None]:
+    """Under a budget, hand freed pages back whenever the process is about to set a new record.
+
+    A thread watches, since most of the growth comes inside the user's function and its kernels.
+    """
+    wanted = memory is not None and _trim() and all(t.is_cpu for t in trees.tensors(arguments))
+    if not wanted or not _trimmer.acquire(blocking=False):
+        yield
+        return
+    done = threading.Event()
+    try:
+        slack = max((memory or 0) // _SHARE_OF_SLACK, _LEAST_SLACK)
+        watcher = threading.Thread(target=_watch, args=(done, slack), daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+    finally:
+        done.set()
+        _trimmer.release()
+
+
+def _watch(done: threading.Event, slack: int) -> None:
+    trim, record = _trim(), 0
+    assert trim is not None
+    with open(_RESIDENT, "rb", buffering=0) as file:
+
+        def resident() -> int:
+            return int(os.pread(file.fileno(), 128, 0).split()[1]) * mmap.PAGESIZE
+
+        while not done.wait(_SECONDS_BETWEEN_LOOKS):
+            if resident() > record + slack:
+                trim(0)
+                record = max(record, resident())
+
+
+@cache
+def _trim() -> Callable[[int], int] | None:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if os.path.exists(_RESIDENT) else None

@@ -18,16 +18,15 @@ from ..interpreter import AutogradState, Context, RetryFlags, RNGState
 from ..interpreter.batch_norm import Statistics
 from ..interpreter.keyed import keyed_by
 from ..interpreter.variables import names_a_custom_function
-from ..reduce.base import Reduction
-from ..reduce.option import unpack
+from ..reduce.reduction import Reduction
 from ..reduce.whole import Whole
 from ..rows import Layout, Leaf
 from .arguments import Arguments
 from .auxiliary import Aux
 from .budget import Budget, Cost
+from .options import Settings, unpack
 from .recompute import Part
 from .route import Route
-from .settings import Settings
 
 C = TypeVar("C", bound="Call")
 
@@ -51,7 +50,7 @@ class Segment(NamedTuple):
 
 
 @dataclass
-class Findings:
+class EvaluationResults:
     """What only running the function shows. Each evaluation adds to it."""
 
     aux: Aux
@@ -89,7 +88,7 @@ class Call(ABC):
     flags: RetryFlags
     statistics: Statistics | None
 
-    findings: Findings
+    findings: EvaluationResults
     memo: dict[Hashable, Any]
     """Notes on `fn` that outlive the call: costs measured and warnings given, never a value."""
     measured: set[Hashable] = field(default_factory=set)
@@ -130,7 +129,7 @@ class Call(ABC):
             rng=rng,
             flags=flags,
             statistics=Statistics() if split else None,
-            findings=Findings(Aux(split)),
+            findings=EvaluationResults(Aux(split)),
             memo=memo,
             **options,
         )

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..reduce.base import Reduction
+from ..gram.blocks import Blocks
 from ..reduce.pairs import Gram, in_blocks
+from ..reduce.reduction import Reduction
 from ..rows import Layout
-from .blocks import Blocks
 from .call import Call
 from .collect import fill_chunk, length
 from .driver import small_values

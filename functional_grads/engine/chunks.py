@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from ..errors import is_out_of_memory
 from ..interpreter import current
+from .options import Settings
 from .progress import Progress
 from .rehearsal import under_way
-from .settings import Settings
 
 T = TypeVar("T")
 

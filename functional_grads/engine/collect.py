@@ -12,7 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..reduce.base import Chunk, Index, Reduction
+from ..reduce.reduction import Chunk, Index, Reduction
 from ..rows import Layout, Rows, assemble
 from .route import Fill
 

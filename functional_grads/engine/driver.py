@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ..reduce.base import Reduction
-from ..reduce.option import repack
+from ..gram.blocks import Blocks
 from ..reduce.pairs import Gram, in_blocks
+from ..reduce.reduction import Reduction
 from ..rows import Partition
 from .attach import attached, attached_aux
-from .blocks import Blocks
 from .call import Call
 from .collect import Accumulator, length
+from .options import repack
 from .passes import Pass
 from .recompute import nested
 from .route import Route, Values
@@ -151,7 +151,7 @@ def small_values(runner: Runner) -> Values | None:
 
     def whole(route: Route) -> Values | None:
         nbytes = 8 * runner.result_bytes() * all(r.exact for r in runner.asked)
-        values = route.whole(runner) if nbytes <= runner.budget.room_for(nbytes) else None
+        values = route.compute_all(runner) if nbytes <= runner.budget.room_for(nbytes) else None
         if values is None:
             route.prepare()  # one that cannot run gives way to the next
         return values

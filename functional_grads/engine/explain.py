@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from .budget import with_unseen
+from .budget import free_bytes, with_unseen
 from .call import Call
 from .collect import Fan
-from .free_memory import free_bytes
 from .rehearsal import rehearsed
 from .reports import Plan
 from .route import Route
@@ -18,7 +17,7 @@ def explain(call: Call) -> Plan:
     runner = Runner(call, call.reductions, keeps=False)
 
     def try_out(route: Route) -> tuple[int, int]:
-        if (sizing := route.sizing(runner)) is not None:
+        if (sizing := route.plan(runner)) is not None:
             return sizing
         runner.cost_of(route, afresh=True)
         peak = runner.chunk_peak(route) + with_unseen(_held_bytes(runner), call.device)

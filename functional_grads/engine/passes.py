@@ -13,17 +13,16 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from .. import torch_private, trees
-from ..errors import NeedsStatistics, Unsupported, why_not
-from ..interpreter.graph import Survey, nodes_behind, survey
+from ..errors import Disagreement, NeedsStatistics, Unsupported, why_not
+from ..interpreter import Batch, Context, RNGState
+from ..interpreter.graph import GraphDependencies, nodes_behind, survey
 from ..interpreter.sharded import is_dtensor
 from ..ops import Tape, Weight
-from ..ops.taps.small import SmallTap, SmallTaps
-from .backward_code import UsedInBackward
+from ..rows.small_leaves import SmallTap, SmallTaps
 from .budget import SURELY_FREE
 from .call import Call
-from .ordinary import Ordinary, UsesAutograd, nodes_outside
 from .recompute import under_transform
-from .statistics import record_statistics
+from .vjp_guard import UsesAutograd, VjpGuard, nodes_outside
 
 Result = tuple[list[Tensor], list[Tensor]]
 """The outputs, and the tensors among the aux values."""
@@ -112,7 +111,7 @@ class Evaluation:
         if not self.ordinary:
             return self.call.evaluate(self.context, given)
         try:
-            return self.evaluate_under(partial(Ordinary, self.context, self._outside), given)
+            return self.evaluate_under(partial(VjpGuard, self.context, self._outside), given)
         except UsesAutograd as use:
             if use.context is not self.context:
                 raise
@@ -152,7 +151,7 @@ class Evaluation:
             tape.track(given[arguments.wrt[leaf]], Weight(leaf, value))
         return tape
 
-    def survey(self, outputs: list[Tensor], leaves: Sequence[Tensor]) -> Survey:
+    def survey(self, outputs: list[Tensor], leaves: Sequence[Tensor]) -> GraphDependencies:
         """Which of `leaves` the outputs reach, and through what."""
         found = self.context.survey(outputs, leaves)
         context = self.context
@@ -316,3 +315,70 @@ def _whole(grad: Any) -> Tensor:
     """Tensor-parallel ranks have the same samples, and each gets the whole row."""
     grad = grad.full_tensor() if is_dtensor(grad) else grad
     return grad if grad.layout == torch.strided else grad.to_dense()
+
+
+# Tensors that only a hook or a custom `backward` uses. The rows depend on them too.
+
+
+class UsedInBackward(torch_private.DispatchMode):
+    """Collects the operands that require grad and are no part of the graph of `outputs`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, outputs: list[Tensor]) -> None:
+        super().__init__()
+        self._graph = set(nodes_behind(output.grad_fn for output in outputs))
+        self.found: list[Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in trees.operands((args, kwargs or {})):
+            if tensor.requires_grad and tensor.grad_fn not in self._graph:
+                self.found.append(tensor)
+        return func(*args, **(kwargs or {}))
+
+
+# The pass over the whole batch that `batch_norm="batch"` takes its statistics from.
+
+
+def record_statistics(call: Call) -> None:
+    if any(reduction.needs_independent_samples for reduction in call.reductions):
+        call.refuse(
+            ValueError,
+            'with batch_norm="batch" one sample moves every row, so clipped_sum would not bound '
+            'its influence. Pass batch_norm="running" to make_pure, call model.eval(), or use '
+            "GroupNorm.",
+        )
+    arguments = call.arguments
+    values = arguments.of_samples(call.samples, detach=True)
+    whole = replace(call, rng=RNGState({tensor.device for tensor in call.inputs}))
+    _record(whole, whole.context(), lambda context: whole.evaluate(context, values))
+    if not whole.rng.used or arguments.obstacle() is not None:
+        return
+
+    def side_by_side(context: Context) -> None:
+        def one_sample(own: dict[int, Tensor]) -> tuple[()]:
+            context.batch = Batch(call.samples, call.rng)
+            call.evaluate(context, [own.get(place, value) for place, value in enumerate(values)])
+            return ()
+
+        torch.func.vmap(one_sample, randomness=call.rng.under_vmap)(arguments.stacked(values))
+
+    try:  # so that the samples draw the masks that their rows will be made with
+        _record(call, call.context(vmap_safe=True), side_by_side)
+    except (Exception, Unsupported, Disagreement) as error:
+        if not isinstance(error, Disagreement) and why_not(error) is None:
+            raise
+
+
+def _record(call: Call, context: Context, run: Callable[[Context], Any]) -> None:
+    statistics = call.statistics
+    assert statistics is not None
+    before, statistics.recorded, statistics.recording = statistics.recorded, {}, True
+    try:
+        with context, torch.no_grad():
+            run(context)
+    except BaseException:
+        statistics.recorded = before
+        raise
+    finally:
+        statistics.recording = False

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from ..reduce.base import Chunk, Index, Reduction
 from ..reduce.pairs import Gram
+from ..reduce.reduction import Chunk, Index, Reduction
 from ..rows import Layout, Rows
 from .budget import Cost
 from .collect import length

@@ -13,8 +13,8 @@ from torch import Tensor
 from .. import torch_private
 from ..interpreter import (
     AutogradState,
+    DefaultAutogradMode,
     ModuleState,
-    Neutral,
     current,
     substituted,
     substitutes_of,
@@ -57,7 +57,7 @@ def recomputed(
     """
     if not closed and not any(tensor.requires_grad for tensor in inputs):
         return list(values)
-    with Neutral():
+    with DefaultAutogradMode():
         modules = ModuleState(
             module for autograd_state in autograd_states for module in autograd_state.modules()
         )
@@ -117,7 +117,7 @@ class _Recomputed(torch.autograd.Function):
 
         totals: dict[int, Tensor] = {}
         measured = 0.0
-        with Neutral():
+        with DefaultAutogradMode():
             stand_ins = [t.detach().requires_grad_(t.requires_grad) for t in tensors]
             seeds = [cotangent.detach() for cotangent in cotangents]
             # A use that no context sees reaches the closed-over tensor itself.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Unsupported
-from ..reduce.base import Index, Reduction
+from ..reduce.reduction import Index, Reduction
 from ..rows import Layout, Rows
 from .budget import Cost
 from .rehearsal import rehearsed
@@ -82,7 +82,7 @@ class Route(ABC):
 
     # For a route that has a way to the values other than row by row, in order
 
-    def whole(self, run: Run) -> Values | None:
+    def compute_all(self, run: Run) -> Values | None:
         """The values for all the rows."""
         return None
 
@@ -126,7 +126,7 @@ class Route(ABC):
         """What it does, once it has run."""
         return []
 
-    def sizing(self, run: Run) -> tuple[int, int] | None:
+    def plan(self, run: Run) -> tuple[int, int] | None:
         """The chunk size and the peak bytes, where the driver's measurement would not give them."""
         return None
 

@@ -11,18 +11,18 @@ from functools import cached_property, partial
 import torch
 
 from ..errors import Unsupported
-from ..interpreter import Neutral
-from ..reduce.base import Reduction
+from ..gram.blocks import Blocks
+from ..gram.panels import Panel, inner_products
+from ..interpreter import DefaultAutogradMode
 from ..reduce.pairs import Gram
+from ..reduce.reduction import Reduction
 from ..rows import Layout, Partition, workspace
-from .blocks import Blocks
 from .budget import Cost
 from .call import Call
 from .chunks import chunks
 from .collect import Accumulator, Collector, fill_chunk
 from .fallback import Fallback
 from .meter import Meter
-from .panels import Panel, inner_products
 from .probe import cost_of_rows
 from .route import Fill, Route, Sink, Values
 
@@ -80,7 +80,7 @@ class Runner:
         """The switches that routes and reductions run under."""
         token = workspace.set(self.budget.workspace)
         try:
-            with Neutral(self.call.autograd_state.grad or not self.create_graph):
+            with DefaultAutogradMode(self.call.autograd_state.grad or not self.create_graph):
                 yield
         finally:
             workspace.reset(token)
@@ -91,7 +91,7 @@ class Runner:
         """Each reduction's values for all the rows."""
 
         def start(route: Route) -> Values | None:
-            if (whole := route.whole(self)) is None:
+            if (whole := route.compute_all(self)) is None:
                 self.size(route)
                 self.require_room()
             return whole

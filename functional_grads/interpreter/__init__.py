@@ -4,26 +4,26 @@ Start at `context`, which runs the function, and `mode`, which sees each of its 
 """
 
 from . import autograd, storage  # noqa: F401 (they register their rules)
-from .autograd_state import AutogradState, Neutral
+from .autograd_state import AutogradState, DefaultAutogradMode
 from .batch import Batch
-from .claims import forward_ad_lock
 from .context import Context, current, innermost
-from .graph import Survey
+from .graph import GraphDependencies
 from .journal import restoring
+from .locks import forward_ad_lock
 from .module_state import ModuleState
+from .random.rng import RNGState
 from .retry_flags import RetryFlags
-from .rng import RNGState
 from .stand_ins import substituted, substitutes_of
 
 __all__ = [
     "AutogradState",
     "Batch",
     "Context",
+    "DefaultAutogradMode",
+    "GraphDependencies",
     "ModuleState",
-    "Neutral",
     "RNGState",
     "RetryFlags",
-    "Survey",
     "current",
     "forward_ad_lock",
     "innermost",

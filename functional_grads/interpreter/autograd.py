@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..errors import Unsupported
 from ..ops.registry import name_of, rule
-from . import patches
+from . import monkeypatches
 from .batch import Batch
 from .context import Context
 
@@ -182,8 +182,8 @@ def aliased_function(
     context: Context, func: Callable[..., Any], function: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Under a transform, we see a Function even through an alias such as `gelu = Gelu.apply`."""
-    if getattr(function, "is_ours", False) or patches.is_applying(function):
+    if getattr(function, "is_ours", False) or monkeypatches.is_applying(function):
         return NotImplemented
     context.flags.require("patches")
     with context.watching():
-        return patches.apply_function(function, *args, **kwargs)
+        return monkeypatches.apply_function(function, *args, **kwargs)

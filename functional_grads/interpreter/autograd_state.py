@@ -36,7 +36,7 @@ class AutogradState:
             yield
 
 
-class Neutral:
+class DefaultAutogradMode:
     """Autocast and inference mode off, and grad mode on unless `grad` is False."""
 
     def __init__(self, grad: bool = True) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .. import torch_private, trees
 from ..errors import Disagreement, Unsupported
-from .replay import Replay
-from .rng import RNGState
+from .random.draws import PassDraws
+from .random.rng import RNGState
 
 
 class Batch:
@@ -29,7 +29,7 @@ class Batch:
         level = torch_private.transform_level()
         assert level is not None
         self.level = level
-        self.replay: Replay | None = None
+        self.replay: PassDraws | None = None
         """The draws of the pass that is running."""
 
     def is_innermost(self) -> bool:

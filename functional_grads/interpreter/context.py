@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
-from ..errors import Again, Signal, Unsupported, is_out_of_memory, raise_any_interrupt
+from ..errors import Retry, Signal, Unsupported, is_out_of_memory, raise_any_interrupt
 from ..ops import Tape
-from . import batch_norm, claims, graph, journal, patches
-from .autograd_state import AutogradState, Neutral
+from . import batch_norm, graph, journal, locks, monkeypatches
+from .autograd_state import AutogradState, DefaultAutogradMode
 from .batch import Batch
 from .cautions import Cautions
 from .interception import Interceptor
@@ -22,9 +22,9 @@ from .mode import Mode, Watching, run
 from .module_state import bring_back
 from .modules import Modules
 from .mutation import Mutation
-from .replay import Replay
+from .random.draws import PassDraws
+from .random.rng import RNGState
 from .retry_flags import RetryFlags
-from .rng import RNGState
 from .stand_ins import StandIns
 
 
@@ -73,7 +73,7 @@ class Context:
         self.mutation = Mutation(self.flags, self.stand_ins)
         self.modules = Modules(self.stand_ins, autograd_state, split=statistics is not None)
         self.cautions = Cautions(self.flags)
-        self.replay: Replay | None = None
+        self.replay: PassDraws | None = None
         self._mode: Mode | None = None
         self._signal: Signal | None = None
 
@@ -108,7 +108,7 @@ class Context:
                 _set_switches()
             journal.append(_open.contexts, self)
             self._bring_what_is_left()
-            neutral = nullcontext() if self.autograd_state is None else Neutral()
+            neutral = nullcontext() if self.autograd_state is None else DefaultAutogradMode()
             self._entries.append((mark, neutral))
             neutral.__enter__()
         except BaseException:
@@ -135,16 +135,16 @@ class Context:
                     journal.Block(),
                 ):
                     if outer is None:
-                        claims.may_start_over()
+                        locks.may_start_over()
                     if wanted:
-                        claims.claim(wanted)
+                        locks.claim(wanted)
                     result = self._attempt(fn, args, kwargs or {}, outer)
                 break
-            except claims.Contended as contended:
+            except locks.Contended as contended:
                 if outer is not None:
                     raise
                 wanted |= contended.wanted
-            except Again:
+            except Retry:
                 pass
             if self.tape is not None:
                 self.tape.rewind()
@@ -158,7 +158,9 @@ class Context:
         scripts, patched = torch_private.scripts_run(), flags.patches
         if self.tape is not None and (patched or flags.hooks_tensors):
             self.tape.small = None  # the user's backward code must see each gradient first
-        patches.listen(Interceptor(self), modules=self.autograd_state is not None, patched=patched)
+        monkeypatches.listen(
+            Interceptor(self), modules=self.autograd_state is not None, patched=patched
+        )
         leaves, spec = trees.flatten((args, kwargs))
         own = [self.mutation.protect(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         if any(new is not old for new, old in zip(own, leaves, strict=True)):
@@ -182,14 +184,14 @@ class Context:
             if patched or is_out_of_memory(error) or isinstance(error, Warning):
                 raise
             flags.patches = True
-            raise Again from None
+            raise Retry from None
         except Unsupported:
             if mode.nodes != torch_private.visible_nodes():
                 flags.require("patches")
             raise
         finally:
             if self.mutation.undo_unseen_writes():
-                raise Again
+                raise Retry
         if ran_scripts := torch_private.scripts_run() != scripts:
             flags.require("patches")
         self.failed_at, self.missed_nodes = mode.failed_at, mode.missed_nodes
@@ -208,7 +210,7 @@ class Context:
         self.mutation.reset(self.batch)
         self.modules.begin()
         if self.rng is not None:
-            self.replay = Replay(self.rng, self.sample, self.batch is not None)
+            self.replay = PassDraws(self.rng, self.sample, self.batch is not None)
         if self.batch is not None:
             self.batch.replay = self.replay
         return self._mode
@@ -249,7 +251,7 @@ class Context:
         missed = self.missed_nodes if self._mode is None else self._mode.missed_nodes
         return bool(self.hooks or self.functions or missed)
 
-    def survey(self, outputs: Iterable[Tensor], own: Iterable[Tensor]) -> graph.Survey:
+    def survey(self, outputs: Iterable[Tensor], own: Iterable[Tensor]) -> graph.GraphDependencies:
         """What `outputs` depend on: which of the route's `own` leaves, and what else."""
         own, older = list(own), self.stand_ins.older
         if older and graph.survey(older.values(), own, {}).reached:
@@ -348,7 +350,7 @@ def innermost() -> Context | None:
 
 def _set_switches() -> None:
     """For this thread alone, until the journal is undone."""
-    patches.run_compiled_code_eagerly()
+    monkeypatches.run_compiled_code_eagerly()
     # An optimised script keeps the derivative that it was first profiled with.
     journal.record(torch_private.optimise_scripts, torch_private.is_optimising_scripts())
     torch_private.optimise_scripts(False)

@@ -17,7 +17,7 @@ _ONCE = once_differentiable(lambda ctx: None).__code__
 
 
 @dataclass
-class Survey:
+class GraphDependencies:
     """What some outputs depend on."""
 
     reached: set[int] = field(default_factory=set)
@@ -48,9 +48,9 @@ def survey(
     outputs: Iterable[Tensor],
     own: Iterable[Tensor],
     older: Mapping[tuple[Node, int], Tensor] | None = None,
-) -> Survey:
+) -> GraphDependencies:
     """Walk back from `outputs`, stopping at `own` and at the `older` graph's edges."""
-    found, mine = Survey(), {id(tensor): tensor for tensor in own}
+    found, mine = GraphDependencies(), {id(tensor): tensor for tensor in own}
     stops = dict(older or {})
     stops.update({(t.grad_fn, t.output_nr): t for t in mine.values() if t.grad_fn is not None})
     ends: dict[int, Tensor] = {}

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
-from ..errors import Again, Signal, Unsupported
+from ..errors import Retry, Signal, Unsupported
 from . import scripts, wrappers
 from .batch import Batch
 from .mode import Interpreted
-from .patches import Function
+from .monkeypatches import Function
 from .scope import Scope, members_of
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -77,7 +77,7 @@ class Interceptor:
             flags = context.flags
             if len(flags.wrappers) < _MOST_WRAPPERS and module not in flags.wrappers:
                 flags.wrappers.append(module)
-                raise Again  # torch has already looked its `forward` up
+                raise Retry  # torch has already looked its `forward` up
         scope = self.meet(module)
         assert scope is not None
 

@@ -13,16 +13,16 @@ from torch.overrides import TorchFunctionMode
 from .. import torch_private, trees
 from ..errors import Unsupported, is_out_of_memory
 from ..ops import RULES, name_of, writes
-from ..ops.context import Context
 from ..ops.registry import FOR_WEIGHTS, may_write
+from ..ops.rule_context import Context
 from ..torch_private import saved_tensors_hooks, saved_tensors_packer, visible_nodes
-from . import generators
 from .batch import Batch
 from .batch_norm import Statistics
 from .constants import FACTORIES, Constants
 from .modules import Modules
 from .mutation import Mutation
-from .replay import Replay
+from .random import generators
+from .random.draws import PassDraws
 from .retry_flags import RetryFlags
 from .snapshot import PLAIN
 from .stand_ins import StandIns
@@ -36,7 +36,7 @@ class Interpreted(Context, Protocol):
     stand_ins: StandIns
     mutation: Mutation
     modules: Modules
-    replay: Replay | None
+    replay: PassDraws | None
     statistics: Statistics | None
     functions: list[type[torch.autograd.Function]]
     hooks: list[str]

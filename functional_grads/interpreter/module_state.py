@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .. import torch_private
-from . import claims, journal
+from . import journal, locks
 from .snapshot import SMALL, Contents, Snapshot, contents_of
 
 
@@ -20,7 +20,7 @@ class ModuleState:
         modules = list(modules)
         self._ids = list(map(id, modules))
         with journal.Block():
-            claims.claim(self._ids)  # another thread's transform may have its stand-ins in them
+            locks.claim(self._ids)  # another thread's transform may have its stand-ins in them
             self._record(modules)
 
     def _record(self, modules: list[nn.Module]) -> None:
@@ -52,7 +52,7 @@ class _Restored(journal.Block):
 
 def bring_back(ids: Iterable[int], contents: Contents) -> None:
     """Fill the containers of the modules with these ids, until the journal is undone."""
-    claims.claim(ids)
+    locks.claim(ids)
     now = Snapshot()
     journal.record(now.restore)
     now.bring(contents)

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import torch_private
-from . import claims, journal
+from . import journal, locks
 from .autograd_state import AutogradState
 from .scope import Scope
 from .snapshot import Contents, Snapshot, contents_of
@@ -79,7 +79,7 @@ class Modules:
 
     def open(self, scope: Scope, fills_parameters: bool = True) -> None:
         ids = set(map(id, scope.members))
-        claims.claim(ids)
+        locks.claim(ids)
         journal.record(self.end)  # ahead of the claim's release
         self._take_back(scope.root)
         stand_ins, outermost = self._stand_ins, not self.scopes

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..errors import Again, Unsupported
+from ..errors import Retry, Unsupported
 from .batch import Batch
 from .retry_flags import RetryFlags
 from .stand_ins import StandIns
@@ -85,7 +85,7 @@ class Mutation:
                 raise Unsupported(f"`fn` writes to {watch.frozen[-1]}")
             if storage and watch.turns:
                 self._copy_from_now_on(watch)
-                raise Again
+                raise Retry
             if storage:
                 self._flags.require("writes_inputs")
         if self.shared and storage in map(torch_private.storage_id, self.shared[1]):
@@ -96,7 +96,7 @@ class Mutation:
         if target.dtype in self._flags.spread:
             raise Unsupported(f"`{operation}` writes each sample's values into one shared tensor")
         self._flags.spread.add(target.dtype)
-        raise Again
+        raise Retry
 
     def before_export(self, tensor: Tensor) -> None:
         """NumPy is about to get a tensor's memory, and may write to it unseen."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from ..errors import Again, warn
+from ..errors import Retry, warn
 
 
 @dataclass
@@ -45,7 +45,7 @@ class RetryFlags:
         """Start over with a flag set, unless it already is."""
         if not getattr(self, flag):
             setattr(self, flag, True)
-            raise Again from None
+            raise Retry from None
 
     def caution(self, message: str, warned: set[str]) -> None:
         """Record a message for `check`, and warn of it unless it is among the `warned`."""

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from .. import torch_private
 from ..errors import Unsupported
-from ..ops.context import Context
+from ..ops.rule_context import Context
 from .batch_norm import refusal
 from .modules import Modules
 

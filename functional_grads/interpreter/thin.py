@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
-from ..errors import Again
+from ..errors import Retry
 from ..ops.registry import may_write, writes
 from ..torch_private import next_node_number, saved_tensors_hooks, saved_tensors_packer
-from . import claims, generators, journal, patches, wrappers
+from . import journal, locks, monkeypatches, wrappers
 from .mode import METADATA
+from .random import generators
 from .retry_flags import RetryFlags
 from .snapshot import PLAIN, SMALL, Snapshot
 
@@ -40,7 +41,7 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class ThinCall:
-    """It raises `Again` if the call needs a context. The journal holds the way back."""
+    """It raises `Retry` if the call needs a context. The journal holds the way back."""
 
     def __init__(self, root: nn.Module, params: Mapping[str, Tensor]) -> None:
         members, seen, self._stock, self._in_place = [("", root)], {id(root)}, True, False
@@ -54,14 +55,14 @@ class ThinCall:
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     members.append((f"{prefix}{name}.", child))
-        claims.claim(seen)
+        locks.claim(seen)
         self.tensors: dict[str, Tensor] = {}
         """The module's own, under one name for each slot."""
         updated = self._list_tensors(members)
         own, given = self.tensors, {}
         for name, tensor in params.items():
             if name not in own or type(tensor) not in _ORDINARY or tensor.is_inference():
-                raise Again
+                raise Retry
             given[id(own[name])] = tensor
         if not self._stock:
             self._record(members, given)
@@ -82,8 +83,8 @@ class ThinCall:
         own = self.tensors
         replaced = {id(own[name]) for name, new in self.slots.items() if new is not own[name]}
         if not replaced.isdisjoint(map(id, map(torch_private.base_of, own.values()))):
-            raise Again
-        patches.run_compiled_code_eagerly()
+            raise Retry
+        monkeypatches.run_compiled_code_eagerly()
         return _Tripwire(flags, replaced, (self._watched, own, inputs))
 
     def _list_tensors(self, members: list[tuple[str, nn.Module]]) -> list[Tensor]:
@@ -94,13 +95,13 @@ class ThinCall:
             parameters, buffers = torch_private.tensor_slots(module)
             for slots in (parameters, buffers):
                 if type(slots) is not dict:  # as a script's are not
-                    raise Again
+                    raise Retry
                 if slots or not self._stock:
                     saved.append((slots, slots.copy()))
                 for name, tensor in slots.items():
                     if tensor is not None:
                         if type(tensor) not in _ORDINARY or tensor.is_inference():
-                            raise Again
+                            raise Retry
                         self.tensors[prefix + name] = tensor
             if buffers and (module.training or type(module) not in _STOCK):
                 own = (buffer for buffer in buffers.values() if buffer is not None)
@@ -114,14 +115,14 @@ class ThinCall:
         snapshot, dicts = Snapshot(), list[Any]()
         for _, module in members:
             if wrappers.is_special(module):
-                raise Again
+                raise Retry
             state = module.__dict__
             dicts += state, torch_private.children(module), *torch_private.forward_hooks(module)
             for name in state.keys() - _OF_EVERY_MODULE:
                 if type(value := state[name]) not in PLAIN:
                     snapshot.walk(value, self._watch)
         if snapshot.keyed or snapshot.modules:
-            raise Again
+            raise Retry
         # A model may ask whether its weight is a Parameter, or keep attributes on it.
         pairs = [
             (given[id(t)], t)
@@ -138,7 +139,7 @@ class ThinCall:
 
     def _watch(self, tensor: Tensor) -> None:
         if tensor.grad_fn is not None:  # perhaps a view or a cache of a weight
-            raise Again
+            raise Retry
         self._watched.append(tensor)
 
 
@@ -204,15 +205,15 @@ class _Tripwire(TorchFunctionMode):
     def __exit__(self, kind: Any, *details: Any) -> None:  # type: ignore[override]
         super().__exit__(kind, *details)
         if kind is None and next_node_number() != self._nodes:
-            self._flags.patches, kind = True, Again
-        if kind is Again or (self._tripped and (kind is None or issubclass(kind, Exception))):
+            self._flags.patches, kind = True, Retry
+        if kind is Retry or (self._tripped and (kind is None or issubclass(kind, Exception))):
             if self._before_draws is not None:
                 torch.set_rng_state(self._before_draws)
-            raise Again
+            raise Retry
 
     def _trip(self) -> NoReturn:
         self._tripped = True  # a bare `except` may swallow the signal
-        raise Again
+        raise Retry
 
     def _has_replaced(self, values: Any) -> bool:
         for value in values:

@@ -11,9 +11,9 @@ import pkgutil
 from .conv import Convolution
 from .distances import mend_distances
 from .footprints.step import Cut, Step
-from .layout import Join
 from .pointwise import OUT_OF_PLACE, identity
 from .registry import FOOTPRINTS, RULES, functions, name_of, writes
+from .reshapes import Join
 from .taps.tape import Listener, Tape, Weight
 
 for _family in pkgutil.iter_modules(__path__):

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from .. import torch_private, trees
 from ..rows import widened
-from .context import Batch, Context
-from .draws import bernoulli
 from .registry import Operation, opened, rule, spellings
+from .rule_context import Batch, Context
+from .sampling import bernoulli
 from .taps.one_forward import WithBackward, shares_forward
 
 _LARGEST_TABLE = 2**21  # elements of an attention's softmax and values, multiplied out

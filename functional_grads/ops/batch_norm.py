@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from .. import torch_private
 from ..rows import widened
-from .context import Context
 from .footprints.links import aligned
 from .footprints.step import Cut, Step, each, folded, per_channel
 from .norms import affine_factors, mixes_dtypes, standardised
 from .registry import Operation, other_spellings
+from .rule_context import Context
 
 _IN_CACHE = 2**19
 _LARGE_SAMPLE = 2**12

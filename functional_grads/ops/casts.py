@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from .context import Context
 from .footprints.links import aligned
 from .footprints.step import Cut, Step
 from .pointwise import identity, is_plain, probe
 from .registry import footprint, functions, rule_for_weights
+from .rule_context import Context
 from .taps.function import Function
 from .taps.tape import known_weight
 

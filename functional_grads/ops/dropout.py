@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .context import Context
-from .draws import bernoulli
 from .registry import footprint, rule
+from .rule_context import Context
+from .sampling import bernoulli
 
 _SELU_LIMIT = 1.7580993408473766
 _BATCHED_DIMS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .. import torch_private
 from ..rows import Lookup, Rows
-from .context import Context
 from .registry import Operation, other_spellings, rule
+from .rule_context import Context
 from .taps.tape import Site
 
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..rows import Dense, Outer, Rows, widened
-from .context import Context
 from .footprints.links import aligned
 from .footprints.step import PRODUCTS_PER_ELEMENT, Cut, Step
 from .registry import Operation, spellings
+from .rule_context import Context
 from .taps.one_forward import WithBackward, shares_forward
 from .taps.tape import Site
 

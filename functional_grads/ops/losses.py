@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
-from .context import Context
 from .registry import opened, rule
+from .rule_context import Context
 
 
 @rule(F.cross_entropy, F.nll_loss)

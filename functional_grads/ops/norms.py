@@ -15,10 +15,10 @@ from torch import Tensor
 
 from .. import torch_private, trees
 from ..rows import Dense, Rows, widened
-from .context import Context
 from .footprints.links import aligned
 from .footprints.step import Step, axes_of, folded
 from .registry import Operation, footprint, functions, rule, spellings
+from .rule_context import Context
 from .taps.tape import Site
 
 _OLD_GROUP_NORM = torch.__version__ < "2.14"

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
-from .context import Context
 from .footprints.links import Link, aligned
 from .footprints.step import Cut, Step
 from .registry import footprint, functions, in_place_forms, rule, writes
+from .rule_context import Context
 from .taps.one_forward import WithBackward, shares_forward
 
 _LINEAR = "add sub subtract rsub __rsub__ __radd__ neg negative"

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .context import Context
 from .footprints.links import Link, Links, Strided, aligned
 from .footprints.step import Cut, Step, channels_last, folded, per_axis
 from .footprints.windows import indices, sizes
 from .reductions import reduction
 from .registry import footprint, rule
+from .rule_context import Context
 
 # Before 2.14 the CUDA kernel for channels-last inputs forgets the padding (pytorch#188344).
 # Batching can change a layout, so the fault would come and go with the route.

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import linear
-from .context import Context
 from .footprints.step import Step
 from .registry import Operation, functions, rule
+from .rule_context import Context
 from .taps.one_forward import WithBackward, shares_forward
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from .. import torch_private
 from ..errors import Unsupported
 from ..rows import Outer, Rows
-from .context import Context
 from .linear import bias_rows
 from .registry import rule
+from .rule_context import Context
 from .taps.lstm import Steps
 from .taps.tape import Site
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from .context import Context
 from .footprints.links import Link, aligned
 from .footprints.step import Cut, Step, axes_of
 from .footprints.windows import sizes
 from .pointwise import pointwise
 from .registry import footprint, name_of, rule, spellings
+from .rule_context import Context
 
 
 class _Total(Step):

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..errors import Unsupported
-from .context import Context
+from .rule_context import Context
 
 Func = Callable[..., Any]
 Rule = TypeVar("Rule", bound=Func)

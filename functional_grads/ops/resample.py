@@ -16,8 +16,8 @@ from .. import torch_private
 from .footprints.links import Link, Strided, Table, aligned
 from .footprints.step import Cut, Step, axes_of, each
 from .footprints.windows import count, indices
-from .layout import Shift
 from .registry import footprint
+from .reshapes import Shift
 
 T = TypeVar("T")
 

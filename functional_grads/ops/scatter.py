@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from .context import Context
 from .registry import in_place_forms, rule, spellings
+from .rule_context import Context
 
 _THROUGH_A_COPY = in_place_forms(
     "clamp clip lerp renorm tril triu cumsum addcmul addcdiv addmm baddbmm "

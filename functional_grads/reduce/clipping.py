@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .. import trees
 from ..rows import Layout, Rows, root
-from ..rows.products import full_precision
-from .base import Chunk, Reduction
+from ..rows.arithmetic import full_precision
+from .reduction import Chunk, Reduction
 from .totals import Total
 
 Rule = Literal["clip", "normalize"] | Callable[[Tensor, float], Tensor]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..rows import Layout, Leaf, Rows, needs_graph, side_moments
-from .base import Chunk, Reduction, require_count
 from .kronecker_metric import Kronecker
+from .reduction import Chunk, Reduction, require_count
 from .totals import Total
 
 

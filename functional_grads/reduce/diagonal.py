@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..rows import Layout, Rows
-from ..rows.pixel_layout import PixelLayout
+from ..rows.layout import PixelLayout
 from ..rows.scattered import Scattered
-from .base import Chunk, Reduction
+from .reduction import Chunk, Reduction
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..rows import Layout
-from .base import Chunk, Reduction, require_count
 from .diagonal import Diagonal
 from .estimate import Estimate
+from .reduction import Chunk, Reduction, require_count
 
 _POOLED = 256
 """About so many neighbouring elements share their measured errors."""

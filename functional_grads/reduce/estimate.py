@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..rows import Layout, Rows, root
-from .base import Chunk, Reduction, require_count
 from .metric import Measured
+from .reduction import Chunk, Reduction, require_count
 
 
 class Estimate(NamedTuple):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..rows import Layout
-from .base import Reduction, require_count
 from .estimate import Estimate, rounding
 from .pairs import Gram, require_axis
+from .reduction import Reduction, require_count
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import trees
 from ..rows import Layout, Rows
-from .base import Chunk, Reduction
+from .reduction import Chunk, Reduction
 
 
 @dataclass(repr=False, eq=False)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .. import torch_private, trees
 from ..rows import Layout, Rows, dots, needs_graph, root
-from .base import Chunk, Reduction
 from .metric import Measured
+from .reduction import Chunk, Reduction
 
 _last_batch: WeakKeyDictionary[Dot, tuple[Any, list[Tensor]]] = WeakKeyDictionary()
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .. import trees
 from ..rows import Layout, Leaf, Metric, Rows
-from .base import Reduction
 from .kronecker_metric import Kronecker, is_number, metric_of, require_non_negative
+from .reduction import Reduction
 
 M = TypeVar("M", bound="Measured")
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..rows import Layout, Partition, Rows
-from .base import Chunk, Reduction
 from .metric import Measured
+from .reduction import Chunk, Reduction
 
 
 @dataclass(frozen=True, repr=False, eq=False)

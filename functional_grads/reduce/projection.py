@@ -12,8 +12,8 @@ from torch import Tensor
 from ..errors import warn
 from ..parameter_names import out_of_order
 from ..rows import Layout, Rows, Sketch
-from .base import Chunk, Reduction, require_count
 from .metric import Measured
+from .reduction import Chunk, Reduction, require_count
 
 _sketch = lru_cache(maxsize=1024)(Sketch.draw)
 _warned: WeakSet[Project] = WeakSet()

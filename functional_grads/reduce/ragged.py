@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..rows import Dense, Layout, Rows
-from .base import Chunk, Reduction
+from .reduction import Chunk, Reduction
 
 
 class Item(Dense):

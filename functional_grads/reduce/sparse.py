@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..rows import Layout, Leaf, Rows
 from ..rows.scattered import Scattered
-from .base import Chunk, Reduction
+from .reduction import Chunk, Reduction
 from .whole import Flat
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import trees
 from ..rows import Layout, Rows, needs_graph
-from .base import Chunk, Reduction
+from .reduction import Chunk, Reduction
 
 
 class Total(Reduction):

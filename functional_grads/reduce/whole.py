@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rows import Layout, Leaf, Rows, pages
-from .base import Chunk, Reduction
+from ..rows import Layout, Leaf, Rows
+from ..rows.layout import empty_result
+from .reduction import Chunk, Reduction
 
 
 class Whole(Reduction):
@@ -26,7 +27,7 @@ class Whole(Reduction):
 
     def allocate(self, layout: Layout, count: int) -> list[Tensor] | None:
         return [
-            pages.empty((count, *leaf.shape), leaf.dtype, leaf.device) for leaf in layout.leaves
+            empty_result((count, *leaf.shape), leaf.dtype, leaf.device) for leaf in layout.leaves
         ]
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
@@ -50,7 +51,7 @@ class Flat(Whole):
     def allocate(self, layout: Layout, count: int) -> list[Tensor] | None:
         dtype = functools.reduce(torch.promote_types, {leaf.dtype for leaf in layout.leaves})
         width = sum(leaf.shape.numel() for leaf in layout.leaves)
-        return [pages.empty((count, width), dtype, layout.device)]
+        return [empty_result((count, width), dtype, layout.device)]
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         if chunk.out is None:

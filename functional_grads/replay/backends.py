@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..errors import warn
-from ..interpreter import Neutral
+from ..interpreter import DefaultAutogradMode
 from .program import Function, Program
 
 _MOST_BREAKS = 64
@@ -81,7 +81,7 @@ class _Compiled:
     def __call__(self, *inputs: Any) -> Any:
         # Its graphs must not rely on two inputs being one tensor.
         inputs = tuple(t.detach() if isinstance(t, Tensor) else t for t in inputs)
-        with Neutral(grad=False):
+        with DefaultAutogradMode(grad=False):
             outputs = self._function(*inputs)
         runs, self._runs = self._runs, None
         if runs and len(runs) == 1 and self._is_whole:
@@ -138,7 +138,7 @@ class _CudaGraph:
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        with self._lock, Neutral(grad=False):
+        with self._lock, DefaultAutogradMode(grad=False):
             if self._graph is None:
                 self._graph = self._captured(inputs)
             torch.cuda.current_stream().wait_event(self._done)  # the last call's stream may differ

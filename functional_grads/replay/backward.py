@@ -16,7 +16,7 @@ from torch import Tensor
 from .. import torch_private, trees
 from ..engine.recompute import ending_at, intact, pairing, require_same
 from ..errors import Unsupported
-from ..interpreter import ModuleState, Neutral
+from ..interpreter import DefaultAutogradMode, ModuleState
 from .recording import Recording
 from .request import Request
 from .trial import Trial
@@ -30,7 +30,7 @@ def differentiable(
     replay: Callable[[Request], Any],
 ) -> list[Tensor]:
     places = recording.differentiable
-    with Neutral():
+    with DefaultAutogradMode():
         modules = ModuleState({id(own): own for own, _ in recording.modes.values()}.values())
         note = [outputs[n] for n in places], request, recording, modules, replay
         by_place = dict(zip(places, _Replayed.apply(note, *request.tensors, *closed), strict=True))
@@ -53,7 +53,7 @@ class _Replayed(torch.autograd.Function):
         count, values = len(forward.tensors), intact(ctx.values)
         arguments = forward.with_tensors(tensors[:count]), cotangents, values
         work = partial(_gradients, forward, ctx.recording, tensors[count:], create_graph)
-        with Neutral(), ctx.modules.restored():
+        with DefaultAutogradMode(), ctx.modules.restored():
             request = Request(ctx.recording, arguments, work, rng=forward.rng)
             if not create_graph and not any(cotangent.requires_grad for cotangent in cotangents):
                 try:

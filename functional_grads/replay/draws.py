@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..interpreter import RNGState, claims, journal
+from ..interpreter import RNGState, journal, locks
 from .tape import Step, Tape, Value
 
 _FIRST = "first"
@@ -110,5 +110,5 @@ class lent_generators(journal.Block):
         self._source = rng.sources["torch"]
 
     def start(self) -> None:
-        claims.claim([claims.GENERATORS])
+        locks.claim([locks.GENERATORS])
         journal.record(self._source.write, self._source.read())

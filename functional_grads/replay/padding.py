@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..engine.arguments import Arguments
 from ..engine.call import Call
 from ..interpreter import current
-from ..reduce.base import Reduction
+from ..reduce.reduction import Reduction
 
 WEIGHTS = "weights of the samples"
 """A keyword that no function can have."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
-from ..interpreter import Neutral, claims, journal
+from ..interpreter import DefaultAutogradMode, journal, locks
 from .backends import accelerated, plain
 from .draws import Draws, lent_generators
 from .names import Names
@@ -106,14 +106,14 @@ class Recording:
 
     def _walk(self, request: Request) -> Reach:
         with journal.Block():  # another thread's call may have its stand-ins in the modules
-            claims.claim(id(module) for module, _ in self.modes.values())
+            locks.claim(id(module) for module, _ in self.modes.values())
             return Reach([*request.objects, self._root], self._names, self._steady)
 
     # Its replay
 
     def outputs(self, request: Request, inputs: list[Any]) -> list[Tensor] | None:
         """None if a guard fails. The request's random state is left ready for its `commit`."""
-        with Neutral(), self._lent(request):
+        with DefaultAutogradMode(), self._lent(request):
             found = self._function(*self._arguments(request, inputs))
         if found is not None and self.draws:
             request.rng.after = {"torch": found.pop().state} if self._leaves_state else {}
@@ -250,7 +250,7 @@ class Recording:
         arguments = self._arguments(request, inputs)
 
         def is_right(function: Any) -> bool:
-            with Neutral(), self._lent(request):
+            with DefaultAutogradMode(), self._lent(request):
                 found = function(*arguments)
             return found is not None and difference(digest(found), expected) <= slack
 

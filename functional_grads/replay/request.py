@@ -12,7 +12,7 @@ from torch.backends import cuda, cudnn, mkldnn
 
 from .. import torch_private, trees
 from ..engine.call import Call
-from ..interpreter import AutogradState, Neutral, RNGState
+from ..interpreter import AutogradState, DefaultAutogradMode, RNGState
 
 PLAIN = frozenset({bool, int, float, complex, str, bytes, range, type(None), type(...)})
 PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
@@ -77,7 +77,7 @@ class Request:
         return self._spec.unflatten(leaves)
 
     def run(self, arguments: Any, prepared: Callable[[Call], Call]) -> Any:
-        with Neutral(self.state.grad), self.state.restored():
+        with DefaultAutogradMode(self.state.grad), self.state.restored():
             return self.work(arguments, prepared)
 
 

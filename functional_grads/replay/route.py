@@ -20,7 +20,7 @@ from ..engine.call import Call
 from ..engine.explain import explain
 from ..engine.route import AllAtOnce, Values
 from ..errors import Unsupported
-from ..reduce.base import Reduction
+from ..reduce.reduction import Reduction
 from ..reduce.totals import Sum
 from . import padding
 from .cache import Replays
@@ -62,7 +62,7 @@ class Replayed(AllAtOnce):
     def __init__(self, call: Call, bound: Bound) -> None:
         self.call, self.bound = call, bound
 
-    def whole(self, run: Any) -> Values:
+    def compute_all(self, run: Any) -> Values:
         if run.create_graph:
             raise Unsupported("its rows must keep their graph")
         if not run.keeps:
@@ -136,7 +136,7 @@ class Replayed(AllAtOnce):
             raise Unsupported("it pairs rows of different batches")
         return self._request(own)
 
-    def sizing(self, run: Any) -> tuple[int, int]:
+    def plan(self, run: Any) -> tuple[int, int]:
         recording, *_ = self._replayed(self._as_called())
         call, capacity = self.call, self.bound.capacity
         plan = explain(replace(call, settings=replace(call.settings, replay=None)))

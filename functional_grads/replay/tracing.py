@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 
-from ..interpreter import journal, patches
+from ..interpreter import journal, monkeypatches
 from .reads import is_library
 
 
@@ -34,7 +34,7 @@ class Tracing:
         _PATCH.use()
 
 
-def _install(undos: patches.Undos) -> None:
+def _install(undos: monkeypatches.Undos) -> None:
     original = torch.compiler.is_compiling
 
     def is_compiling() -> bool:
@@ -47,4 +47,4 @@ def _install(undos: patches.Undos) -> None:
     torch.compiler.is_compiling = is_compiling
 
 
-_PATCH = patches.Shared(_install)
+_PATCH = monkeypatches.Shared(_install)

@@ -17,7 +17,7 @@ from ..engine.collect import length, numbers_of
 from ..engine.route import Fold, Route, Run, Sink
 from ..engine.runner import Runner
 from ..errors import is_out_of_memory
-from ..reduce.base import Index
+from ..reduce.reduction import Index
 from ..rows import Rows
 from ..rows.grouped import Grouping, grouped, plus
 
@@ -79,7 +79,7 @@ class InGroups(Route):
         self.probe_rows = max(1, self.size * len(self.members) // len(self.samples.samples))
         return self.probe_rows
 
-    def sizing(self, run: Run) -> tuple[int, int]:
+    def plan(self, run: Run) -> tuple[int, int]:
         self.own_size(run)
         self._sizer.cost_of(self.inner, afresh=True)
         return self.size, self._sizer.chunk_peak(self.inner)

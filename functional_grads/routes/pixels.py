@@ -14,16 +14,15 @@ import torch
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..engine.budget import Cost
+from ..engine.budget import Cost, keep_freed_pages
 from ..engine.call import Call, Segment
 from ..engine.collect import index_of
-from ..engine.heap import keep_freed_pages
 from ..engine.passes import Evaluation, Pass, Result
 from ..engine.route import Fold, Route, Sink
 from ..interpreter import Batch
 from ..ops import mend_distances
 from ..ops.footprints.windows import indices
-from ..rows.pixel_layout import PixelLayout
+from ..rows.layout import PixelLayout
 from .factored import Vectorised, fold_rows
 
 _CPU_CHUNK_BYTES = 3 * 2**23  # about a last-level cache

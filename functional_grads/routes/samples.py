@@ -20,7 +20,7 @@ from ..engine.route import Sink
 from ..errors import Disagreement, Unsupported
 from ..interpreter import Batch
 from ..ops import Tape
-from ..rows.pieces import spans
+from ..rows.arithmetic import spans
 from .factored import Vectorised, fold_rows
 
 _PLAIN = (Tensor, bool, int, float, complex, str, torch.Size, type(None))

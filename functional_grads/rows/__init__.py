@@ -1,19 +1,15 @@
 """One chunk's gradient rows for one leaf, dense or as factors, and the algebra of reducing them."""
 
-from .assemble import Window, assemble
-from .base import Dense, Rows
-from .blocks import block_products
+from .arithmetic import needs_graph, root, spans, widened, workspace
+from .combined import Window, assemble
+from .contractions import block_products, dots, side_moments
 from .conv import Convolved, Geometry
-from .layout import Layout, Leaf
+from .dense import Dense, Rows
+from .layout import Layout, Leaf, Partition
 from .lookup import Lookup
-from .metric import Metric
-from .moments import side_moments
 from .outer import Outer
-from .partition import Partition
-from .pieces import needs_graph, spans, widened, workspace
-from .queries import dots
-from .roots import root
 from .sketch import Sketch
+from .whitening import Metric
 
 __all__ = [
     "Convolved",

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .base import Dense, Rows
+from .arithmetic import product, total
+from .conv import Convolved
+from .dense import Dense, Rows
 from .lookup import Lookup
 from .outer import Outer
-from .pieces import total
-from .products import product
 from .sketch import Sketch
 
 
@@ -196,3 +199,118 @@ class Strided(Rows):
         view = out.as_strided((self.count, *shape), (self.size, *stride), offset)
         view.copy_(values.reshape(view.shape))
         return out
+
+
+# From the uses of a leaf to its rows.
+
+
+__all__ = ["Window", "assemble"]
+
+
+def assemble(uses: list[tuple[Rows, Window | None]], like: Tensor) -> Rows:
+    """The sum of the uses' rows. `like` is an expanded zero in the dense rows' shape."""
+    _, height, width = like.shape
+    by_band: dict[tuple[int, int], list[Rows]] = defaultdict(list)
+    for rows, window in uses:
+        start, placed = (0, rows) if window is None else _place(rows, window, height, width)
+        by_band[start, start + placed.height].append(placed)
+    bands = [(slice(*band), _added(terms)) for band, terms in sorted(by_band.items())]
+    if len(bands) == 1 and bands[0][1].height == height:
+        return bands[0][1]
+    if all(first.stop <= second.start for (first, _), (second, _) in pairwise(bands)):
+        return Bands(bands, like)
+    return Sum(
+        [rows if rows.height == height else Bands([(span, rows)], like) for span, rows in bands]
+    )
+
+
+def _place(rows: Rows, window: Window, height: int, width: int) -> tuple[int, Rows]:
+    """The rows of a view as a band of the leaf's matrix, and where that band starts."""
+    start, misaligned = divmod(window.offset, width)
+    if not misaligned:
+        if _is_contiguous(window.shape, window.stride):
+            if rows.width == width:
+                return start, rows
+            if isinstance(rows, Dense) and rows.size % width == 0:
+                return start, Dense(rows.values.reshape(rows.count, -1, width))
+        flipped = _is_contiguous(window.shape[::-1], window.stride[::-1])
+        if flipped and isinstance(rows, Outer) and rows.height == width:
+            return start, rows.transposed()
+    return 0, Strided(rows, window, height, width)
+
+
+def _is_contiguous(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    return all(n == 1 or stride[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape))
+
+
+def _added(terms: list[Rows]) -> Rows:
+    """Uses of one kind become one use with more tokens, which has their cross terms."""
+    if len(terms) == 1:
+        return terms[0]
+    merged = [term for term in terms if not isinstance(term, (Outer, Lookup, Dense))]
+    if outers := [term for term in terms if isinstance(term, Outer)]:
+        rows = max(len(term.right) for term in outers)
+        rights = _along_tokens([term.right.expand(rows, -1, -1) for term in outers])
+        merged.append(Outer(_along_tokens([term.left for term in outers]), rights))
+    if lookups := [term for term in terms if isinstance(term, Lookup)]:
+        index = _along_tokens([term.index for term in lookups])
+        merged.append(Lookup(index, _along_tokens([t.right for t in lookups]), terms[0].height))
+    if dense := [term.dense() for term in terms if isinstance(term, Dense)]:
+        merged.append(Dense(sum(dense[1:], dense[0])))
+    return merged[0] if len(merged) == 1 else Sum(merged)
+
+
+def _along_tokens(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+# Any rows that are sums of outer products, as one pair of factors.
+
+
+def tokens_of(rows: Rows) -> int | None:
+    """How many outer products a row is, or None if it is not held as such."""
+    if isinstance(rows, Sum):
+        counts = [tokens_of(term) for term in rows.terms]
+        return None if None in counts else sum(filter(None, counts))
+    if isinstance(rows, Convolved):
+        return rows.tokens if rows.geometry.groups == 1 else None
+    return rows.tokens if isinstance(rows, (Outer, Lookup)) else None
+
+
+def unfolded_size(rows: Rows) -> int:
+    """The elements for each row that `as_outer` copies out of a convolution's input."""
+    if isinstance(rows, Sum):
+        return sum(map(unfolded_size, rows.terms))
+    return rows.unfolded_size if isinstance(rows, Convolved) else 0
+
+
+def as_outer(rows: Rows) -> Outer | None:
+    if tokens_of(rows) is None:
+        return None
+    if isinstance(rows, Convolved):
+        return rows.unfolded()
+    if isinstance(rows, Lookup):
+        index, right = rows.factors()
+        left = right.new_zeros(*index.shape, rows.height)
+        return Outer(left.scatter_(2, index.unsqueeze(2).long(), 1), right)
+    if isinstance(rows, Sum):
+        terms = [outer.factors() for outer in map(as_outer, rows.terms) if outer is not None]
+        left, right = (torch.cat(side, 1) for side in zip(*terms, strict=True))
+        return Outer(left, right)
+    assert isinstance(rows, Outer)
+    return rows
+
+
+def concatenated(parts: list[Rows]) -> Rows:
+    """Several folds' rows of one leaf as one: factors if theirs are alike, and otherwise dense."""
+    first = parts[0]
+    if all(type(part) is type(first) and tokens_of(part) == tokens_of(first) for part in parts):
+        factors = [part.factors() for part in parts if isinstance(part, (Outer, Lookup))]
+        if factors and sum(side[0].numel() for side in factors[0]) <= first.size:
+            left, right = (torch.cat(side) for side in zip(*factors, strict=True))
+            return (
+                Lookup(left, right, first.height)
+                if isinstance(first, Lookup)
+                else Outer(left, right)
+            )
+    return Dense(torch.cat([part.dense() for part in parts]))

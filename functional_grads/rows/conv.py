@@ -10,10 +10,9 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
-from .base import Rows
+from .arithmetic import total, unrounded, widened
+from .dense import Rows
 from .outer import Outer
-from .pieces import total, widened
-from .products import unrounded
 from .sketch import Sketch
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)

@@ -13,15 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .alike import Member
-from .assemble import assemble
-from .base import Dense, Rows
-from .combined import Bands, Sum
+from .arithmetic import joined
+from .combined import Bands, Sum, assemble
 from .conv import Convolved
+from .dense import Dense, Rows
 from .lookup import Lookup
 from .outer import Outer
-from .pieces import joined
 from .sketch import Sketch
+from .small_leaves import Member
 
 
 class Bucket(NamedTuple):

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import trees
-from .base import Dense
+from .. import torch_private, trees
+from .dense import Dense
 
 
 class Leaf:
@@ -136,3 +138,120 @@ class Layout:
                     f"{tuple(leaf.shape)} there. {remedy}"
                 )
         return [value for _, value in found]
+
+
+# A call's rows, sorted into blocks whose members differ only along one axis of their shape.
+
+
+class Partition:
+    """Blocks are numbered like the elements of the rows' shape without that axis.
+
+    Args:
+        name: What to call the axis in a message.
+
+    Attributes:
+        layout: The layout that has one row for each block.
+    """
+
+    def __init__(self, rows: Layout, axis: int, name: str) -> None:
+        shapes = [tuple(shape) for shape in rows.shapes]
+        if not all(-len(shape) <= axis < len(shape) for shape in shapes):
+            raise ValueError(
+                f"{name} is {axis}, but the rows have the shape {', '.join(map(str, shapes))}. "
+                "Pass one of its axes; an integer in `pixels` drops an axis."
+            )
+        if len({shape[axis] for shape in shapes}) > 1:
+            raise ValueError(
+                f"{name} is {axis}, and the outputs' shapes {shapes} differ along that axis. "
+                "Choose the outputs that agree with `pixels=`, and the others in a second call."
+            )
+        self.rows, self.size = rows, shapes[0][axis]
+        self.axes = [axis % len(shape) for shape in shapes]
+        rest = [s[:a] + s[a + 1 :] for s, a in zip(shapes, self.axes, strict=True)]
+        self.layout = replace(rows, shapes=list(map(torch.Size, rest)))
+        self.count = self.layout.count
+
+    @cached_property
+    def numbers(self) -> Tensor:
+        """`(count, size)`: each block's rows, on the CPU."""
+        with torch_private.outside_transforms():
+            parts = [
+                torch.arange(own.start, own.stop, device="cpu").view(shape).movedim(axis, -1)
+                for (own, shape), axis in zip(self.rows.groups(), self.axes, strict=True)
+            ]
+            return torch.cat([part.flatten() for part in parts]).view(self.count, self.size)
+
+    @cached_property
+    def _places(self) -> Tensor:
+        with torch_private.outside_transforms():
+            places = torch.arange(self.rows.count, device="cpu")
+            return torch.empty_like(places).scatter_(0, self.numbers.flatten(), places)
+
+    def locate(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
+        """Some rows' blocks, and their places in those."""
+        places = self._places[rows]
+        return places // self.size, places % self.size
+
+    def among(self, spans: list[tuple[slice, slice]]) -> tuple[Tensor, Tensor]:
+        """The blocks that some spans of rows make up, and `(n, size)`, their members' numbers in a
+        second numbering. Each span comes in both."""
+        places, order = torch.cat([self._places[rows] for rows, _ in spans]).sort()
+        own = torch.cat([torch.arange(own.start, own.stop, device="cpu") for _, own in spans])
+        return places[:: self.size] // self.size, own[order].view(-1, self.size)
+
+
+# The layout of rows that belong to elements of a function's outputs.
+
+
+Picks = Tensor | list[Tensor] | None
+"""The chosen elements of a flattened output: some, a list of each sample's own, or all."""
+
+
+@dataclass(frozen=True)
+class PixelLayout(Layout):
+    outputs: Sequence[torch.Size] = ()
+    """For each output that has rows, its shape in one evaluation."""
+    picks: Sequence[Picks] = ()
+    split: bool = False
+    """Whether each sample has an evaluation of its own."""
+
+    @property
+    def ragged(self) -> bool:
+        """Whether the samples differ in which elements have rows."""
+        return any(isinstance(picks, list) for picks in self.picks)
+
+    def elements(self, output: int, sample: int) -> Tensor:
+        """The element that each of one evaluation's rows belongs to, on the CPU."""
+        picks = self.picks[output]
+        if picks is None:
+            return torch.arange(self.outputs[output].numel(), device="cpu")
+        return (picks[sample] if isinstance(picks, list) else picks).cpu()
+
+
+# Memory for large results. Writing full rows on a CPU is mostly the cost of fresh pages.
+
+
+_HUGE_PAGE = 2**21
+
+
+def empty_result(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, in huge pages where Linux gives them on request, as NumPy asks too."""
+    out = torch.empty(shape, dtype=dtype, device=device)
+    large = out.is_cpu and out.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+    if (
+        large
+        and torch_private.transform_level() is None
+        and not torch_private.dispatch_mode_active()
+    ):
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        _madvise()(
+            out.data_ptr() + skipped, (out.nbytes - skipped) & -mmap.PAGESIZE, mmap.MADV_HUGEPAGE
+        )
+    return out
+
+
+@cache
+def _madvise() -> Any:
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return madvise

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .pairs import OverTokens
-from .pieces import widened
+from .arithmetic import widened
+from .outer import OverTokens
 from .sketch import Sketch
 
 

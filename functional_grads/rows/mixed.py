@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .base import Dense, Rows
 from .combined import Bands, Sum
 from .conv import Convolved
+from .dense import Dense, Rows
 from .lookup import Lookup
 from .outer import Outer
 from .sketch import Sketch

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .base import Rows
+from .arithmetic import widened
+from .dense import Rows
 from .layout import Leaf
-from .pieces import widened
 
 
 class Scattered(Rows):

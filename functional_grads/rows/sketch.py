@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from .pieces import spans, total
+from .arithmetic import spans, total
 
 
 class Hash(NamedTuple):

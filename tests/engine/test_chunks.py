@@ -10,9 +10,9 @@ from torch import nn
 
 import functional_grads as fg
 from functional_grads.engine import budget, progress
-from functional_grads.engine.free_memory import free_on_host
+from functional_grads.engine.budget import free_on_host
 from functional_grads.engine.meter import Meter
-from functional_grads.engine.settings import Settings
+from functional_grads.engine.options import Settings
 from functional_grads.rows import Outer
 from tests.support import assert_matches
 from tests.support.classifier import classifier, reductions

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.engine import heap
+from functional_grads.engine import budget
 from functional_grads.engine.meter import Meter
 from tests.support.classifier import classifier, reductions
 
-needs_glibc = pytest.mark.skipif(heap._trim() is None, reason="the allocator is not glibc's")
+needs_glibc = pytest.mark.skipif(budget._trim() is None, reason="the allocator is not glibc's")
 
 
 def convnet(device):
@@ -68,7 +68,7 @@ def test_a_plan_stops_after_the_first_chunks_and_leaves_no_trace(capsys):
 @needs_glibc
 def test_pages_are_handed_back_only_under_a_budget(monkeypatch):
     trimmed = threading.Event()
-    monkeypatch.setattr(heap, "_trim", lambda: lambda pad: trimmed.set())
+    monkeypatch.setattr(budget, "_trim", lambda: lambda pad: trimmed.set())
     threads, during = threading.active_count(), []
 
     def loss(x):

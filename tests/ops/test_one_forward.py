@@ -7,7 +7,7 @@ from torch import nn
 
 import functional_grads as fg
 from functional_grads.ops.taps import one_forward
-from tests.routes.common import norms_of
+from tests.pixels.common import norms_of
 from tests.support import assert_matches, loop_jacobian
 
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.locality import combs
-from tests.locality.networks import Lambda, UNet, random_network, trained
-from tests.locality.test_hazards import Reverse
+from functional_grads.cones import colour_tiles
+from tests.cones.networks import Lambda, UNet, random_network, trained
+from tests.cones.test_hazards import Reverse
 from tests.support import assert_matches, flat_rows, loop_jacobian
 
 pytestmark = pytest.mark.filterwarnings("error:pixel_jacobian ")
@@ -59,13 +59,13 @@ def assert_is_sparse(matrix, expected):
 def _tiles(request, monkeypatch):
     """On images as small as a test's, one tile would hold everything."""
     if request.param == "tiles":
-        monkeypatch.setattr(combs, "_TILE_BYTES", {"cpu": 10_000})
-        monkeypatch.setattr(combs, "_WORTH_HALVING", 0.7)
+        monkeypatch.setattr(colour_tiles, "_TILE_BYTES", {"cpu": 10_000})
+        monkeypatch.setattr(colour_tiles, "_WORTH_HALVING", 0.7)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_networks(seed, monkeypatch):
-    monkeypatch.setattr(combs, "_TILE_BYTES", {"cpu": 30_000})
+    monkeypatch.setattr(colour_tiles, "_TILE_BYTES", {"cpu": 30_000})
     layers, x, _ = random_network(5000 + seed, extents=(24, 9, 4))
     x = x[:1] if x.ndim > 3 else x
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.rows import cancellation
+from functional_grads.rows import outer
 from tests.support import assert_matches, flat_rows, loop_rows
 from tests.support.kernels import PRODUCTS, Kernels, Rounding
 
@@ -24,7 +24,7 @@ def twins(gap, tokens=6, width=1024):
 @pytest.mark.parametrize("gap", [1e-2, 1e-3, 1e-4])
 def test_pairs_that_cancel(gap, sliced, monkeypatch, device):
     if sliced:
-        monkeypatch.setattr(cancellation, "_is_sliced", lambda factor: True)
+        monkeypatch.setattr(outer, "_is_sliced", lambda factor: True)
     f, params = fg.make_pure(nn.Linear(1024, 1024, bias=False).to(device))
     x, v = twins(gap).to(device), torch.randn(6, 1024, device=device)
     norm = fg.per_sample_grad(lambda p, x: (f(p, x).diff(dim=1) * v).sum(), reduce=fg.reduce.norm())
@@ -40,7 +40,7 @@ def test_a_sliced_gram_matrix_has_more_digits_than_float32(tf32):
     factor = torch.randn(3, 8, 700) * torch.logspace(-8, 8, 8)[:, None]
     factor[0, 0] = 0
     with Rounding(PRODUCTS) if tf32 else nullcontext():
-        found = cancellation.sliced_gram(factor)
+        found = outer.sliced_gram(factor)
     lengths = factor.double().norm(dim=2, keepdim=True)
     error = (found - factor.double() @ factor.double().mT).abs()
     assert (error <= (1e-7 if tf32 else 1e-10) * lengths * lengths.mT).all()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import functional_grads as fg
-from tests.store.common import Interrupted, contents, until
+from tests.datasets.common import Interrupted, contents, until
 from tests.support import assert_matches, flat_rows
 from tests.support.classifier import classifier, reductions
 

@@ -21,9 +21,9 @@ from torch.utils.checkpoint import checkpoint
 
 import functional_grads as fg
 from functional_grads import trees
+from tests.engine.test_groups import by_group
 from tests.reduce.test_clipping import RULES, clipped
 from tests.reduce.test_reductions import every_reduction, from_rows
-from tests.routes.test_groups import by_group
 from tests.support import assert_matches, flat_rows, loop_jacobian, loop_rows
 
 CHECKS = []

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...rows import Convolved, Dense, Geometry, Rows, widened
-from ..context import Context
 from ..footprints.links import Spread, Strided
 from ..footprints.step import Step, per_axis
 from ..registry import Operation, spellings
+from ..rule_context import Context
 from ..taps.tape import Site
 from .step import Convolution
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ... import torch_private
-from ..context import Context, at_own_level
+from ..rule_context import Context, at_own_level
 from .function import Function
 
 

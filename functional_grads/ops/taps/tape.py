@@ -15,10 +15,9 @@ from torch import Tensor
 
 from ... import torch_private, trees
 from ...rows import Rows, Window
-from ...rows.alike import Member
-from ..context import Context, at_own_level
+from ...rows.small_leaves import Member, SmallTap, SmallTaps, rows_of
+from ..rule_context import Context, at_own_level
 from .function import Function
-from .small import SmallTap, SmallTaps, rows_of
 
 Factors = Callable[..., Rows]
 """`(output gradient, *saved) -> rows` of the weight as the operation saw it. Every tensor has a

@@ -1,0 +1,282 @@
+"""`pixel_jacobian` of a convolutional network: a pixel's backward pass covers only its cone."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..engine.call import Segment
+from ..engine.collect import index_of
+from ..engine.passes import Pass
+from ..engine.probe import measure
+from ..engine.route import Fold, Route, Run, Sink, Values
+from ..errors import NeedsStatistics, Unsupported
+from ..ops import Cut
+from ..ops.footprints import windows as w
+from ..ops.footprints.step import each
+from ..reduce.pairs import in_blocks
+from ..reduce.reduction import Reduction
+from ..routes.pixels import PixelCall
+from ..rows import Rows, assemble
+from .cones import Blocks, Cone, crops_of, full_work
+from .geometry import AxisField, field_along
+from .graph import Node
+from .positions import Position
+from .tiles import Tiles
+from .trace import Trace
+from .weights import WeightTrace
+
+LEAST_GAIN = 4
+LEAST_WORK = 500_000
+"""A whole backward pass that is cheaper than this, in pointwise operations, is as good."""
+_FEWEST_ROWS = 8
+_CHUNK = 2**12
+
+
+class PixelCones(Route):
+    name = "cone"
+    probe_rows = 2
+    rows_per_pass = 4  # batches are made inside a chunk, so a larger one takes no more memory
+
+    def __init__(self, call: PixelCall, reductions: Sequence[Reduction]) -> None:
+        self.call = call
+        self.whole_rows = not reductions or any(r.writes_rows or r.holds for r in reductions)
+        self.sample: int | None = None
+
+    @staticmethod
+    def serves(call: PixelCall) -> bool:
+        return _image(call) is not None
+
+    def notes(self) -> list[str]:
+        return [f"each pixel's backward pass covers its own cone, 1/{self.gain:.0f} of the work"]
+
+    def room_for(self, nbytes: int) -> int:
+        """The rest is for the reductions, and for the windows that the weights' rows read."""
+        return self.call.budget.total() // 2
+
+    def require(self, nbytes: int, what: str) -> None:
+        if nbytes > self.room_for(nbytes):
+            raise Unsupported(f"{what} does not fit in the memory")
+
+    def prepare(self) -> None:
+        if self.sample is None:
+            self._open(0)
+
+    def own_size(self, run: Run) -> int | None:
+        """Batches are made inside a chunk, so only the rows that wait for their blocks limit it."""
+        if not all(in_blocks(reduction) and not reduction.holds for reduction in run.reductions):
+            return None
+        self.prepare()
+        return max(1, min(_CHUNK, self.room_for(0) // 2 // run.layout.row_bytes))
+
+    def plan(self, run: Run) -> tuple[int, int]:
+        self.prepare()
+        call, settings = self.call, self.call.settings
+        count = call.layout.count
+        size = min(count, _CHUNK) if settings.automatic else settings.fixed_size(count)
+        pixels = self.cones[0].order(self.chosen[0])[:size].tolist()
+        own = self.cones[0].peak_bytes(self._positions(0, pixels)) if pixels else 0
+        return size, max(call.budget.peak(measure(partial(self._require_finite, 0)), 0), own)
+
+    def _open(self, sample: int) -> None:
+        call, self.sample = self.call, None
+        outputs = self._trace(sample)
+        if call.layout.count < _FEWEST_ROWS * len(call.samples):
+            raise Unsupported("there are few pixels")
+        self.cones = [self._cones(output) for output in outputs]
+        self.chosen = [call.layout.elements(n, sample) for n in range(len(outputs))]
+        if call.settings.memory is None:
+            self._require_finite(sample)
+        else:
+            cost = measure(partial(self._require_finite, sample))
+            self.require(cost.fixed // 2, "one pass over the image")
+        self.sample = sample
+
+    def _require_finite(self, sample: int) -> None:
+        """Zero times an infinite derivative is NaN, wherever in the image it is."""
+        self.call.forget_evaluations()
+        whole = Pass(self.call, [sample])
+        for output, values in enumerate(whole.outputs):
+            grads = whole.pull({output: torch.zeros_like(values)})
+            if any(grad.isnan().any() for grad in grads.values()):
+                raise Unsupported("a NaN or an infinity reaches rows from outside their cones")
+
+    def _trace(self, sample: int) -> list[Node]:
+        call, place = self.call, _image(self.call)
+        assert place is not None
+        values, wrt = call.arguments.of_samples([sample], detach=True), call.arguments.wrt
+        weights = {p: values[p].requires_grad_() for p in wrt if p != place}
+        self.leaf_of = {id(weight): wrt.index(p) for p, weight in weights.items()}
+        self.input_leaf = wrt.index(place) if place in wrt else None
+        self.trace = trace = WeightTrace(values[place], list(weights.values()), place in wrt)
+        self.device = trace.root.device
+        outputs = traced(call, trace, values, place, sample)
+        self.leaf_of = {key: self.leaf_of[id(leaf)] for key, leaf in trace.weights.items()}
+        return outputs
+
+    def _cones(self, output: Node) -> Tiles:
+        trace = self.trace
+        if len(output.shape) < 3:
+            raise Unsupported("an output is not a map of the input")
+        found = [
+            field_along(trace.nodes, trace.root, output, a) for a in range(2, len(trace.root.shape))
+        ]
+        fields = [field for field in found if isinstance(field, AxisField)]
+        if len(fields) < len(found):
+            raise Unsupported(f"`{next(f for f in found if isinstance(f, str))}` is global")
+        dense = self.whole_rows or self.input_leaf is not None
+        extra = self.call.layout.row_bytes if dense else 0
+        cones = Tiles(trace, output, fields, self, self._has_weights, extra)
+        work = full_work([node for node in trace.nodes if node.live])
+        self.gain = work / max(cones.row_work, 1)
+        if work < LEAST_WORK or self.gain < LEAST_GAIN:
+            raise Unsupported("a pixel's cone is not much cheaper than the whole image")
+        return cones
+
+    def _leaves(self, node: Node) -> list[int | None]:
+        """For each of a step's weights, the leaf that it is."""
+        assert node.step is not None
+        return [self.leaf_of.get(id(weight)) for weight in node.step.weights()]
+
+    def _has_weights(self, node: Node) -> bool:
+        return any(leaf is not None for leaf in self._leaves(node))
+
+    def _positions(self, output: int, pixels: Sequence[int]) -> list[Position]:
+        shape, chosen = self.cones[output].output.shape, self.chosen[output]
+        flat = chosen[list(pixels)].tolist()
+        strides = [(shape[axis + 1 :].numel(), extent) for axis, extent in enumerate(shape)]
+        return [tuple([number // stride % extent for stride, extent in strides]) for number in flat]
+
+    def compute_all(self, run: Run) -> Values | None:
+        """Tile by tile: chunks of consecutive rows would part a tile's channels and lines."""
+        call, settings = self.call, self.call.settings
+        if not settings.automatic or any(reduction.paired for reduction in run.reductions):
+            return None
+        self.prepare()
+        run.require_room()
+        orders: dict[tuple[int, int], Tensor] = {}
+
+        def fill(span: slice, sink: Sink) -> None:
+            for segment in call.segments(span):
+                for sample in segment.samples:
+                    self._reopen(sample)
+                    if (key := (sample, output := segment.output)) not in orders:
+                        orders.clear()
+                        orders[key] = self.cones[output].order(self.chosen[output])
+                    pixels = orders[key][segment.pixels.start : segment.pixels.stop]
+                    own = segment._replace(samples=range(sample, sample + 1))
+                    self._fill(own, sorted(pixels.tolist()), sink)
+
+        return run.collect(fill, _CHUNK)
+
+    def fill(self, rows: slice, sink: Sink) -> None:
+        for segment in self.call.segments(rows):
+            self._fill(segment, segment.pixels, sink)
+
+    def fill_some(self, numbers: Sequence[int], sink: Sink) -> None:
+        for segment, pixels in self.call.scattered(numbers):
+            self._fill(segment, pixels, sink)
+
+    def _reopen(self, sample: int) -> None:
+        if sample != self.sample:
+            self._open(sample)
+
+    def _fill(self, segment: Segment, pixels: Sequence[int], sink: Sink) -> None:
+        for sample in segment.samples:
+            self._reopen(sample)
+            if not self.trace.constants.unchanged():
+                raise Unsupported("the weights or the input have changed")
+            positions = self._positions(segment.output, pixels)
+            for (numbers, cone), seeds, values in self.cones[segment.output].passes(positions):
+                rows = [segment.number(sample, pixels[n]) for n in numbers]
+                fold = sink.open(
+                    index_of(rows) if rows == sorted(rows) else torch.tensor(rows, device="cpu")
+                )
+                with torch.no_grad():
+                    self._fold(cone, seeds, values, len(numbers), fold)
+                fold.close()
+
+    def _fold(self, cone: Cone, seeds: Blocks, values: Blocks, count: int, fold: Fold) -> None:
+        """Hand each leaf on at its last use, while its windows are still in the cache."""
+        specs, uses = self.call.leaves, defaultdict[int, list[tuple[Rows, Any]]](list)
+        ends = {
+            node: self.leaf_of.get(id(node.value), self.input_leaf)
+            for node in cone.windows
+            if node.step is None
+        }
+        waiting = Counter(leaf for node, _, _ in cone.visits for leaf in self._leaves(node))
+        waiting.update(ends.values())
+
+        def add(leaf: int, rows: Rows | Tensor) -> None:
+            uses[leaf].append((specs[leaf].rows(rows) if isinstance(rows, Tensor) else rows, None))
+            waiting[leaf] -= 1
+            if not waiting[leaf]:
+                own = uses.pop(leaf)
+                fold.add(leaf, assemble(own, specs[leaf].zeros(count)) if own[1:] else own[0][0])
+
+        def visit(node: Node, cut: Cut, grad: Tensor) -> None:
+            if node.step is not None and self._has_weights(node):
+                grad, crop = each(grad, count), crops_of(node, cut, values)[0]
+                for place, leaf in enumerate(self._leaves(node)):
+                    if leaf is not None:
+                        add(leaf, node.step.weight_rows(place, grad, crop))
+
+        for node, block in cone.pull(seeds, values, visit).items():
+            leaf = ends[node]
+            assert leaf is not None
+            add(leaf, each(w.move(block, w.whole(node.shape)), count))
+        for leaf, spec in enumerate(specs):
+            if leaf not in waiting:
+                fold.add(leaf, assemble([], spec.zeros(count)))
+
+
+def traced(call: PixelCall, trace: Trace, values: list[Any], place: int, sample: int) -> list[Node]:
+    """Run `fn` with the trace's input at `place`. The node of each output that has rows."""
+    with call.context(sample=sample if call.split else None) as context, trace:
+        values[place] = trace.input()
+        try:
+            result, _ = call.evaluate(context, values)
+        except NeedsStatistics:
+            trace.give_up("a BatchNorm takes the whole batch's statistics")
+        trace.verify()
+        if context.hooks:
+            trace.give_up("the function attaches a backward hook")
+        leaves = trees.flatten(result)[0]
+        ends = [trace.resolved(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
+        if call.autograd_state.grad:
+            own = [*trace.weights.values(), *[crossing.leaf for crossing in trace.frontier]]
+            call.findings.close_over(context.survey(trace.constants.tensors(), own).closed)
+    call.outputs(trees.map_tensors(_blank, result))
+    outputs = [ends[place] for place in call.findings.outputs.picks]
+    if crossings := trace.crossings([end for end in outputs if isinstance(end, Tensor)]):
+        raise Unsupported(f"`{crossings[0].operation}` is not a local operation")
+    nodes = [end for end in outputs if isinstance(end, Node) and end.live]
+    if len(nodes) < len(outputs):
+        raise Unsupported("an output is not a map of the input")
+    return nodes
+
+
+def _image(call: PixelCall) -> int | None:
+    """The place of the argument to trace: the largest batch of images that is not a weight."""
+    arguments = call.arguments
+    images = [
+        place
+        for place, value in enumerate(arguments.values)
+        if type(value) is Tensor and value.is_floating_point() and value.layout == torch.strided
+        if value.ndim >= 3
+        and value.numel()
+        and (place not in arguments.wrt or len(arguments.wrt) == 1)
+    ]
+    place = max(images, key=lambda place: arguments.values[place].numel(), default=None)
+    shared = all(arguments.axes[p] is None for p in arguments.wrt if p != place)
+    return place if shared and not any(leaf.dtype.is_complex for leaf in call.leaves) else None
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)

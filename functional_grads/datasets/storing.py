@@ -1,0 +1,247 @@
+"""`over_batches` with a store: each batch goes to disk, and a later call goes on from there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..engine import driver
+from ..engine.call import Call
+from ..engine.recompute import nested
+from ..interpreter import AutogradState
+from ..reduce.measures import norm
+from ..reduce.pairs import Gram
+from .accumulate import Gathering
+from .batches import Batches
+from .inner_products import products
+from .merging import PerSample, join, picked
+from .store import folder, generators, nodes
+from .store.digest import digest
+from .store.finish import Finishing
+from .store.job import Job, agree, sample_of
+from .store.part import Part, Record
+
+_END: Any = object()
+
+
+class Storing(Gathering):
+    """`length` is the number of this rank's batches, if that is known."""
+
+    part: Part
+
+    def __init__(self, batches: Batches, path: Path, length: int | None) -> None:
+        super().__init__(batches)
+        self.path, self.length = path, length
+        self.rank, self.size = (self.ranks.rank, self.ranks.size) if self.ranks else (0, 1)
+        self.is_finished = False
+        self.first: Record = {}
+        """What is noted once, at the first batch that has rows."""
+
+    def resume(
+        self, source: Iterator[Any], stack: ExitStack, passed: Callable[[int], None]
+    ) -> None:
+        """Open the store until `stack` closes, and take its finished batches out of `source`.
+
+        No rank writes until every rank has found its part to be of this job.
+        """
+        self.together(self._describe)
+        opening = folder.opened(self.path, self.rank, self.size)
+        self.part, self.is_finished = self.together(lambda: stack.enter_context(opening))
+        self.together(lambda: self._skip(source, passed))
+        if not self.is_finished:
+            self._on_rank(0, partial(folder.write_manifest, self.path, self.size))
+            self.together(self._require_shared)
+
+    def _on_rank(self, rank: int, work: Callable[[], None]) -> None:
+        self.together(work if self.rank == rank else lambda: None)
+
+    def _describe(self) -> None:
+        if nested():
+            raise RuntimeError(
+                "over_batches: a stored result has no derivatives, so it cannot be made inside "
+                "another transform. Leave out `store`."
+            )
+        batches, transform = self.batches, self.batches.transform
+        options = {key: value for key, value in transform._options.items() if key != "mode"}
+        nodes.encode(options.get("reduce"), str, lambda value: value in batches.reductions)
+        options.update(transform=transform.__name__, autocast=AutogradState().autocast)
+        self.job = Job(transform._fn, options, batches.shared, batches.kwargs)
+
+    def _require_shared(self) -> None:
+        if folder.manifest_of(self.path) is None:
+            raise ValueError(
+                f"over_batches: rank {self.rank} does not see rank 0's store at {self.path}. Give "
+                "every rank the same `store`, on a file system that they share."
+            )
+
+    def _refuse(self, cause: str, remedy: str = "Run the call that began it") -> NoReturn:
+        raise ValueError(
+            f"over_batches: the store {self.path} holds another job. This call has {cause}. "
+            f"{remedy}, or pass another `store`. Nothing was written."
+        )
+
+    # Finished batches
+
+    def _skip(self, source: Iterator[Any], passed: Callable[[int], None]) -> None:
+        count, order = self.part.batches, "Give the same batches in the same order (shuffle=False)"
+        for number, record in enumerate(self.part.records()):
+            if not number and (difference := self.job.difference(record["job"])):
+                self._refuse(difference)
+            if (batch := next(source, _END)) is _END:
+                self._refuse(f"only {number} batches, and {count} are stored", order)
+            if _digest_of(batch) != record["batch"]:
+                self._refuse(f"other batches: batch {number} differs from the stored one", order)
+            self._pass_over(batch, record, needs_call=bool(self.paired) or number == count - 1)
+            passed(record["rows"] if record["samples"] is None else record["samples"])
+        if self.is_finished and next(source, _END) is not _END:
+            self._refuse(f"more batches than the {count} that it was finished with", order)
+        if count and not self.is_finished:
+            for total, values in zip(self.totals, self.part.totals(), strict=True):
+                total.add(values, self.rows)
+
+    def _pass_over(self, batch: Any, record: Record, needs_call: bool) -> None:
+        """Leave everything as the batch's evaluation did."""
+        batches, split = self.batches, record["samples"] is not None
+        rng = generators.restored(record["random"], batches.device)
+        if split and record["random"] is not None:
+            batches.origin = rng.origin()
+
+        def bound() -> tuple[Any, Call]:
+            kept, call = batches.following(batch)
+            call.rng.follow(rng.origin(), call.rng.offset)
+            call.autograd_state.grad = False
+            return kept, call
+
+        if "values" not in self.first:
+            self.first = {key: record[key] for key in ("job", "values") if key in record}
+            if "values" in record and (doubts := self.job.doubts(record["job"])):
+                self._require_same_values(bound()[1], doubts)
+        if needs_call and not self.is_finished:
+            kept, self.last = bound()
+            self.last.rng.after, rng = rng.after, self.last.rng  # so that it commits only once
+            if self.paired:
+                self.pairs.add(kept, self.last)
+        if record["ids"] is not None:
+            batches.note_ids(torch.tensor(record["ids"], dtype=torch.int64, device="cpu"))
+        batches.move_on(rng, record["rows"], record["samples"])
+        self.rows, self.reached = batches.rows, record["reached"]
+
+    def _require_same_values(self, call: Call, doubts: list[str]) -> None:
+        dtypes = [leaf.dtype for leaf in call.leaves] + [*call.autograd_state.autocast.values()]
+        old, new = self.first["values"], self._sample(call, *self.evaluate(call))
+        if len(old) != len(new) or not all(map(agree, old, new, [dtypes] * len(old))):
+            self._refuse(
+                "another function, which gives other values for the first batch. What has changed "
+                f"is {' and '.join(doubts[:3])}"
+            )
+
+    def _sample(self, call: Call, parts: list[Any], shares: list[Any]) -> list[Any]:
+        values = [*parts, *shares]
+        if self.paired:  # which has no value for one batch
+            values.append(driver.values_of(driver.runner_for(call, [norm()]))[1])
+        return list(map(sample_of, values))
+
+    # New batches
+
+    def add(self, batch: Any, call: Call) -> None:
+        call.autograd_state.grad = False
+        checksum, (parts, shares) = _digest_of(batch), self.evaluate(call)
+        if "values" not in self.first and call.layout.count:
+            self.first["values"] = self._sample(call, parts, shares)
+        if "job" not in self.first:
+            self.first["job"] = self.job.record(call.autograd_state.modules())
+        self.keep(batch, call, shares)
+        ids = getattr(call, "ids", None)
+        record = {
+            "batch": checksum,
+            "rows": call.layout.count,
+            "samples": call.arguments.count,
+            "ids": None if ids is None else ids.tolist(),
+            "reached": self.reached,
+            "random": generators.saved(call.rng) if call.rng.used or self.paired else None,
+            **self.first,
+        }
+        self.part.append(record, parts, [total.values for total in self.totals], self.length)
+
+    def result(self) -> Any:
+        if not self.is_finished:
+            working, grams = self.merge()
+            self._on_rank(working.index(True), partial(self._finish, grams))
+        return self.together(lambda: folder.result_of(self.path))
+
+    def gram(self, number: int) -> Any:
+        multiply = partial(in_strips, self.part, f"gram-{number}")
+        return self.pairs.result(self.paired[number], multiply)
+
+    def _finish(self, grams: list[Any]) -> None:
+        writer = Finishing(self.path, self.size)
+
+        def joined(is_aux: bool, column: list[Any]) -> Any:
+            return join([PerSample(own) if type(own) is list else own for own in column], is_aux)
+
+        def reorder(rows: Tensor, order: Tensor) -> Tensor:
+            return (writer.reordered if nodes.is_dense(rows) else picked)(rows, order)
+
+        rows = [writer.joined(n, partial(joined, self.is_aux(n))) for n in range(len(self.parts))]
+        writer.write(self.finished(rows, grams, reorder))
+
+
+def _digest_of(batch: Any) -> str:
+    leaves = trees.flatten(batch)[0]
+    return digest(dict(zip(trees.paths(batch), leaves, strict=True)))
+
+
+# A Gram matrix in strips of rows, each of which is stored once it is finished.
+
+
+_ROWS = 512
+"""In a strip. The other rows are made again for each, which is then a small share of the work."""
+
+
+def in_strips(
+    part: Part,
+    name: str,
+    gram: Gram,
+    left: Sequence[Call],
+    right: Sequence[Call] | None,
+    owner: str,
+) -> Tensor:
+    """`products`. With no `right`, a strip begins at the diagonal, and the rest is its mirror."""
+
+    def strip(start: int, stop: int) -> Tensor:
+        if right is not None:
+            return products(gram, left[start:stop], right, owner)
+        sides = [None, left[stop:]] if left[stop:] else [None]
+        return torch.cat([products(gram, left[start:stop], own, owner) for own in sides], -1)
+
+    def stored(start: int, stop: int) -> Tensor:
+        found = part.kept(f"{name}-{start}-of-{len(right or left)}", partial(strip, start, stop))
+        left[start].findings.reached |= bool(found.any())
+        return found
+
+    strips = [stored(*bounds) for bounds in _bands(left)]
+    if right is not None:
+        return torch.cat(strips, -2)
+    count = strips[0].shape[-1]
+    out = strips[0].new_empty(*strips[0].shape[:-2], count, count)
+    for own in strips:
+        first = count - own.shape[-1]
+        rows = slice(first, first + own.shape[-2])
+        out[..., first:, rows], out[..., rows, first:] = own.mT, own
+    return out
+
+
+def _bands(calls: Sequence[Call]) -> Iterator[tuple[int, int]]:
+    start = rows = 0
+    for stop, call in enumerate(calls, 1):
+        rows += call.layout.count
+        if rows >= _ROWS or stop == len(calls):
+            yield start, stop
+            start, rows = stop, 0

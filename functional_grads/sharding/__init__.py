@@ -1,0 +1,1 @@
+"""Calls whose weights are sharded, under FSDP2 or tensor parallelism."""

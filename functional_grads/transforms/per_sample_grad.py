@@ -1,0 +1,225 @@
+"""One gradient for each sample: a `vmap` of one sample's loss (`routes/samples.py`)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ..engine.binding import Argnums, checked_argnums, flattened
+from ..engine.budget import Cost
+from ..engine.call import Call, Segment
+from ..engine.check import relative_error
+from ..engine.options import ChunkSize, Memory, Reduce, Settings, unpack
+from ..engine.route import Route
+from ..engine.runner import Runner
+from ..interpreter.sharded import is_dtensor
+from ..reduce.reduction import Reduction
+from ..reduce.whole import Whole
+from ..routes.groups import InGroups, Picked, checked_ids
+from ..routes.loop import Loop
+from ..routes.samples import AcrossSamples
+from ..rows import Layout
+from ..sharding.sharded_call import group_ids
+from .transform import Args, Kwargs, P, Transform
+
+_NAME = "per_sample_grad"
+
+
+def per_sample_grad(
+    fn: Callable[P, Any],
+    argnums: Argnums = 0,
+    *,
+    in_dims: Any = ...,
+    reduce: Reduce = None,
+    has_aux: bool = False,
+    randomness: Literal["different", "same", "error"] = "different",
+    chunk_size: ChunkSize = "auto",
+    memory: Memory = None,
+    progress: bool | None = None,
+    groups: Tensor | Callable[..., Tensor] | None = None,
+) -> Transform[P, Any]:
+    """Each sample's gradient. `per_sample_grad(fn)(params, x, y)` is the loop
+
+        [grad(fn)(params, x[i : i + 1], y[i : i + 1]) for i in range(len(x))]
+
+    with the rows stacked. A shared leaf's rows are `(B, *leaf.shape)`, and a batched one's are
+    `(B, *sample.shape)`: for axis 0, the input's own shape.
+
+    Examples:
+        >>> import torch, functional_grads as fg
+        >>> f, params = fg.make_pure(torch.nn.Linear(3, 2))
+        >>> def loss(params, x, y):
+        ...     return torch.nn.functional.cross_entropy(f(params, x), y)
+        >>> x, y = torch.randn(5, 3), torch.randint(2, (5,))
+        >>> fg.per_sample_grad(loss)(params, x, y)["weight"].shape
+        torch.Size([5, 2, 3])
+        >>> fg.per_sample_grad(loss, reduce=fg.reduce.norm())(params, x, y).shape
+        torch.Size([5])
+
+    Args:
+        fn: Ordinary batched code that returns one element for a one-sample batch.
+        argnums: The positional argument to differentiate, or a tuple of them.
+        in_dims: As in `vmap`, plus `"items"` for a list with one entry for each sample. Left out,
+            a lone argument is batched; otherwise the first is shared and every other tensor is
+            batched on axis 0. Keyword tensors are always batched on axis 0.
+        reduce: What to keep of the rows: one of `fg.reduce`, or a dict of them.
+        has_aux: Whether `fn` returns `(loss, aux)`. The transform then gives `(result, aux)`,
+            with the samples' aux joined on a leading axis of length one, and otherwise stacked.
+        randomness: Whether samples get `"different"` random draws, the `"same"`, or an `"error"`.
+        chunk_size: Samples at once. None is all of them, and `"auto"` follows `memory`.
+        memory: The budget for `"auto"`, above inputs and result: bytes, or a size like `"2GB"`.
+            None takes half of what is free.
+        progress: Whether to show a bar. None shows one once the work runs long.
+        groups: A `(B,)` tensor of integer ids, or a function of the call's arguments that returns
+            one. There is then a row for each distinct id, in ascending order: the sum of its
+            samples' rows. Aux values stay one for each sample.
+    """
+    settings = Settings.checked(_NAME, chunk_size, memory, progress)
+    if randomness not in ("different", "same", "error"):
+        raise ValueError(
+            f'{_NAME}: `randomness` is {randomness!r}. Pass "different", "same" or "error".'
+        )
+    unpack(reduce, _NAME)
+    argnums = checked_argnums(argnums, _NAME)
+    options = {"in_dims": in_dims, "reduce": reduce, "has_aux": has_aux, "randomness": randomness}
+    return PerSampleGrad(per_sample_grad, fn, settings, argnums=argnums, groups=groups, **options)
+
+
+class PerSampleGrad(Transform[P, Any]):
+    def _bind(self, args: Args, kwargs: Kwargs, shared: int | None = None) -> Call:
+        options = dict(self._options)
+        argnums, in_dims = options.pop("argnums"), options.pop("in_dims")
+        groups, options["settings"] = options.pop("groups"), self._settings
+        arguments = flattened(_NAME, args, kwargs, argnums, in_dims, split=True, shared=shared)
+        if groups is None:
+            return Losses.of(self._fn, arguments, **options)
+        given = groups(*args, **kwargs) if callable(groups) else groups
+        ids = checked_ids(given, arguments.count or 0)
+        group_ids.get([]).append(ids)
+        return GroupLosses.of(self._fn, arguments, sample_ids=ids, **options)
+
+
+class Losses(Call):
+    """A row for each sample's loss."""
+
+    def reference(self) -> Route:
+        return Loop(self)
+
+    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
+        if (obstacle := self.arguments.obstacle()) is None:
+            if not create_graph:
+                yield AcrossSamples(self, taps=True)
+            yield AcrossSamples(self, taps=False, create_graph=create_graph)
+        yield Loop(self, create_graph, obstacle)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.layout_of([torch.Size([self.arguments.count or 0])])
+
+    def outputs(self, result: Any) -> list[Tensor]:
+        if not isinstance(result, Tensor):
+            pair = isinstance(result, (tuple, list)) and len(result) == 2 and not self.has_aux
+            remedy = "For (loss, aux), pass has_aux=True." if pair else "Return the loss alone."
+            if isinstance(result, float):
+                remedy = "Drop the .item() or float(), which cuts the graph."
+            problem = f"`fn` returned a {type(result).__name__}, not a tensor."
+            self.refuse(TypeError, f"{problem} {remedy}")
+        if result.numel() != 1:
+            self.refuse(
+                ValueError,
+                f"`fn` returned the shape {tuple(result.shape)} for a one-sample batch, but a "
+                "gradient needs one element. Sum or average it; for a gradient of each element, "
+                "use pixel_jacobian with `in_dims`.",
+            )
+        if not result.is_floating_point():
+            problem = f"`fn` returned a tensor of {result.dtype}."
+            self.refuse(TypeError, f"{problem} Return a real floating-point loss.")
+        return [result]
+
+    def adds_up(self, tolerance: float) -> bool | None:
+        """Whether the first few rows add up to the gradient of `fn` on those samples together."""
+        arguments, count = self.arguments, min(self.arguments.count or 0, 4)
+        if count < 2 or self.rng.used:
+            return None
+        runner = Runner(self, [Whole()], keeps=False)
+        with runner.working():
+            with self.context() as context:
+                values = arguments.of_samples(range(count), detach=True)
+                leaves = [values[place].requires_grad_() for place in arguments.wrt]
+                try:
+                    total = self.evaluate(context, values)[0].sum()
+                except (RuntimeError, ValueError, TypeError, IndexError):  # it takes only one
+                    return None
+                grads: Any = torch.autograd.grad(total, leaves, materialize_grads=True)
+                whole = [grad.full_tensor() if is_dtensor(grad) else grad for grad in grads]
+            (rows,) = runner.values_of(slice(0, count))
+        axes = [arguments.axes[place] for place in arguments.wrt]
+        sums = [
+            own.movedim(0, axis) if isinstance(axis, int) else own.sum(0)
+            for own, axis in zip(rows, axes, strict=True)
+        ]
+        means = [own / count for own in sums]
+        return min(relative_error(sums, whole), relative_error(means, whole)) <= tolerance
+
+
+class _PickedLosses(Picked, Losses):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupLosses(Losses):
+    """A row for each group's losses together."""
+
+    sample_ids: Tensor
+
+    @cached_property
+    def ids(self) -> Tensor:
+        """Each row's."""
+        return self.sample_ids.unique()
+
+    @cached_property
+    def members(self) -> list[list[int]]:
+        """Each row's samples."""
+        rows = self.sample_ids.unique(return_inverse=True)[1].tolist()
+        found: list[list[int]] = [[] for _ in set(rows)]
+        for sample, row in enumerate(rows):
+            found[row].append(sample)
+        return found
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.layout_of([torch.Size([len(self.members)])])
+
+    def reference(self) -> Route:
+        samples = self._ungrouped()
+        return InGroups(samples.reference(), samples, self.members)
+
+    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
+        samples = self._ungrouped()
+        return (
+            InGroups(r, samples, self.members) for r in samples.routes(reductions, create_graph)
+        )
+
+    def segments(self, rows: slice) -> Iterator[Segment]:
+        samples = self._ungrouped()
+        samples.picked[:] = [sample for members in self.members[rows] for sample in members]
+        return samples.segments(slice(0, len(samples.picked)))
+
+    def signature(self) -> Hashable:
+        return super().signature(), tuple(map(len, self.members))
+
+    def cost_with_graph(self, cost: Cost | None) -> Cost:
+        each = super().cost_with_graph(None)
+        return each._replace(per_row=each.per_row * max(map(len, self.members), default=1))
+
+    def adds_up(self, tolerance: float) -> bool | None:
+        return self._ungrouped().adds_up(tolerance)
+
+    def _ungrouped(self) -> _PickedLosses:
+        same = {field.name: getattr(self, field.name) for field in fields(Call)}
+        return _PickedLosses(**same, picked=list(self.samples))

@@ -22,9 +22,9 @@ from .accumulate import Gathering
 from .batches import Batches
 from .inner_products import products
 from .merging import PerSample, join, picked
-from .store import folder, generators, nodes
+from .store import folder, nodes, random_states
 from .store.digest import digest
-from .store.finish import Finishing
+from .store.folder import Finishing
 from .store.job import Job, agree, sample_of
 from .store.part import Part, Record
 
@@ -109,7 +109,7 @@ class Storing(Gathering):
     def _pass_over(self, batch: Any, record: Record, needs_call: bool) -> None:
         """Leave everything as the batch's evaluation did."""
         batches, split = self.batches, record["samples"] is not None
-        rng = generators.restored(record["random"], batches.device)
+        rng = random_states.restored(record["random"], batches.device)
         if split and record["random"] is not None:
             batches.origin = rng.origin()
 
@@ -165,7 +165,7 @@ class Storing(Gathering):
             "samples": call.arguments.count,
             "ids": None if ids is None else ids.tolist(),
             "reached": self.reached,
-            "random": generators.saved(call.rng) if call.rng.used or self.paired else None,
+            "random": random_states.saved(call.rng) if call.rng.used or self.paired else None,
             **self.first,
         }
         self.part.append(record, parts, [total.values for total in self.totals], self.length)

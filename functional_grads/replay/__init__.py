@@ -1,5 +1,5 @@
-"""Recording a call's tensor operations, and replaying them with no Python of the call's own.
+"""`fg.compile`: recording the kernels of a call, and replaying them for later calls.
 
-Start at `recording`. It runs the call under a `tape`, turns that into a `program`, and keeps
-what `state` finds that the call's Python can reach. `cache` picks the recording for a call.
+Start at `recording`, which runs a call under the `recorder` and turns its kernels into a `program`.
+`cache` picks the recording that serves a call.
 """

@@ -1,8 +1,7 @@
-"""What runs a program: plain Python, `torch.compile`, or a CUDA graph."""
+"""What runs a program: plain Python, or a backend of `torch.compile`."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,8 +16,6 @@ from .program import Function, Program
 
 _MOST_BREAKS = 64
 """Each guard or draw splits a compiled graph, and each part is compiled on its own."""
-_LARGEST_CUDA_GRAPH = 2**30
-"""In bytes. A graph keeps its memory between calls, and beyond this launches no longer matter."""
 
 
 def plain(program: Program) -> Function:
@@ -51,10 +48,6 @@ def accelerated(
         else:
             note += f", since the backend {failure}"
             warn(f"compile: the backend {failure}. The recording is replayed without it.")
-    if memory is None and _suits_a_cuda_graph(program):
-        graph = _CudaGraph(function)
-        if _failure(graph, is_right) is None:
-            return graph, f"{note}, in a CUDA graph"
     return function, note
 
 
@@ -116,47 +109,3 @@ def _direct(graph: Function, arguments: Any, results: Any, inputs: Any, outputs:
         return [found[n] for n in kept]
 
     return run
-
-
-def _suits_a_cuda_graph(program: Program) -> bool:
-    """A graph replays kernels of one device, and would freeze anything that the host computes."""
-    devices = {value.device for value in program.values}
-    if program.breaks or program.irregular or len(devices) != 1:
-        return False
-    (device,) = devices
-    if device is None or device.type != "cuda" or device.index != torch.cuda.current_device():
-        return False
-    nbytes = program.allocated + sum(value.memory.nbytes for value in program.inputs)
-    return nbytes <= _LARGEST_CUDA_GRAPH
-
-
-class _CudaGraph:
-    """It is captured at its first call, on copies of the inputs that later calls refill."""
-
-    def __init__(self, function: Function) -> None:
-        self._function, self._lock = function, threading.Lock()
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        with self._lock, DefaultAutogradMode(grad=False):
-            if self._graph is None:
-                self._graph = self._captured(inputs)
-            torch.cuda.current_stream().wait_event(self._done)  # the last call's stream may differ
-            for own, tensor in zip(self._inputs, inputs, strict=True):
-                own.copy_(tensor)
-            self._graph.replay()
-            outputs = [output.clone() for output in self._outputs]
-            self._done.record()
-        return outputs
-
-    def _captured(self, inputs: tuple[Tensor, ...]) -> torch.cuda.CUDAGraph:
-        self._inputs, self._done = [tensor.clone() for tensor in inputs], torch.cuda.Event()
-        if [t.stride() for t in self._inputs] != [t.stride() for t in inputs]:
-            raise RuntimeError("An input has gaps or overlaps, which its copy lacks.")
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # libraries allocate for each stream that they first meet
-            self._function(*self._inputs)
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            self._outputs = self._function(*self._inputs)
-        return graph

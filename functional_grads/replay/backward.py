@@ -18,8 +18,7 @@ from ..engine.recompute import ending_at, intact, pairing, require_same
 from ..errors import Unsupported
 from ..interpreter import DefaultAutogradMode, ModuleState
 from .recording import Recording
-from .request import Request
-from .trial import Trial
+from .request import Request, Trial
 
 
 def differentiable(

@@ -1,16 +1,20 @@
-"""A tape as a Python function: one line for each step, and None as soon as a guard fails."""
+"""Recorded kernels as a Python function, and the passes that make it shorter.
+
+The function has a line for each kernel, and returns None as soon as a guard fails. Each pass keeps
+the order of the kernels, and so the peak of memory.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from .. import torch_private
-from .passes import with_constants, with_direct_views, without_dead_steps
-from .tape import NO_GUARD, Step, Unrecordable, Value, aten, values_in
+from .recorder import NO_GUARD, Instruction, Storage, Unrecordable, Value, aten, values_in
 
 Function = Callable[..., Any]
 
@@ -23,7 +27,11 @@ class Program:
     """
 
     def __init__(
-        self, steps: Sequence[Step], given: Sequence[Value], outputs: list[Value], irregular: bool
+        self,
+        steps: Sequence[Instruction],
+        given: Sequence[Value],
+        outputs: list[Value],
+        irregular: bool,
     ) -> None:
         self.irregular, self.constants = irregular, dict[Value, Any]()
         if not irregular:
@@ -33,7 +41,7 @@ class Program:
         for output in outputs:  # the caller may write to a result
             if output.memory.given or output in self.constants:
                 source, output = output, Value(dtype=output.dtype, device=output.device)
-                self.steps.append(Step(aten.clone.default, [source], results=output))
+                self.steps.append(Instruction(aten.clone.default, [source], results=output))
             self.outputs.append(output)
         read = {value for step in self.steps for value in step.reads()}
         self.constants = {value: own for value, own in self.constants.items() if value in read}
@@ -62,19 +70,19 @@ class Program:
     def traceable(self) -> Function:
         """For `torch.compile`, which leaves the draws to torch's own generators."""
 
-        def op_of(step: Step) -> Function:
+        def op_of(step: Instruction) -> Function:
             return torch.compiler.disable(step.op) if step.host else step.op
 
         return _Source(self, op_of).function(self.steps, self.outputs)
 
 
 class _Source:
-    def __init__(self, program: Program, op_of: Callable[[Step], Function]) -> None:
+    def __init__(self, program: Program, op_of: Callable[[Instruction], Function]) -> None:
         self._program, self._op_of = program, op_of
         self._locals: dict[Value, str] = {}
         self._globals: dict[int, tuple[str, Any]] = {}
 
-    def function(self, steps: Sequence[Step], outputs: list[Value]) -> Function:
+    def function(self, steps: Sequence[Instruction], outputs: list[Value]) -> Function:
         last_use = {v: step for step in steps for v in (*step.reads(), *values_in(step.results))}
         for value in (*outputs, *self._program.inputs, *self._program.constants):
             last_use.pop(value, None)
@@ -89,7 +97,7 @@ class _Source:
         exec(compile("\n    ".join(lines), "<fg.compile>", "exec"), scope)
         return scope.pop("replay")
 
-    def _line(self, step: Step) -> str:
+    def _line(self, step: Instruction) -> str:
         named = (f"{name}={self._spelled(value)}" for name, value in step.kwargs.items())
         arguments = ", ".join([*map(self._spelled, step.args), *named])
         call = f"{self._spelled(self._op_of(step))}({arguments})"
@@ -115,3 +123,98 @@ class _Source:
         if kind is tuple:
             return f"({''.join(self._spelled(part) + ', ' for part in thing)})"
         return self._globals.setdefault(id(thing), (f"c{len(self._globals)}", thing))[0]
+
+
+_LARGEST_CONSTANT, _ALL_CONSTANTS = 2**16, 2**22
+"""In bytes. Constants stay in memory between calls."""
+
+
+def substituted(tree: Any, values: Mapping[Value, Any]) -> Any:
+    if isinstance(tree, (list, tuple)):
+        return [substituted(part, values) for part in tree]
+    if isinstance(tree, dict):
+        return {name: substituted(part, values) for name, part in tree.items()}
+    return values.get(tree, tree) if isinstance(tree, Value) else tree
+
+
+def without_dead_steps(steps: Sequence[Instruction], outputs: Sequence[Value]) -> list[Instruction]:
+    """The steps that the outputs or a guard depend on, and those that only check their input."""
+    needed, memories, kept = set(outputs), {value.memory for value in outputs}, []
+    for step in reversed(steps):
+        made = values_in(step.results)
+        checks = step.expected is not NO_GUARD or not (made or step.writes)
+        if checks or not needed.isdisjoint(made) or not memories.isdisjoint(step.writes):
+            kept.append(step)
+            needed.update(reads := step.reads())
+            memories.update(value.memory for value in reads)
+    return kept[::-1]
+
+
+def with_direct_views(
+    steps: Sequence[Instruction], outputs: Sequence[Value]
+) -> tuple[list[Instruction], list[Value]]:
+    """A chain of views becomes one `as_strided` of the tensor that it began with, or nothing."""
+    same: dict[Value, Value] = {}
+    bases: dict[Value, Value] = {}
+    views: dict[Any, Value] = {}
+    kept: list[Instruction] = []
+    for step in steps:
+        step = replace(
+            step, args=substituted(step.args, same), kwargs=substituted(step.kwargs, same)
+        )
+        made, source = values_in(step.results), step.args[0] if step.args else None
+        base = bases.get(source, source) if isinstance(source, Value) else None
+        if base is None or step.host or not made or not all(_shows(v, base) for v in made):
+            kept.append(step)
+            continue
+        for view in made:
+            assert view.strides is not None and base.strides is not None
+            if view.strides == base.strides:
+                same[view] = base
+            elif (known := views.setdefault((base, view.strides), view)) is not view:
+                same[view] = known
+            else:
+                shape, strides, offset = view.strides
+                where = [shape, strides] + [offset] * (offset != base.strides.offset)
+                op = aten.as_strided.default
+                kept.append(Instruction(op, [base, *where], results=view, quick=torch.as_strided))
+                bases[view] = base
+    return kept, substituted(outputs, same)
+
+
+def _shows(view: Value, base: Value) -> bool:
+    if view.memory is not base.memory or view.dtype != base.dtype:
+        return False
+    if view.strides is None or base.strides is None:
+        return False
+    # Another call's input may start elsewhere in its storage.
+    return not base.memory.given or view.strides.offset == base.strides.offset
+
+
+def with_constants(steps: Sequence[Instruction]) -> tuple[list[Instruction], dict[Value, Any]]:
+    """Steps that depend on no input run now, and once."""
+    constants: dict[Value, Any] = {}
+    held: set[Storage] = set()
+    kept, room = [], _ALL_CONSTANTS
+    for step in steps:
+        if not step.host and not step.writes and all(v in constants for v in step.reads()):
+            if step.expected is not NO_GUARD:
+                continue
+            memories = {value.memory for value in values_in(step.results)} - held
+            nbytes = sum(memory.nbytes for memory in memories)
+            if nbytes <= min(room, _LARGEST_CONSTANT) and not any(m.written for m in memories):
+                args, kwargs = (substituted(own, constants) for own in (step.args, step.kwargs))
+                _assign(constants, step.results, step.op(*args, **kwargs))
+                held |= memories
+                room -= nbytes
+                continue
+        kept.append(step)
+    return kept, constants
+
+
+def _assign(constants: dict[Value, Any], results: Any, found: Any) -> None:
+    if isinstance(results, Value):
+        constants[results] = found
+    elif results is not None:
+        for pair in zip(results, found, strict=True):
+            _assign(constants, *pair)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import random
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -15,7 +16,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
-from .tape import Tape
+from ..interpreter import journal, monkeypatches
+from .recorder import Recorder
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "einops", "optree", "psutil", "tqdm"}
 _LIBRARIES |= {__name__.partition(".")[0]}
@@ -56,7 +58,7 @@ class Profile:
         self.code: dict[int, tuple[CodeType, dict[str, Any] | None]] = {}
         self.opened: set[type] = set()
         self.obstacle: str | None = None
-        self.tape: Tape | None = None
+        self.recorder: Recorder | None = None
         self._importing: FrameType | None = None
 
     @contextmanager
@@ -96,8 +98,8 @@ class Profile:
             if name == "urandom" or isinstance(owner, random.Random):
                 self.obstacle = "it draws random numbers outside torch"
         elif name == "tolist":
-            if self.tape is not None:
-                guard_values(self.tape, owner)
+            if self.recorder is not None:
+                guard_values(self.recorder, owner)
         elif name in _EXPORTS and not _asks_for_itself(frame):
             self.obstacle = _EXPORTS[name]
 
@@ -114,11 +116,11 @@ def _asks_for_itself(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith(__name__.partition(".")[0])
 
 
-def guard_values(tape: Tape, tensor: Tensor) -> None:
+def guard_values(recorder: Recorder, tensor: Tensor) -> None:
     with torch_private.unobserved():
         plain = torch_private.innermost(tensor)
-        if not tape.paused and type(plain).__torch_dispatch__ is Tensor.__torch_dispatch__:
-            tape.guard(_listed, plain)
+        if not recorder.paused and type(plain).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            recorder.guard(_listed, plain)
 
 
 def _listed(tensor: Tensor) -> Any:
@@ -126,14 +128,14 @@ def _listed(tensor: Tensor) -> Any:
 
 
 class HiddenReads(TorchFunctionMode):
-    """Tells the tape of calls that read or replace a tensor's values with no kernel."""
+    """Tells the recorder of calls that read or replace a tensor's values with no kernel."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.tape = tape
+        self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tape, kwargs, name = self.tape, kwargs or {}, getattr(func, "__name__", "")
+        recorder, kwargs, name = self.recorder, kwargs or {}, getattr(func, "__name__", "")
         read: list[Tensor] = []
         if name in _READ_INTEGERS:
             read = [t for t in trees.operands((args[1:], kwargs)) if not t.is_floating_point()]
@@ -142,21 +144,61 @@ class HiddenReads(TorchFunctionMode):
         elif name == "__repr__":
             read = [args[0]]
         elif name in ("__dlpack__", "__reduce_ex__"):
-            tape.refuse("it hands a tensor to another library")
-        elif func == _GET_GRAD and tape.is_input(args[0]):
-            tape.refuse("it reads the `.grad` of a tensor that it closes over")
+            recorder.refuse("it hands a tensor to another library")
+        elif func == _GET_GRAD and recorder.is_input(args[0]):
+            recorder.refuse("it reads the `.grad` of a tensor that it closes over")
         for tensor in read:
-            guard_values(tape, tensor)
+            guard_values(recorder, tensor)
         if func != _SET_DATA or args[0] is args[1] or max(map(torch_private.level_of, args)) >= 0:
             return func(*args, **kwargs)
-        if tape.is_input(args[0]):
-            tape.refuse("it writes to a tensor that it closes over")
-        value = tape.value_of(args[1].detach())
+        if recorder.is_input(args[0]):
+            recorder.refuse("it writes to a tensor that it closes over")
+        value = recorder.value_of(args[1].detach())
         func(*args)
-        return tape.rebind(args[0], value)
+        return recorder.rebind(args[0], value)
 
 
 def _in_sequences(arguments: Any) -> list[Tensor]:
     """The tensors in those arguments, or indices, that torch makes into a tensor entry by entry."""
     parts = arguments if isinstance(arguments, tuple) else (arguments,)
     return trees.operands([part for part in parts if isinstance(part, (list, tuple))])
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.tracing: list[Tracing] = []
+
+
+_thread = _Thread()
+
+
+class Tracing:
+    """While a call is recorded, the model's own code hears that it is being compiled.
+
+    Libraries ask `torch.compiler.is_compiling()` before a shortcut that depends on values, such as
+    dropping an attention mask that hides nothing. With the shortcut, a recording would serve only
+    batches whose samples are padded alike.
+    """
+
+    was_asked = False
+
+    def start(self) -> None:
+        """In this thread, until the journal is undone."""
+        journal.append(_thread.tracing, self)
+        _PATCH.use()
+
+
+def _install(undos: monkeypatches.Undos) -> None:
+    original = torch.compiler.is_compiling
+
+    def is_compiling() -> bool:
+        if not _thread.tracing or is_library(sys._getframe(1).f_globals.get("__name__")):
+            return original()
+        _thread.tracing[-1].was_asked = True
+        return True
+
+    undos.append(partial(setattr, torch.compiler, "is_compiling", original))
+    torch.compiler.is_compiling = is_compiling
+
+
+_PATCH = monkeypatches.Shared(_install)

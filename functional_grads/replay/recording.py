@@ -1,7 +1,7 @@
 """One recording: how it is made, which calls it serves, and its replay.
 
 The work runs twice. The first run shows which Python it runs, and fills its caches; the second is
-taped. The replay must then give what the first run gave, or it is not used.
+recorded. The replay must then give what the first run gave, or it is not used.
 """
 
 from __future__ import annotations
@@ -18,15 +18,12 @@ from torch import Tensor, nn
 from .. import torch_private, trees
 from ..interpreter import DefaultAutogradMode, journal, locks
 from .backends import accelerated, plain
-from .draws import Draws, lent_generators
-from .names import Names
 from .program import Program
-from .reach import Reach, Steady
-from .reads import HiddenReads, Profile
-from .request import PLAIN, Request, described, switches
-from .tape import Tape, Unrecordable, Value
-from .tracing import Tracing
-from .trial import Trial, difference, digest, tolerance
+from .reach import Names, Reach, Steady
+from .reads import HiddenReads, Profile, Tracing
+from .recorder import Recorder, Unrecordable, Value
+from .replayed_draws import Draws, lent_generators
+from .request import PLAIN, Request, Trial, described, difference, digest, switches, tolerance
 
 STATIC = PLAIN | {trees.Spec}
 """What a result may hold besides tensors."""
@@ -173,18 +170,18 @@ class Recording:
         before = self._walk(request)
         own = list(map(_alias, request.tensors))
         given = own + before.tensors
-        tape = profile.tape = trial.rng.tape = Tape([*given, trial.rng.counter])
-        draws = tape.around_draw = Draws(trial.rng)
+        recorder = profile.recorder = trial.rng.recorder = Recorder([*given, trial.rng.counter])
+        draws = recorder.around_draw = Draws(trial.rng)
         try:
-            with journal.Block(), HiddenReads(tape), tape, profile.watching():
+            with journal.Block(), HiddenReads(recorder), recorder, profile.watching():
                 if tracing is not None:
                     tracing.start()
                 result = trial.run(request.with_tensors(own))
         except (RuntimeError, TypeError) as error:  # which the first run did not raise
-            raise Unrecordable(tape.refusal or f"recording it raised {error!r:.200}") from None
-        if reason := tape.refusal or profile.obstacle:
+            raise Unrecordable(recorder.refusal or f"recording it raised {error!r:.200}") from None
+        if reason := recorder.refusal or profile.obstacle:
             raise Unrecordable(reason)
-        outputs = self._outputs_of(result, tape)
+        outputs = self._outputs_of(result, recorder)
         self.draws, self._leaves_state = trial.rng.used, "torch" in (trial.rng.after or {})
         if trial.rng.after and self._leaves_state:
             outputs.append(draws.end(trial.rng.after["torch"]))
@@ -197,15 +194,17 @@ class Recording:
         if before.has_changed_inside():
             raise Unrecordable("it changes a NumPy array or a generator that it closes over")
 
-        *values, counter = tape.inputs
-        possible = [*values, *(value for _, value in tape.loose), counter, draws.rng]
-        program = Program(tape.steps, possible, outputs, tape.irregular)
-        places = self._placed(own, dict(zip(values, given, strict=True)), tape, {*program.inputs})
+        *values, counter = recorder.inputs
+        possible = [*values, *(value for _, value in recorder.loose), counter, draws.rng]
+        program = Program(recorder.steps, possible, outputs, recorder.irregular)
+        places = self._placed(
+            own, dict(zip(values, given, strict=True)), recorder, {*program.inputs}
+        )
         places.update({counter: _COUNTER, draws.rng: _RNG})
         self._places = [places[value] for value in program.inputs]
         return program
 
-    def _outputs_of(self, result: Any, tape: Tape) -> list[Value]:
+    def _outputs_of(self, result: Any, recorder: Recorder) -> list[Value]:
         leaves, self._spec = trees.flatten(result)
         self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         for leaf in self._leaves:
@@ -213,12 +212,12 @@ class Recording:
                 raise Unrecordable(f"its result holds a {type(leaf).__name__}, which is no pytree")
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self.differentiable = [n for n, tensor in enumerate(tensors) if tensor.requires_grad]
-        return list(map(tape.value_of, tensors))
+        return list(map(recorder.value_of, tensors))
 
     def _placed(
-        self, own: list[Tensor], given: dict[Value, Tensor], tape: Tape, needed: set[Value]
+        self, own: list[Tensor], given: dict[Value, Tensor], recorder: Recorder, needed: set[Value]
     ) -> dict[Value, int]:
-        """Where each tensor that the tape has read is among the inputs, of which `own` come first.
+        """Where each tensor that was read is among the inputs, of which `own` come first.
 
         One that no walk finds may be in a cache, and serves while it lives. If it has died with
         the call, it was made where no mode sees.
@@ -226,10 +225,10 @@ class Recording:
         tensors = {id(tensor): tensor for tensor in (*own, *self._reach.tensors)}
         if any(value in needed and id(t) not in tensors for value, t in given.items()):
             raise Unrecordable("it replaces a tensor that it closes over")
-        if any(value in needed for _, value in tape.loose):
+        if any(value in needed for _, value in recorder.loose):
             gc.collect()
         found = len(tensors)
-        for reference, value in tape.loose:
+        for reference, value in recorder.loose:
             if (tensor := reference()) is not None and (value in needed or tensor.requires_grad):
                 given[value] = tensors[id(tensor)] = tensor
             elif value in needed:
@@ -238,7 +237,7 @@ class Recording:
         self._loose = list(map(weakref.ref, inputs[found:]))
         self._described = described(inputs[found:])
         places = {value: numbers[id(t)] for value, t in given.items() if id(t) in numbers}
-        read = {places.get(value, 0) for step in tape.steps for value in step.reads()}
+        read = {places.get(value, 0) for step in recorder.steps for value in step.reads()}
         self.closed = [n for n in sorted(read) if n >= len(own) and inputs[n].requires_grad]
         return places
 

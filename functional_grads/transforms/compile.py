@@ -16,8 +16,8 @@ from ..errors import Unsupported
 from ..reduce.totals import Sum
 from ..replay import padding
 from ..replay.cache import Replays
+from ..replay.replay_route import Bound, result_of
 from ..replay.request import Request
-from ..replay.route import Bound, result_of
 from ..sharding import sharded_call
 from .over_batches import OverBatches
 from .per_sample_grad import Losses

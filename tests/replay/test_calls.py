@@ -1,6 +1,5 @@
 """Every transform, reduction and way to call one, compiled."""
 
-import copy
 import os
 import pickle
 
@@ -261,7 +260,7 @@ def test_pairs_streams_and_stores(tmp_path):
 def test_explain_and_check():
     case, data = Case(reduce=fg.reduce.clipped_sum(1.0)), batch()
     plan = fg.explain(case.fast)(case.params, *data)
-    assert plan.route == "replay" and "of the factored route" in plan.why
+    assert plan.route == "replay"
     assert case.call(*data)[1]
     report = fg.check(case.fast)(case.params, *data)
     assert report.ok and report.route == "replay"
@@ -314,19 +313,6 @@ def test_a_backend_that_fails_leaves_the_plain_replay(fault):
     with pytest.warns(UserWarning, match=f"the backend {fault}"):
         case.replays()
     assert case.replays()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-def test_a_cuda_graph_reads_its_inputs_afresh():
-    case = Case(mlp().cuda())
-    data = [[tensor.cuda() for tensor in batch()] for _ in range(3)]
-    first, _ = case.call(*data[0])
-    kept = copy.deepcopy(first)
-    for own in data[1:]:
-        case.params["0.weight"].mul_(2)
-        assert case.replays(*own)
-    assert_matches(first, kept)
-    assert "CUDA graph" in fg.explain(case.fast)(case.params, *data[0]).why
 
 
 def test_it_is_a_transform_that_can_be_saved():

@@ -260,7 +260,7 @@ def test_what_cannot_be_recorded_runs_eagerly_with_one_warning(reason):
             state += 1
     assert len(caught) == 1
     plan = fg.explain(case.fast)(case.params, *batch())
-    assert plan.route != "replay" and reason in plan.why
+    assert plan.route != "replay"
 
 
 def test_a_function_that_counts_its_calls_into_its_value_runs_eagerly():

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..interpreter import RNGState, journal, locks
-from .tape import Step, Tape, Value
+from .recorder import Instruction, Recorder, Value
 
 _FIRST = "first"
 
@@ -23,16 +23,16 @@ class TrialRNG(RNGState):
     def __init__(self, rng: RNGState) -> None:
         super().__init__(rng.generators)
         self.follow(rng.origin(), rng.offset)
-        # A step that reads the seed would freeze it. This copy dies, and so gives that step away.
+        # A replay must not freeze the seed. The recorder refuses a kernel that reads this copy.
         self.seed, self.counter = rng.seed.clone(), rng.counter
-        self.tape: Tape | None = None
+        self.recorder: Recorder | None = None
         self.streams: dict[int, tuple[int, int]] = {}
         """What each seed that it has given was made from."""
 
     def stream_seed(self, key: int, sample: int) -> int:
-        if self.tape is None:
+        if self.recorder is None:
             return super().stream_seed(key, sample)
-        with self.tape.pause():
+        with self.recorder.pause():
             seed = super().stream_seed(key, sample)
         self.streams[seed] = key, sample
         return seed
@@ -49,13 +49,13 @@ class Left:
 
 
 class Draws:
-    """Rewrites a tape's steps that draw, so that they depend on `self.rng`, a call's `RNGState`."""
+    """Rewrites the kernels that draw, so that they depend on `self.rng`, a call's `RNGState`."""
 
     def __init__(self, trial: TrialRNG) -> None:
         self.rng, self._trial, self._source = Value(), trial, trial.sources["torch"]
         self._origins: dict[Any, Any] = {trial.start["torch"]: _FIRST}
 
-    def __call__(self, step: Step, run: Callable[[], Any]) -> Any:
+    def __call__(self, step: Instruction, run: Callable[[], Any]) -> Any:
         given = [g for g in (*step.args, *step.kwargs.values()) if isinstance(g, torch.Generator)]
         states, before = [g.get_state() for g in given], self._source.read()
         origin = self.origin(before)

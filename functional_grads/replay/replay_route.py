@@ -25,8 +25,7 @@ from ..reduce.totals import Sum
 from . import padding
 from .cache import Replays
 from .recording import STATIC, Recording
-from .request import Request
-from .trial import Trial, difference, digest
+from .request import Request, Trial, difference, digest
 
 Bind = Callable[..., Call]
 """A transform's `_bind`."""

@@ -1,11 +1,11 @@
-"""The tape: every kernel that a call runs, beneath autograd and `vmap`, and what Python reads."""
+"""The recorder: it notes every kernel that a call runs, beneath autograd and `vmap`."""
 
 from __future__ import annotations
 
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from .. import torch_private, trees
 from ..errors import Signal
-from .bindings import quickest
 
 MOST_STEPS = 100_000
 NO_GUARD: Any = object()
@@ -45,7 +44,7 @@ class Strides(NamedTuple):
 
 
 @dataclass(eq=False)
-class Memory:
+class Storage:
     """A storage. `given` says that it is there before the call."""
 
     nbytes: int = 0
@@ -57,7 +56,7 @@ class Memory:
 class Value:
     """A tensor, or some other object that one step hands to another."""
 
-    memory: Memory = field(default_factory=Memory)
+    memory: Storage = field(default_factory=Storage)
     strides: Strides | None = None
     """Where they say all that there is to say of a view."""
     dtype: torch.dtype | None = None
@@ -65,7 +64,7 @@ class Value:
 
 
 @dataclass(eq=False)
-class Step:
+class Instruction:
     """`results = op(*args, **kwargs)`, or for a guard, `op(*args, **kwargs) == expected`."""
 
     op: Callable[..., Any]
@@ -74,7 +73,7 @@ class Step:
     results: Any = None
     """A `Value`, or lists of them with None for what is of no use."""
     expected: Any = NO_GUARD
-    writes: Sequence[Memory] = ()
+    writes: Sequence[Storage] = ()
     host: bool = False
     """Whether it must run in Python at every replay, as a random draw must."""
     quick: Callable[..., Any] | None = None
@@ -90,8 +89,8 @@ def values_in(tree: Any) -> list[Value]:
     return [tree] if isinstance(tree, Value) else []
 
 
-class Tape(torch_private.DispatchMode):
-    """`with Tape(inputs) as tape:` records. It keeps no tensor alive, so a budget holds.
+class Recorder(torch_private.DispatchMode):
+    """`with Recorder(inputs) as recorder:` records. It keeps no tensor alive, so a budget holds.
 
     Attributes:
         inputs: A value for each of the given tensors.
@@ -103,11 +102,11 @@ class Tape(torch_private.DispatchMode):
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.steps: list[Instruction] = []
         self.loose: list[tuple[weakref.ref[Tensor], Value]] = []
         self.irregular = self.paused = False
         self.refusal: str | None = None
-        self.around_draw: Callable[[Step, Callable[[], Any]], Any] = lambda _, run: run()
+        self.around_draw: Callable[[Instruction, Callable[[], Any]], Any] = lambda _, run: run()
         """Runs each operation that may draw, and may rewrite its step."""
         self._known: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
         self._inputs = {id(tensor): tensor for tensor in inputs}
@@ -146,7 +145,7 @@ class Tape(torch_private.DispatchMode):
 
     def guard(self, read: Callable[[Tensor], Any], tensor: Tensor) -> None:
         """A replay goes on from here only if `read(tensor)` is what it is now."""
-        self.steps.append(Step(read, [self.value_of(tensor)], expected=read(tensor)))
+        self.steps.append(Instruction(read, [self.value_of(tensor)], expected=read(tensor)))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -166,13 +165,13 @@ class Tape(torch_private.DispatchMode):
         if len(self.steps) > MOST_STEPS:
             self.refuse(f"it runs more than {MOST_STEPS:,} operations")
         if op is aten.lift_fresh.default:  # a tensor made of Python's data
-            made = self._new(args[0], Memory(args[0].nbytes))
-            self.steps.append(Step(aten.clone.default, [args[0].clone()], results=made))
+            made = self._new(args[0], Storage(args[0].nbytes))
+            self.steps.append(Instruction(aten.clone.default, [args[0].clone()], results=made))
             return args[0]
         operands = trees.operands((args, kwargs))
         memories = {torch_private.storage_id(t): self.value_of(t).memory for t in operands}
         named = {name: self._argument(op, own) for name, own in kwargs.items()}
-        step = Step(_OUT_OF_PLACE.get(op, op), self._argument(op, args), named)
+        step = Instruction(_OUT_OF_PLACE.get(op, op), self._argument(op, args), named)
         if step.op is op:
             step.writes = [self._written(t) for t in _targets(op, args, kwargs)]
             step.quick = quickest(op, args, kwargs)
@@ -210,14 +209,14 @@ class Tape(torch_private.DispatchMode):
             self.refuse(f"it gives `{op}` a {type(argument).__name__}")
         return argument
 
-    def _written(self, tensor: Tensor) -> Memory:
+    def _written(self, tensor: Tensor) -> Storage:
         memory = self.value_of(tensor).memory
         if memory.given:
             self.refuse("it writes to a tensor that it closes over, or that no kernel has made")
         memory.written = True
         return memory
 
-    def _results(self, result: Any, operands: list[Tensor], memories: dict[int, Memory]) -> Any:
+    def _results(self, result: Any, operands: list[Tensor], memories: dict[int, Storage]) -> Any:
         if isinstance(result, (list, tuple)):
             return [self._results(part, operands, memories) for part in result]
         if not isinstance(result, Tensor):
@@ -226,13 +225,13 @@ class Tape(torch_private.DispatchMode):
             self.rebind(result, self._known[id(result)][1])
             return None
         if (storage := torch_private.storage_id(result)) not in memories or not storage:
-            memories[storage] = Memory(result.untyped_storage().nbytes() if storage else 0)
+            memories[storage] = Storage(result.untyped_storage().nbytes() if storage else 0)
         return self._new(result, memories[storage])
 
     def _given(self, tensor: Tensor) -> Value:
-        return self._new(tensor, Memory(tensor.numel() * tensor.element_size(), given=True))
+        return self._new(tensor, Storage(tensor.numel() * tensor.element_size(), given=True))
 
-    def _new(self, tensor: Tensor, memory: Memory) -> Value:
+    def _new(self, tensor: Tensor, memory: Storage) -> Value:
         value = Value(memory, None, tensor.dtype, tensor.device)
         plain = tensor.layout == torch.strided and not tensor.is_nested
         if plain and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized):
@@ -261,3 +260,53 @@ def _is_dynamic(op: Any, operands: list[Tensor]) -> bool:
     if op is aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in operands[1:])
     return torch.Tag.dynamic_output_shape in op.tags or "pack_padded" in op.__name__
+
+
+_found: dict[Any, Callable[..., Any]] = {}
+
+
+def quickest(op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """`torch.<name>` if these arguments take it to this very overload; else the operator."""
+    key = op, *map(_kind, args), *kwargs, *map(_kind, kwargs.values())
+    if key not in _found:
+        name = op.__name__.partition(".")[0]
+        bindings = torch_private.bindings_of(name) if op.namespace == "aten" else []
+        same = (binding for binding in bindings if _reaches(binding, op, args, kwargs))
+        _found[key] = next(same, torch_private.kernel_of(op))
+    return _found[key]
+
+
+def _kind(argument: Any) -> Any:
+    if isinstance(argument, (list, tuple)):
+        return len(argument) > 1, frozenset(map(type, argument))
+    return type(argument)
+
+
+def _reaches(binding: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    with suppress(_Stop, TypeError, RuntimeError), _FirstCall() as first:
+        binding(*args, **kwargs)
+    return first.call == [op, _by_identity(args), {k: _by_identity(v) for k, v in kwargs.items()}]
+
+
+def _by_identity(argument: Any) -> Any:
+    if isinstance(argument, (list, tuple)):
+        return list(map(_by_identity, argument))
+    return id(argument) if hasattr(argument, "shape") else (type(argument), argument)
+
+
+class _Stop(Signal):
+    pass
+
+
+class _FirstCall(torch_private.DispatchMode):
+    """Notes the first operation, and does not run it."""
+
+    call: Any = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.call = [
+            op,
+            _by_identity(args),
+            {k: _by_identity(v) for k, v in (kwargs or {}).items()},
+        ]
+        raise _Stop

@@ -74,6 +74,11 @@ class Transposed:
         return self._push.work()
 
 
+def require_linear(forward: Pass) -> None:
+    """Step down unless a pass's backward is shown to be linear in its cotangent."""
+    Transposed(forward, lenient=False, pulls=False)
+
+
 class DoubleBackward:
     """Products that keep their graph: the derivative of a VJP, which is taken to be linear."""
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +35,9 @@ class PixelCall(Call):
     """A call whose number of rows only an evaluation shows. The next route may reuse that one."""
 
     mode: str
+    pixels: Any = None
+    warnings: list[str] = field(default_factory=list, init=False)
+    """What it costs that an accelerator has stepped down, for the reverse route to say."""
     spare: list[Pass] = field(default_factory=list, init=False)
 
     @property

@@ -113,8 +113,6 @@ class PixelJacobian(Transform[P, Any]):
 class Pixels(PixelCall):
     """A row for each chosen element. Whichever pass first evaluates `fn` shows which they are."""
 
-    pixels: Any
-
     def reference(self) -> Route:
         return Loop(self)
 

@@ -23,6 +23,21 @@ from benchmarks import harness
 HERE = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")
 SLOWER = 1.1
+QUICK = [
+    "samples:mlp:norm",
+    "samples:cnn:clipped_sum",
+    "samples:resnet18:norm",
+    "samples:vit:norm",
+    "samples:gpt2:clipped_sum",
+    "samples:lstm:norm",
+    "pixels:renderer",
+    "pixels:segvit",
+    "pixels:unet:16x32",
+    "patch:stem:1024",
+    "patch:stem:16-patches",
+    "fields:stem:224",
+]
+"""The jobs of `--quick`: one for each model and route."""
 
 _call: harness.Call  # a worker's current job
 
@@ -71,22 +86,31 @@ def timings(
 def compare(names: Sequence[str], workers: Sequence[Executor], options: argparse.Namespace) -> None:
     header = ["job", "rounds", "here, least ms", "there", "ratio", "ratio of medians"]
     print(harness.table(header, []))
-    ratios = {}
+    ratios, failed = {}, []
     for name in names:
-        here, there = timings(name, workers, options)
+        try:
+            here, there = timings(name, workers, options)
+        except Exception as error:  # such as a job that needs a feature which one checkout lacks
+            print(harness.row([name, f"failed: {error!r:.100}", "", "", "", ""]), flush=True)
+            failed.append(name)
+            continue
         ratios[name] = min(here) / min(there)
         of_medians = statistics.median(here) / statistics.median(there)
         cells = [name, len(here), 1e3 * min(here), 1e3 * min(there), ratios[name], of_medians]
         print(harness.row(cells), flush=True)
     slower = [name for name, ratio in ratios.items() if ratio > SLOWER]
-    print(f"\nGeometric mean: {statistics.geometric_mean(ratios.values()):.2f}")
-    print(f"Above {SLOWER}: {' '.join(slower) or 'none'}")
+    if ratios:
+        print(f"\nGeometric mean: {statistics.geometric_mean(ratios.values()):.2f}")
+        print(f"Above {SLOWER}: {' '.join(slower) or 'none'}")
+    if failed:
+        sys.exit(f"Failed in one checkout or both: {' '.join(failed)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="the root of the other checkout")
     parser.add_argument("-k", nargs="+", default=[""], help="jobs whose names hold any of these")
+    parser.add_argument("--quick", action="store_true", help="only a dozen jobs")
     parser.add_argument("--repeats", type=int, default=2, help="the fewest rounds for a job")
     parser.add_argument("--seconds", type=float, default=1.5, help="the least time for a job")
     options = parser.parse_args()
@@ -96,6 +120,7 @@ def main() -> None:
     with ProcessPoolExecutor(1, spawn) as here, ProcessPoolExecutor(1, spawn) as there:
         started = here.submit(_start, HERE), there.submit(_start, options.other.resolve())
         (machine, jobs), _ = (future.result() for future in started)
+        jobs = QUICK if options.quick else jobs
         names = [name for name in jobs if any(part in name for part in options.k)]
         if not names:
             parser.error(f"-k matches none of: {' '.join(jobs)}")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import math
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,60 +23,56 @@ from tests.support.trials import TRIALS
 
 PAGE = Path(__file__).parents[1] / "docs" / "conformance.md"
 PEER_TOLERANCE = 1e-4
-COLUMNS = {
-    "rows": "rows",
-    "norms": "norms",
-    "pixels": "pixel rows",
-    "pixel_norms": "pixel norms",
-    "directions": "two inputs",
-    "patch": "patch",
+JOBS = {
+    "rows": "`per_sample_grad`",
+    "norms": "the same, as norms and a Gram matrix",
+    "pixels": "`pixel_jacobian` of three outputs, for weights and input",
+    "pixel_norms": "the same for weights, as norms and a Gram matrix",
+    "directions": "`pixel_jacobian` for two scalars that move weights and input",
+    "patch": "`input_patch_grad`",
 }
 TEMPLATE = """\
-# Conformance
+# Tested architectures
 
 {count} architectures in tiny configurations, unedited and called as their users call them: padded
 batches, `labels=`, lists of targets. Every result is compared in float64 with plain `backward()`,
 kept clear of [one fault in torch's BatchNorm](models.md#where-torch-itself-is-wrong).
 
-| per-sample gradients from | right | of those, vectorised | wrong | error |
-| --- | --- | --- | --- | --- |
 {totals}
 
 `python -m benchmarks.conformance` writes this page, and `pytest tests/conformance` asserts our
-columns. This run: {versions}, on {device}.
+part. This run: {versions}, on {device}.
+
+{libraries}
 
 ## Our routes
 
-| column | what runs |
-| --- | --- |
-| rows | `per_sample_grad` for all trainable parameters |
-| norms | the same, reduced to norms and the Gram matrix |
-| pixel rows | `pixel_jacobian` of three outputs, for the parameters and the input |
-| pixel norms | the same for the parameters, reduced to norms and the Gram matrix |
-| two inputs | `pixel_jacobian` for two scalars, which move the parameters and the input |
-| patch | `input_patch_grad` |
-| error | the largest in those six, relative to its tensor's largest value |
-
-Errors near 1e-7 belong to models that compute a loss, a softmax or a norm in float32 whatever
-their dtype.
-
 {routes}
 
-Per-sample gradients go through the loop for these, because of their inputs:
+The largest error is {error:.0e} of its tensor's largest value. Errors near 1e-7 belong to models
+that compute a loss, a softmax or a norm in float32 whatever their dtype. These take the loop
+because of their inputs:
 
 {loops}
 
-## Peers on the same models
+## Peers
 
-Both compute per-sample gradients of the unedited model. `torch.func` is `vmap(grad(...))` over
-`functional_call`, with the MATH attention backend. Opacus is `GradSampleModule(strict=False)` with
-its hooks. Opacus splits the whole batch's loss, which can weigh tokens or boxes differently from a
-sample's own loss, so its rows also count as right if they average to the whole batch's gradient.
-Many of these failures go away once the model or its inputs are edited, as those libraries'
-documentation describes.
+`torch.func` is `vmap(grad(...))` over `functional_call`, with the MATH attention backend. Opacus is
+`GradSampleModule(strict=False)` with its hooks. It splits the whole batch's loss, so its rows also
+count as right if they average to the batch's gradient. Many of these failures go away once the
+model or its inputs are edited, as those libraries' documentation describes.
 
 {peers}
 """
+
+
+class Result(NamedTuple):
+    """How one architecture fared. Each verdict is "right", "wrong" or "error"."""
+
+    routes: dict[str, str]
+    error: float
+    func: str
+    opacus: str
 
 
 def plain_vmap(task: Task) -> dict[str, Tensor]:
@@ -124,61 +120,74 @@ def opacus_hooks(task: Task) -> dict[str, Tensor]:
 
 
 def verdict(peer: Callable[[Task], dict[str, Tensor]], make: Callable[[], Task]) -> str:
-    """Whether a peer's rows are right, and if not, how it went wrong."""
+    """Whether a peer's rows are "right" or "wrong", or it raised an "error"."""
     expected = sample_rows(make)
     try:
         actual = peer(make())
-    except Exception as error:
-        reason = " ".join(str(error).replace("|", "/").replace("`", "").split()[:12])
-        return f"error: `{type(error).__name__}: {reason[:90]}`"
-    for name, rows in expected.items():
-        if not isinstance(actual[name], Tensor) or actual[name].shape != rows.shape:
-            return f"wrong: `{name}` has no row for each sample"
+    except Exception:
+        return "error"
+    if any(getattr(actual[name], "shape", None) != rows.shape for name, rows in expected.items()):
+        return "wrong"
     ours, theirs = flattened(expected), flattened({name: actual[name] for name in expected})
     distance = float((theirs - ours).norm() / ours.norm())
     if peer is opacus_hooks:
         whole = flattened(stacked([batch_gradients(make())]))[0]
         distance = min(distance, float((theirs.mean(0) - whole).norm() / whole.norm()))
-    if math.isnan(distance):
-        return "wrong: NaN"
-    return "right" if distance < PEER_TOLERANCE else f"wrong: by {100 * distance:.2g}%"
+    return "right" if distance < PEER_TOLERANCE else "wrong"
 
 
-def totals(contestant: str, verdicts: list[str], vectorised: int | None = None) -> str:
-    """One line of the summary table."""
-    right, wrong, failed = (
-        sum(v.startswith(word) for v in verdicts) for word in ("right", "wrong", "error")
-    )
-    cells = [contestant, right, right if vectorised is None else vectorised, wrong, failed]
-    return "| " + " | ".join(map(str, cells)) + " |"
+def measure(name: str, device: torch.device) -> Result:
+    make = partial(build, name, device)
+    outcomes = {job: TRIALS[job](make, make()) for job in JOBS}
+    routes = {job: outcome.route for job, outcome in outcomes.items()}
+    error = max(outcome.error for outcome in outcomes.values())
+    return Result(routes, error, verdict(plain_vmap, make), verdict(opacus_hooks, make))
 
 
-def page(device: torch.device) -> str:
-    """Run everything, and return the Markdown."""
-    routes, peers, ours, vectorised = [], [], [], 0
-    for name, architecture in tqdm(sorted(ARCHITECTURES.items()), disable=None):
-        make = partial(build, name, device)
-        outcomes = {column: TRIALS[column](make, make()) for column in COLUMNS}
-        error = max(outcome.error for outcome in outcomes.values())
-        ours.append("right" if error < architecture.tolerance else "wrong")
-        vectorised += ours[-1] == "right" and outcomes["rows"].route != "loop"
-        taken = [outcome.route for outcome in outcomes.values()]
-        routes.append([name, architecture.library, *taken, f"{error:.0e}"])
-        peers.append([name, verdict(plain_vmap, make), verdict(opacus_hooks, make)])
-    libraries = ("torch", "torchvision", "timm", "transformers", "peft", "opacus")
-    summary = [
-        totals("`functional_grads`", ours, vectorised),
-        totals("plain `torch.func`", [line[1] for line in peers]),
-        totals("Opacus", [line[2] for line in peers]),
+def by_answer(answers: dict[str, str]) -> str:
+    """Name the architectures that gave each answer, but only count those of the commonest."""
+    (usual, count), *others = Counter(answers.values()).most_common()
+    parts = [
+        f"**{answer}**: " + "; ".join(name for name in answers if answers[name] == answer)
+        for answer, _ in reversed(others)
     ]
+    return ". ".join([*parts, f"**{usual}**: {'the other' if others else 'all'} {count}"])
+
+
+def page(results: dict[str, Result], device: torch.device) -> str:
+    """The Markdown of the docs page."""
+    right = [r for name, r in results.items() if r.error < ARCHITECTURES[name].tolerance]
+    vectorised = sum(r.routes["rows"] != "loop" for r in right)
+    totals = [["`functional_grads`", len(right), vectorised, len(results) - len(right), 0]]
+    peers = {
+        "Plain `torch.func`": {name: r.func for name, r in results.items()},
+        "Opacus": {name: r.opacus for name, r in results.items()},
+    }
+    for peer, verdicts in peers.items():
+        counts = Counter(verdicts.values())
+        totals.append([peer, counts["right"], counts["right"], counts["wrong"], counts["error"]])
+    libraries: dict[str, list[str]] = {}
+    for name in results:
+        libraries.setdefault(ARCHITECTURES[name].library, []).append(name)
+    routes = [
+        [what, by_answer({name: r.routes[job] for name, r in results.items()})]
+        for job, what in JOBS.items()
+    ]
+    packages = ("torch", "torchvision", "timm", "transformers", "peft", "opacus")
     return TEMPLATE.format(
-        count=len(ARCHITECTURES),
-        totals="\n".join(summary),
-        versions=", ".join(f"{name} {version(name)}" for name in libraries),
+        count=len(results),
+        totals=harness.table(["per-sample rows", "right", "vectorised", "wrong", "error"], totals),
+        versions=", ".join(f"{name} {version(name)}" for name in packages),
         device="a GPU" if device.type == "cuda" else "a CPU",
-        routes=harness.table(["architecture", "from", *COLUMNS.values(), "error"], routes),
+        libraries=harness.table(
+            ["from", "architectures"], [[key, "; ".join(names)] for key, names in libraries.items()]
+        ),
+        routes=harness.table(["job", "route"], routes),
+        error=max(r.error for r in results.values()),
         loops="\n".join(f"- {n}: {a.loops}." for n, a in sorted(ARCHITECTURES.items()) if a.loops),
-        peers=harness.table(["architecture", "plain `torch.func`", "Opacus"], peers),
+        peers=harness.table(
+            ["peer", "result"], [[peer, by_answer(verdicts)] for peer, verdicts in peers.items()]
+        ),
     )
 
 
@@ -189,7 +198,8 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     with float64():
-        text = page(options.device)
+        names = tqdm(sorted(ARCHITECTURES), disable=None)
+        text = page({name: measure(name, options.device) for name in names}, options.device)
     options.output.write_text(text)
     print(text)
 

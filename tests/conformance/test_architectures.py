@@ -1,7 +1,8 @@
 """Every transform on every architecture, against plain autograd in float64."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import product
 
 import pytest
 import torch
@@ -16,16 +17,31 @@ from tests.support.trials import TRIALS, per_sample
 pytestmark = pytest.mark.filterwarnings("ignore")  # the libraries' own deprecations
 
 
-@pytest.mark.parametrize("trial", TRIALS)
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_architecture(name, trial, device):
-    architecture, make = ARCHITECTURES[name], partial(build, name, device)
+@pytest.fixture(scope="module", params=list(product(ARCHITECTURES, TRIALS)), ids="-".join)
+def case(request):
+    """An architecture and a trial. With this scope, a case's two tests run one after the other."""
+    return request.param
+
+
+@cache
+def run(name, trial, device):
+    """A trial's error, and its outcome without the tensors."""
+    make = partial(build, name, device)
     with float64():
         outcome = TRIALS[trial](make, make())
-    assert outcome.error < architecture.tolerance
-    assert outcome.route == expected_route(name, trial), outcome.why
-    if trial in ("norms", "pixel_norms") and outcome.route == "factored":
-        assert outcome.dense_leaves <= most_dense_leaves(name, trial), outcome.why
+    return outcome.error, outcome._replace(actual=None, expected=None)
+
+
+def test_values(case, device):
+    error, _ = run(*case, device)
+    assert error < ARCHITECTURES[case[0]].tolerance
+
+
+def test_route(case, device):
+    _, outcome = run(*case, device)
+    assert outcome.route == expected_route(*case), outcome.why
+    if case[1] in ("norms", "pixel_norms") and outcome.route == "factored":
+        assert outcome.dense_leaves <= most_dense_leaves(*case), outcome.why
 
 
 @pytest.mark.parametrize(

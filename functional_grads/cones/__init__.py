@@ -1,1 +1,6 @@
-"""Which part of a computation a window depends on: traces, cones and receptive fields."""
+"""Cones: gradients of local functions, computed on the windows that they pass through."""
+
+from .pixel_route import cone_routes
+from .probed import structure_routes
+
+__all__ = ["cone_routes", "structure_routes"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -37,6 +37,14 @@ LEAST_WORK = 500_000
 """A whole backward pass that is cheaper than this, in pointwise operations, is as good."""
 _FEWEST_ROWS = 8
 _CHUNK = 2**12
+
+
+def cone_routes(
+    call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
+) -> Iterator[Route]:
+    """The route through cones, if one of the call's arguments is an image."""
+    if not create_graph and _image(call) is not None:
+        yield PixelCones(call, reductions)
 
 
 class PixelCones(Route):

@@ -16,18 +16,25 @@ from ..engine.chunks import chunks
 from ..engine.passes import Pass
 from ..engine.probe import measure
 from ..engine.recompute import Part, pairing
-from ..engine.route import AllAtOnce, Run, Values
+from ..engine.route import AllAtOnce, Route, Run, Values
 from ..errors import Disagreement, Unsupported
 from ..forward.jacobian import Transposed
 from ..interpreter import DefaultAutogradMode
+from ..parameter_names import are_parameters
 from ..reduce.diagonal import Diagonal
-from ..reduce.diagonal_estimate import Probes
+from ..reduce.diagonal_estimate import DiagonalEstimate, Probes
+from ..reduce.reduction import Reduction
+from ..reduce.sparse import Sparse
 from ..routes.pixels import PixelCall, once_each
 from ..routes.samples import SamplesPass
+from .coloured import Coloured
 from .fields import PASSES_IN_A_GRAPH
 from .geometry import ShapeTrace
 from .pattern import Pattern
 from .pixel_route import traced
+
+_FEW_INPUTS = 64
+_SMALL_IMAGE = 2**12
 
 
 class Probed(AllAtOnce):
@@ -197,3 +204,44 @@ def _pulled(forward: Pass, probes: Tensor) -> Tensor:
     seeds = probes if picks is None else probes[:, picks] * once_each(picks, probes)
     grad = forward.pull({0: seeds.to(output.device, output.dtype).view(output.shape)}).get(0)
     return torch.zeros_like(probes) if grad is None else grad.reshape(probes.shape).to(probes.dtype)
+
+
+def structure_routes(
+    call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
+) -> Iterator[Route]:
+    """The routes for `diagonal()`, `sparse()` and `diagonal_estimate()` of one image.
+
+    If all of them step down, `call.warnings` says what the general route then costs.
+    """
+    wanted = any(isinstance(reduction, (Diagonal, Sparse)) for reduction in reductions)
+    if not wanted or call.mode == "forward" or not _has_one_image(call):
+        return
+    together = len(call.samples) > 1 and call.arguments.obstacle() is None
+    diagonals = all(type(reduction) is Diagonal for reduction in reductions)
+    cost = "takes a backward pass for each element"
+    if all(isinstance(reduction, DiagonalEstimate) for reduction in reductions):
+        if together:
+            yield Probed(call, create_graph, together=True)
+            call.findings.aux.forget(call.samples)
+        yield (probed := Probed(call, create_graph, together=False))
+        if probed.too_few:
+            return
+        cost += ", and not for each probe"
+    else:
+        small = call.leaves[0].shape.numel() <= _SMALL_IMAGE and call.pixels is None
+        if together and small and diagonals:
+            yield ColouredSamples(call, create_graph, together)
+            call.findings.aux.forget(call.samples)
+        yield Coloured(call, reductions, create_graph)
+        if diagonals:
+            cost += ", where fg.reduce.diagonal_estimate() would take a few"
+    if call.pixels is None:
+        call.warnings.append(cost)
+
+
+def _has_one_image(call: PixelCall) -> bool:
+    """Many samples of a few numbers each are faster side by side, an element at a time."""
+    x, *others = call.arguments.differentiated
+    few = call.leaves[0].shape.numel() <= min(_FEW_INPUTS, call.arguments.count or 1)
+    plain = x.layout == torch.strided and x.is_floating_point() and not (others or few)
+    return plain and not are_parameters(call.layout_of([]).template)

@@ -1,24 +1,16 @@
-"""Which errors mean "this route cannot", and how a running function signals to its route."""
+"""How a route says that it cannot run, and how a running function signals to its route."""
 
 from __future__ import annotations
 
 import inspect
 import traceback
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
+from typing import Literal
 
-_PACKAGE = __name__.partition(".")[0]
-_LIBRARIES = ("torch", "einops", "optree", "contextlib")
-_RAISED_BY_TORCH: dict[str, tuple[type[Exception], ...]] = {
-    # The function's own calls of torch pass through here, with whatever they raise.
-    "interpreter": (RuntimeError, TypeError, ValueError, IndexError, AssertionError),
-    # These run kernels in other forms than the function did, and torch may have no such form.
-    "ops": (RuntimeError,),
-    "locality": (RuntimeError,),
-    "routes": (RuntimeError,),
-    "engine.passes": (RuntimeError,),
-}
+_LIBRARIES = (__name__.partition(".")[0], "torch", "einops", "optree", "contextlib")
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
 
 
@@ -41,33 +33,60 @@ class Disagreement(Signal):
         super().__init__(operation)
         self.operation, self.keys = operation, keys
 
+    def groups(self, samples: Sequence[int]) -> list[list[int]]:
+        """The chunk's samples, sorted into those that agree."""
+        agreeing: dict[Hashable, list[int]] = {}
+        for sample, key in zip(samples, self.keys, strict=True):
+            agreeing.setdefault(key, []).append(sample)
+        return list(agreeing.values())
+
 
 class NeedsStatistics(Signal):
     """A BatchNorm asks for the whole batch's statistics, which have not been recorded yet."""
 
 
-def why_not(error: BaseException) -> str | None:
-    """Why a route cannot go on, if that is what `error` means. Any other error must surface.
+class FaultWarning(RuntimeWarning):
+    """A route failed where it should have run, and a slower one gave the result."""
 
-    A route cannot go on if it says so, or if the user's function or torch refuses the tensors that
-    it was given. Where that is the user's own slip, the loop raises the same error again. An error
-    from our own code is a bug, or a message for the user, and a slower route must not hide it.
-    """
+
+Meaning = Literal["refusal", "fault", "final"]
+"""What an error means to a route. After a `refusal`, by torch or by the user's function, the next
+route takes over. So it does after a `fault` of ours, with a `FaultWarning` if that route works.
+A `final` error is the caller's to see: no other route would avoid it."""
+
+
+def mark(error: BaseException, meaning: Meaning) -> BaseException:
+    """Say what an error means, unless code nearer to its cause has."""
+    vars(error).setdefault("_meaning", meaning)
+    return error
+
+
+def meaning_of(error: BaseException) -> Meaning:
+    """Unmarked, a kernel's kind of error is a fault, and any other is final."""
+    if isinstance(error, Unsupported):
+        return "refusal"
+    if not isinstance(error, Exception) or isinstance(error, Warning) or is_out_of_memory(error):
+        return "final"
+    return vars(error).get("_meaning", "fault" if isinstance(error, RuntimeError) else "final")
+
+
+@contextmanager
+def refusable() -> Iterator[None]:
+    """A block that asks torch for a form of some work that it may not have."""
+    try:
+        yield
+    except RuntimeError as error:
+        mark(error, "refusal")
+        raise
+
+
+def why_not(error: BaseException) -> str | None:
+    """Why a route cannot go on, if that is what `error` means. A final error must surface."""
     raise_any_interrupt(error)
+    if meaning_of(error) == "final":
+        return None
     if isinstance(error, Unsupported):
         return str(error)
-    if not isinstance(error, Exception) or isinstance(error, Warning) or is_out_of_memory(error):
-        return None
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    modules = [_module(f) for f in frames if f.f_code.co_name != "__torch_dispatch__"]  # a meter's
-    modules = [module for module in modules if module[:2] != [_PACKAGE, "replay"]]  # a recorder's
-    package, *path = next((m for m in reversed(modules) if m[0] not in _LIBRARIES), [""])
-    if package == _PACKAGE:
-        kinds = _RAISED_BY_TORCH.get(path[0]) or _RAISED_BY_TORCH.get(".".join(path[:2]), ())
-        if not isinstance(error, kinds):
-            return None
-    if [_PACKAGE, "reduce"] in (module[:2] for module in modules):  # as in `reduce.map(fn)`
-        return None
     if "escaped from inside a function being vmapped" in str(error):
         return "`fn` keeps a tensor for later, such as for a hook, where `vmap` cannot follow it"
     text = (str(error).strip().splitlines() or [""])[0][:200].rstrip(".")
@@ -92,13 +111,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     return by_type or any(words in text for words in _OUT_OF_MEMORY)
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """A warning that points at the user's line."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and _module(frame)[0] in (_PACKAGE, *_LIBRARIES):
+    while frame is not None and _package(frame) in _LIBRARIES:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
-def _module(frame: FrameType) -> list[str]:
-    return [*str(frame.f_globals.get("__name__")).split("."), ""]
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -35,6 +35,11 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
             return leaves, spec
 
 
+def is_dtensor(value: Any) -> bool:
+    library = sys.modules.get("torch.distributed.tensor")  # which is slow to import
+    return library is not None and isinstance(value, library.DTensor)
+
+
 def tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, Tensor)]
 
@@ -56,7 +61,7 @@ def operands(value: Any) -> list[Tensor]:
 
 
 def map_operands(fn: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
-    """Likewise for `map_tensors`, with `fn` of each instance of `kind`."""
+    """An operation's arguments or result, with `fn` of each instance of `kind` in its place."""
     own = type(value)
     if issubclass(own, kind):
         return fn(value)

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.attach import differentiable
 from ..engine.budget import keep_freed_pages
+from ..engine.collect import Sink, Values
+from ..engine.driver import Run
 from ..engine.passes import Pass
 from ..engine.recompute import Part, pairing
-from ..engine.route import Route, Run, Sink, Values
+from ..engine.route import Backward, Route
 from ..errors import Unsupported
 from ..interpreter import DefaultAutogradMode
 from ..ops.footprints.windows import Block, dense
@@ -33,7 +34,6 @@ class Coloured(Route):
     """The passes run on cones, a tile at a time; with `create_graph`, by autograd on the whole."""
 
     name = "coloured"
-    rehearses = False
 
     def __init__(
         self, call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
@@ -163,7 +163,7 @@ class Coloured(Route):
                 numbers = passes[batch][order] % most
                 yield own, numbers, tile.pull(elements[own], numbers)
 
-    def attach(self, run: Run) -> Values | None:
+    def backward(self, run: Run, place: int, values: list[Tensor]) -> Backward | None:
         """A backward pass goes colour by colour too."""
         if not self._values or not all(isinstance(r, (Diagonal, Sparse)) for r in run.reductions):
             return None
@@ -194,10 +194,7 @@ class Coloured(Route):
                 for start in range(0, len(groups), PASSES_IN_A_GRAPH):
                     yield partial(share, where, groups[start : start + PASSES_IN_A_GRAPH])
 
-        return [
-            differentiable(call, own[:1], partial(parts, reduction, own)) + own[1:]
-            for reduction, own in zip(run.reductions, self._values, strict=True)
-        ]
+        return Backward(values[:1], partial(parts, run.reductions[place], values))
 
 
 def _pulled(forward: Pass, output: int, elements: Tensor, pixels: Tensor) -> Tensor:

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from ..engine.call import Call
-from ..engine.collect import index_of
+from ..engine.collect import Sink, index_of
+from ..engine.driver import Run
+from ..engine.meter import measure
 from ..engine.passes import Pass
-from ..engine.route import Run, SelfSized, Sink
+from ..engine.route import Route
 from ..errors import Unsupported
 from ..ops.footprints import windows as w
 from .field_grid import Grid, Sight
@@ -50,7 +52,7 @@ def spoilt(call: Call, trace: Trace, output: Node) -> Tensor | None:
     return grad if grad.isnan().any() else None
 
 
-class FieldRoute(SelfSized):
+class FieldRoute(Route):
     """Many rows share a forward pass, and the route makes its own batches among them."""
 
     most_rows = 2**13
@@ -76,7 +78,8 @@ class FieldRoute(SelfSized):
         return slice(first, min(first + size, count))
 
     def plan(self, run: Run) -> tuple[int, int]:
-        return self.rehearsed(run, self.call.device)
+        cost = measure(lambda: run.collect(self.fill, n := self.own_size(run), self.dearest(n)))
+        return self.own_size(run), self.call.budget.peak(cost, 0)
 
     def give(self, sink: Sink, first: int, numbers: Sequence[int], found: Tensor) -> None:
         fold = sink.open(index_of([first + number for number in numbers]))

@@ -12,9 +12,12 @@ from torch import Tensor
 
 from .. import trees
 from ..engine.call import Call
+from ..engine.collect import Sink, Values
+from ..engine.driver import Run
+from ..engine.meter import measure
 from ..engine.passes import Pass
 from ..engine.recompute import has_derivatives
-from ..engine.route import Run, SelfSized, Sink, Values
+from ..engine.route import Route
 from ..ops.footprints.windows import Block, dense, volume
 from ..reduce.ragged import Item
 from .graph import Node
@@ -39,7 +42,7 @@ class PatchCall(Call):
         """That part in the output's shape, dtype and device."""
 
 
-class PatchRoute(SelfSized):
+class PatchRoute(Route):
     """`open()` runs the function; `gradients(numbers)` then gives those patches of each image."""
 
     def __init__(self, call: PatchCall) -> None:
@@ -72,7 +75,8 @@ class PatchRoute(SelfSized):
         return slice(first, first + size)
 
     def plan(self, run: Run) -> tuple[int, int]:
-        return self.rehearsed(run, self.call.device)
+        cost = measure(lambda: run.collect(self.fill, n := self.own_size(run), self.dearest(n)))
+        return self.own_size(run), self.call.budget.peak(cost, 0)
 
     def compute_all(self, run: Run) -> Values:
         size = self.own_size(run)
@@ -139,10 +143,8 @@ _AIM = 0.85
 
 
 class Cones(PatchRoute):
-    name = "cone"
-
     @property
-    def label(self) -> str:
+    def name(self) -> str:  # type: ignore[override]
         return "cone" if self.trace.whole_because is None else "crop"
 
     def open(self) -> None:

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from .. import trees
 from ..engine.call import Segment
-from ..engine.collect import index_of
+from ..engine.collect import Fold, Sink, Values, index_of
+from ..engine.driver import Run
+from ..engine.meter import measure
 from ..engine.passes import Pass
-from ..engine.probe import measure
-from ..engine.route import Fold, Route, Run, Sink, Values
+from ..engine.route import Route
 from ..errors import NeedsStatistics, Unsupported
 from ..ops import Cut
 from ..ops.footprints import windows as w

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..engine.attach import differentiable
 from ..engine.budget import keep_freed_pages
 from ..engine.chunks import chunks
+from ..engine.collect import Values
+from ..engine.driver import Run
+from ..engine.meter import measure
 from ..engine.passes import Pass
-from ..engine.probe import measure
 from ..engine.recompute import Part, pairing
-from ..engine.route import AllAtOnce, Route, Run, Values
+from ..engine.route import AllAtOnce, Backward, Route
 from ..errors import Disagreement, Unsupported
 from ..forward.jacobian import Transposed
 from ..interpreter import DefaultAutogradMode
@@ -26,7 +27,6 @@ from ..reduce.diagonal_estimate import DiagonalEstimate, Probes
 from ..reduce.reduction import Reduction
 from ..reduce.sparse import Sparse
 from ..routes.pixels import PixelCall, once_each
-from ..routes.samples import SamplesPass
 from .coloured import Coloured
 from .fields import PASSES_IN_A_GRAPH
 from .geometry import ShapeTrace
@@ -94,7 +94,7 @@ class Probed(AllAtOnce):
             forward = Pass(call, samples, create_graph=create_graph)
         else:
             try:
-                forward = SamplesPass(call, samples, vmap_safe=True, create_graph=create_graph)
+                forward = call.side_by_side(samples, vmap_safe=True, create_graph=create_graph)
             except Disagreement as found:
                 raise Unsupported(f"the samples differ at `{found.operation}`") from None
         if (forward.context.functions or forward.context.hooks) and not create_graph:
@@ -115,7 +115,7 @@ class Probed(AllAtOnce):
     def _passes(self, reduction: Any) -> int:
         return reduction.probes
 
-    def attach(self, run: Run) -> Values:
+    def backward(self, run: Run, place: int, values: list[Tensor]) -> Backward:
         call, count = self.call, len(self.call.samples)
         size = max(1, self._size // (2 * PASSES_IN_A_GRAPH))
 
@@ -136,10 +136,7 @@ class Probed(AllAtOnce):
                     numbers = range(start, min(start + PASSES_IN_A_GRAPH, passes))
                     yield partial(share, reduction, range(first, min(first + size, count)), numbers)
 
-        return [
-            differentiable(call, own[:1], partial(parts, reduction)) + own[1:]
-            for reduction, own in zip(run.reductions, self._values, strict=True)
-        ]
+        return Backward(values[:1], partial(parts, run.reductions[place]))
 
 
 class Colours:

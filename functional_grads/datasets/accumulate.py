@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from ..engine import driver
 from ..engine.call import Call
+from ..engine.driver import Run
 from ..engine.options import repack
-from ..engine.runner import Runner
 from ..reduce.totals import Sum
 from ..routes.groups import Seen
 from ..sharding.ranks import without_derivatives
@@ -55,9 +54,9 @@ class Gathering:
         """A batch's entry for each of `parts`, and its share of each of `totals`."""
         self._require_rising_ids()
         own = [reduction for reduction in call.reductions if reduction.kind != "pairs"]
-        runner, parts, shares = driver.runner_for(call, own), [], []
+        runner, parts, shares = Run.of(call, own), [], []
         if own:
-            runner, values = driver.values_of(runner)
+            runner, values = runner.differentiable_values()
             for bound, value in zip(runner.reductions, values, strict=True):
                 if bound.kind == "total":
                     shares.append(value)
@@ -179,10 +178,10 @@ def _share_of(total: Total) -> tuple[list[Tensor], int]:
     return [value.detach().clone() for value in total.values], total.count
 
 
-def _aux_of(runner: Runner) -> Any:
+def _aux_of(runner: Run) -> Any:
     """A copy: it may be a view of a batch, whose tensors a loader may fill again."""
     call = runner.call
-    aux = trees.map_tensors(Tensor.clone, driver.aux_of(runner, range(call.arguments.count or 0)))
+    aux = trees.map_tensors(Tensor.clone, runner.aux(range(call.arguments.count or 0)))
     if not call.split or (spec := call.findings.aux.spec) is None:
         return aux
     return spec.unflatten([PerSample(v) if type(v) is list else v for v in spec.flatten_up_to(aux)])

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..engine.attach import attached_products
 from ..engine.call import Call
-from ..engine.driver import runner_for
-from ..engine.runner import Runner
+from ..engine.driver import Run
+from ..gram.gram_run import attached_products
 from ..gram.panels import inner_products
 from ..reduce.pairs import Gram
 from ..reduce.reduction import Reduction
@@ -93,19 +92,21 @@ def products(gram: Gram, left: Sequence[Call], right: Sequence[Call] | None, own
             f"{owner}: some rows have leaves of the shapes {a} and others {b}, so they have no "
             "inner product. Differentiate the same parameters on both sides."
         )
-    runners = [runner_for(call, [gram], keeps=False, crosses=True) for call in calls]
+    runners: list[Any] = [Run.of(call, [gram], keeps=False) for call in calls]
+    for runner in runners:
+        runner.crosses = True
     with runners[0].working():
         sides = [(runner, runner.grams[0]) for runner in runners]
         _require_same_groups(sides, owner)
         down, across = sides[: len(left)], sides[len(left) :] if right is not None else None
         if not runners[0].create_graph:
             return attached_products(inner_products(down, across), down, across or down)
-        rows = [own.grouped(runner_for(r.call, [own.flat()]).values()[0][0]) for r, own in sides]
+        rows = [own.grouped(Run.of(r.call, [own.flat()]).values()[0][0]) for r, own in sides]
         strips = rows[: len(left)], rows[len(left) :] or rows
         return sides[0][1].products(*(torch.cat(strip, 1) for strip in strips))
 
 
-def _require_same_groups(sides: Sequence[tuple[Runner, Gram]], owner: str) -> None:
+def _require_same_groups(sides: Sequence[tuple[Run, Gram]], owner: str) -> None:
     def groups(gram: Gram) -> Any:
         if gram.blocks:
             return tuple(map(tuple, gram.blocks.layout.shapes))

@@ -145,7 +145,7 @@ class Storing(Gathering):
     def _sample(self, call: Call, parts: list[Any], shares: list[Any]) -> list[Any]:
         values = [*parts, *shares]
         if self.paired:  # which has no value for one batch
-            values.append(driver.values_of(driver.runner_for(call, [norm()]))[1])
+            values.append(driver.Run.of(call, [norm()]).differentiable_values()[1])
         return list(map(sample_of, values))
 
     # New batches

@@ -8,25 +8,27 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..errors import mark
 from ..interpreter import AutogradState, Context, RetryFlags, RNGState
 from ..interpreter.batch_norm import Statistics
-from ..interpreter.keyed import keyed_by
-from ..interpreter.variables import names_a_custom_function
 from ..reduce.reduction import Reduction
 from ..reduce.whole import Whole
 from ..rows import Layout, Leaf
-from .arguments import Arguments
-from .auxiliary import Aux
-from .budget import Budget, Cost
+from .arguments import Arguments, Aux
+from .budget import Budget
+from .meter import Cost
 from .options import Settings, unpack
-from .recompute import Part
+from .recompute import Part, recomputed
 from .route import Route
+
+if TYPE_CHECKING:
+    from .driver import Run
 
 C = TypeVar("C", bound="Call")
 
@@ -112,16 +114,9 @@ class Call(ABC):
         split, memo = arguments.count is not None, dict[Hashable, Any]()
         with suppress(TypeError):  # not hashable, or no weak references
             memo = _memos.setdefault(weakref.ref(fn, _memos.pop), memo)
-        if keyed_by not in memo:
-            memo[keyed_by] = keyed_by(arguments.differentiated, [fn]), set()
-            memo[_PATCHES] = names_a_custom_function(fn)
-        flags, (caution, warned) = RetryFlags(patches=memo[_PATCHES]), memo[keyed_by]
-        if caution:
-            flags.caution(caution, warned)
+        flags = RetryFlags(patches=memo.get(_PATCHES, False))
         devices = {tensor.device for tensor in arguments.tensors()}
         rng = RNGState(devices, randomness if split else "same")
-        if not split:
-            rng.expect_draws_of(fn)
         return cls(
             fn=fn,
             autograd_state=AutogradState(),
@@ -159,6 +154,14 @@ class Call(ABC):
 
     # What it may say
 
+    def run_class(self, reductions: Sequence[Reduction]) -> type[Run] | None:
+        """A special kind of run, if these reductions need one."""
+        return None
+
+    def side_by_side(self, samples: Sequence[int], **options: bool) -> Any:
+        """One `Pass` over these samples under `vmap`, if the transform has samples."""
+        raise NotImplementedError
+
     def finish(self, result: Any, span: slice | None) -> Any:
         """What the user gets, from a reduction's result for a stream's `span`, or for all rows."""
         return result
@@ -170,6 +173,10 @@ class Call(ABC):
     def adds_up(self, tolerance: float) -> bool | None:
         """For `check`: whether the rows add up to the gradient of the whole batch."""
         return None
+
+    def full_cost(self, cost: Cost) -> Cost:
+        """A chunk's cost, with whatever measuring a row does not show."""
+        return cost
 
     def cost_with_graph(self, cost: Cost | None) -> Cost:
         """A guess at a chunk under `create_graph`, which cannot be measured inside a transform."""
@@ -249,6 +256,13 @@ class Call(ABC):
                 yield Segment(output, taken, pixels, own.start, each)
                 start += len(taken) * len(pixels)
 
+    def differentiable(
+        self, values: Sequence[Tensor], parts: Callable[[], Iterable[Part]], verify: bool = True
+    ) -> list[Tensor]:
+        """`values`, whose backward pass runs `parts` on stand-ins for the inputs."""
+        closed = list(self.findings.closed.values())
+        return recomputed(values, self.inputs, closed, parts, [self.autograd_state], verify)
+
     def context(self, **options: Any) -> Context:
         return Context(
             self.autograd_state, self.rng, flags=self.flags, statistics=self.statistics, **options
@@ -256,7 +270,12 @@ class Call(ABC):
 
     def evaluate(self, context: Context, values: Sequence[Any]) -> tuple[Any, Any]:
         """`fn`'s result and its aux, from the arguments' leaves."""
-        result = context.call(self.fn, *self.arguments.unflatten(values))
+        args, kwargs = self.arguments.unflatten(values)
+        try:
+            result = context.call(self.fn, args, kwargs)
+        except Exception as error:  # if it is the user's own slip, the loop will raise it again
+            mark(error, "refusal")
+            raise
         if self.flags.patches:  # so that later calls are spared the retry
             self.memo[_PATCHES] = True
         if not self.has_aux:
@@ -271,7 +290,7 @@ class Call(ABC):
 
     def refuse(self, kind: type[Exception], message: str) -> NoReturn:
         """An error for the user, which no other route would avoid."""
-        raise kind(f"{self.settings.owner}: {message}") from None
+        raise mark(kind(f"{self.settings.owner}: {message}"), "final") from None
 
     def require_reached(self, finished: bool = True) -> None:
         """Rows of zeros from a function that ignores its argument are a slip, not a result.

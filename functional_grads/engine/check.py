@@ -1,4 +1,4 @@
-"""A few of a call's rows, against its reference."""
+"""`explain` and `check`: a few of a call's rows show its plan, and are compared with the loop's."""
 
 from __future__ import annotations
 
@@ -10,23 +10,38 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..gram.blocks import Blocks
-from ..reduce.pairs import Gram, in_blocks
 from ..reduce.reduction import Reduction
 from ..rows import Layout
 from .call import Call
-from .collect import fill_chunk, length
-from .driver import small_values
-from .reports import Check
-from .route import Route, Values
-from .runner import Runner
+from .collect import Accumulator, Fan, Values, fill_chunk, length
+from .driver import Run
+from .reports import Check, Plan
+from .route import Route
 
-_CHECKED_ROWS = 3
-_LARGEST_BLOCK = 64  # rows, each of which takes a backward pass of the loop
+_CHECKED_ROWS, _TRIED_ROWS = 3, 8
+
+
+def explain(call: Call) -> Plan:
+    run = Run.of(call, call.reductions, False, keeps=False)
+
+    def try_out(route: Route) -> tuple[int, int]:
+        if (own := route.plan(run)) is not None:
+            return own
+        run.cost_of(route, afresh=True)
+        peak = run.peak(route)
+        if rows := min(run.size(route), _TRIED_ROWS, call.layout.count):
+            route.fill(slice(0, rows), Fan([]))
+        return run.size(route), peak
+
+    size, peak = run.first(try_out)
+    run.report_faults()
+    call.require_reached(finished=False)
+    steps = [f"not {name}: {reason}" for name, reason in dict(run.steps).items()]
+    return Plan(run.route.name, size, peak, "\n".join(run.route.notes() + steps))
 
 
 def check(call: Call) -> Check:
-    asked, runner = call.reductions, Runner(call, call.reductions, keeps=False)
+    asked, run = call.reductions, Run.of(call, call.reductions, False, keeps=False)
     exact = [r for r in asked if r.exact and not (r.writes_rows or r.paired)]
     compared: list[Reduction] = []
 
@@ -35,70 +50,38 @@ def check(call: Call) -> Check:
         route.prepare()
         compared[:] = compared or [r.bind(call.layout) for r in (call.dense_rows(), *exact)]
         found = []
-        for span in _few_rows(call.layout):
-            collectors = runner.accumulators(span, compared)
+        for span in few_rows(call.layout):
+            collectors = [Accumulator(r, call.layout, span, False) for r in compared]
             fill_chunk(route.fill, span, collectors)
             found.append([collector.values() for collector in collectors])
         return found
 
-    with runner.working():
-        ours = runner.fallback.first(sampled)
-        with _HalfPrecision() as used:
-            theirs = sampled(
-                replace(call, settings=replace(call.settings, memory=None)).reference()
-            )
+    ours = run.first(sampled)
+    run.report_faults()
+    with run.working(), _HalfPrecision() as used:
+        theirs = sampled(replace(call, settings=replace(call.settings, memory=None)).reference())
     call.require_reached()
-    spans, route = _few_rows(call.layout), runner.fallback.route
+    spans = few_rows(call.layout)
     pairs = [pair for a, b in zip(ours, theirs, strict=True) for pair in zip(a, b, strict=True)]
-
-    at_once = Runner(call, asked, keeps=False)  # some routes make the values and no rows
-    if len(exact) == len(asked) and (values := small_values(at_once)) is not None:
-        route = at_once.fallback.route
+    at_once = Run.of(call, asked, False, keeps=False)  # some routes make the values and no rows
+    if len(exact) == len(asked) and (values := at_once.small_values()) is not None:
+        run.route = at_once.route
         for span, (_, *expected) in zip(spans, theirs, strict=True):
             found = [r.select(own, span) for r, own in zip(exact, values, strict=True)]
             pairs += zip(found, expected, strict=True)
-
-    for gram in filter(in_blocks, asked):
-        route, own = _blocks_compared(call, gram, route)
-        pairs += own
-
-    error = max((relative_error(*pair) for pair in pairs), default=0.0)
-    label = route.label
-    if call.settings.replay and (gap := call.settings.replay(call).error()) is not None:
-        label, error = "replay", max(error, gap)
+    pairs += run.comparisons()
+    error, route = max((relative_error(*pair) for pair in pairs), default=0.0), run.route
+    if (
+        call.settings.shortcut
+        and (gap := (own := call.settings.shortcut(call)).error()) is not None
+    ):
+        route, error = own, max(error, gap)
     tolerance = _tolerance([leaf.dtype for leaf in call.leaves] + list(used.dtypes))
     rows, cautions = sum(map(length, spans)), tuple(call.flags.cautions)
-    return Check(error, tolerance, label, rows, call.adds_up(tolerance), cautions)
+    return Check(error, tolerance, route.name, rows, call.adds_up(tolerance), cautions)
 
 
-def _blocks_compared(
-    call: Call, reduction: Any, route: Route
-) -> tuple[Route, list[tuple[list[Tensor], list[Tensor]]]]:
-    """The route that makes blocks, and a few of them beside the reference's. An estimate's rows
-    are compared exactly."""
-    runner = Runner(
-        call, [Gram(reduction.block, metric=reduction.metric)], keeps=False, streams=True
-    )
-    (gram,) = runner.grams
-    assert gram.blocks is not None
-    if gram.blocks.size > _LARGEST_BLOCK:
-        return route, []
-    values, pairs = small_values(runner) if reduction.exact else None, []
-    reference = replace(call, settings=replace(call.settings, memory=None)).reference()
-    for own in _few_rows(gram.blocks.layout):
-        span = slice(own.start, own.start + 1)
-        ours, theirs = (Blocks(gram, call.layout, span) for _ in range(2))
-        if values is None:
-            runner.run_through([ours], range(span.start, span.stop), gram.blocks)
-        with runner.working():
-            reference.prepare()
-            numbers = gram.blocks.numbers[own.start].tolist()
-            fill_chunk(lambda _, sink, own=numbers: reference.fill_some(own, sink), span, [theirs])  # type: ignore[misc]
-        pairs.append((ours.values() if values is None else [values[0][0][span]], theirs.values()))
-    return runner.fallback.route if reduction.exact else route, pairs
-
-
-def _few_rows(layout: Layout) -> list[slice]:
+def few_rows(layout: Layout) -> list[slice]:
     """The first rows of each output, and some from the middle and the end."""
     spans = []
     for own, shape in layout.groups():

@@ -6,15 +6,33 @@ a chunk's share only when the whole chunk is done.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..errors import mark
 from ..reduce.reduction import Chunk, Index, Reduction
 from ..rows import Layout, Rows, assemble
-from .route import Fill
+
+Values = list[list[Tensor]]
+"""For each reduction, its values."""
+
+
+class Fold(Protocol):
+    def add(self, leaf: int, rows: Rows) -> None:
+        """Every leaf comes once, in any order, as soon as its rows are known."""
+
+    def close(self) -> None: ...
+
+
+class Sink(Protocol):
+    def open(self, index: Index) -> Fold:
+        """Begin some rows."""
+
+
+Fill = Callable[[slice, Sink], None]
 
 
 def index_of(numbers: Sequence[int]) -> Index:
@@ -69,7 +87,7 @@ def fill_chunk(fill: Fill, span: slice, collectors: Sequence[Collector]) -> None
         for collector in collectors:
             collector.commit()
     except (RuntimeError, MemoryError) as error:  # no smaller chunk may follow: some has been added
-        raise RuntimeError("Could not add a chunk to the result.") from error
+        raise mark(RuntimeError("Could not add a chunk to the result."), "final") from error
 
 
 class _Folds:
@@ -77,13 +95,21 @@ class _Folds:
         self.pairs = pairs
 
     def add(self, leaf: int, rows: Rows) -> None:
-        for collector, chunk in self.pairs:
-            collector.step(chunk, leaf, rows)
+        try:
+            for collector, chunk in self.pairs:
+                collector.step(chunk, leaf, rows)
+        except Exception as error:  # a reduction would fail on another route's rows too
+            mark(error, "final")
+            raise
 
     def close(self) -> None:
-        while self.pairs:
-            collector, chunk = self.pairs.pop()
-            collector.close(chunk)
+        try:
+            while self.pairs:
+                collector, chunk = self.pairs.pop()
+                collector.close(chunk)
+        except Exception as error:
+            mark(error, "final")
+            raise
 
 
 class Accumulator:

@@ -1,19 +1,61 @@
-"""Measuring the tensors that a piece of work keeps alive, on any device."""
+"""What work costs in memory: a little of it runs under a meter, and is thrown away."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import torch_private, trees
+from ..reduce.reduction import Chunk, Index, Reduction
+from ..rows import Layout, Rows
+from .collect import length
+
+if TYPE_CHECKING:
+    from .driver import Run
+    from .route import Route
+
+
+class Cost(NamedTuple):
+    """The bytes of tensors that a chunk needs, above inputs and result."""
+
+    fixed: int
+    per_row: int
+    scratch_per_row: int = 0
+    """Temporaries that grow with the chunk only until they fill a few workspaces."""
+    share: int = 0
+    """A chunk's share of a total. A lone chunk's share is the result, and costs nothing."""
+    held_per_row: int = 0
+    """What a row takes in a panel, for its inner products with later chunks."""
+    largest_per_row: int = 0
+    """A row's part of the largest single tensor."""
+    uneven: bool = False
+    """Whether other rows may cost more than those that were measured."""
+
+    def peak(self, rows: int, device: torch.device, workspace: int = 0, alone: bool = False) -> int:
+        scratch = min((rows - 1) * self.scratch_per_row, 2 * workspace) if rows else 0
+        tensors = self.fixed + rows * self.per_row + scratch + (0 if alone else self.share)
+        return int(tensors * unseen(device))
+
+
+def unseen(device: torch.device) -> float:
+    """Real peak over the tensors' bytes: kernels' own buffers, and what the allocator cannot reuse.
+    Other devices get the CPU's figure, which is the more careful."""
+    return 1.1 if device.type == "cuda" else 1.3
+
+
+def with_unseen(nbytes: int, device: torch.device) -> int:
+    return int(nbytes * unseen(device))
 
 
 class Gauge:
+    """The bytes of some storages while they live, their peak, and the largest of them."""
+
     def __init__(self) -> None:
         self.peak = self.largest = self._live = 0
         self.sizes: dict[weakref.ref[Any], int] = {}
@@ -82,7 +124,102 @@ def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
             yield torch_private.innermost(tensor).untyped_storage()
 
 
-# The large buffers that CPU convolutions make for themselves, which no meter can see.
+Trials = Callable[[], Iterable[tuple[int, Callable[[], Any]]]]
+"""Pieces of work, each with the number of rows that it makes."""
+
+
+def measure(prepare: Callable[[], Any], trials: Trials = list, meter: Meter | None = None) -> Cost:
+    """The cost of work whose chunks share what `prepare` leaves. `trials` is asked after that."""
+    meter = meter or Meter()
+    with meter:
+        prepare()
+    gauge = meter.main
+    shared, preparing, per_row, largest = gauge.live, gauge.peak, 0, 0
+    for count, work in trials():
+        gauge.peak, gauge.largest = gauge.live, 0
+        with meter:
+            work()
+        per_row = max(per_row, (gauge.peak - shared) // count)
+        largest = max(largest, gauge.largest // count)
+    return Cost(max(shared, preparing - per_row), per_row, largest_per_row=largest)
+
+
+def cost_of_rows(route: Route, run: Run, meter: Meter, first: int | None = None) -> Cost:
+    """What a route's rows cost with their reductions: each output's first ones, or row `first`."""
+    sink = _Sink(meter)
+
+    def trials() -> Iterable[tuple[int, Callable[[], Any]]]:
+        run.require_room()
+        sink.layout, sink.reductions = run.layout, run.reductions
+        groups = [rows for rows, _ in run.layout.groups()]
+        for rows in groups if first is None else [slice(first, first + 1)]:
+            if count := min(route.probe_rows, length(rows)):
+                yield count, partial(route.fill, slice(rows.start, rows.start + count), sink)
+
+    fixed, per_row, *_, largest, _ = measure(route.prepare, trials, meter)
+    layout, scratch = run.layout, max(0, meter.side.peak - sink.share)
+    if route.rows_per_pass > 1:
+        fixed, per_row = fixed + per_row, per_row // route.rows_per_pass
+    # A chunk's values, a leaf's share of them and that share's parts exist side by side.
+    small = [r for r in run.reductions if r.kind == "rows" and not r.writes_rows]
+    per_row += 3 * sum(r.result_bytes(layout) for r in small) // max(layout.count, 1)
+    growing = scratch
+    if sink.held_per_row:  # inner products also make bands of dense rows, a workspace at a time
+        per_row, growing = per_row + sink.explicit_per_row, max(scratch, layout.row_bytes)
+    largest //= route.rows_per_pass
+    return Cost(
+        fixed + scratch, per_row, growing, sink.share, sink.held_per_row, largest, route.uneven
+    )
+
+
+class _Sink:
+    """Runs the reductions on the meter's side gauge, since their memory is not a cost per row."""
+
+    layout: Layout
+    reductions: Sequence[Reduction]
+
+    def __init__(self, meter: Meter) -> None:
+        self.meter = meter
+        self.share = self.held_per_row = self.explicit_per_row = 0
+
+    def open(self, index: Index) -> _Sink:
+        self.chunks = [Chunk(self.layout, index, length(index)) for _ in self.reductions]
+        self.held: list[Rows] = []
+        self.held_per_row = 0
+        return self
+
+    def add(self, leaf: int, rows: Rows) -> None:
+        if any(reduction.holds for reduction in self.reductions):
+            self.held.append(rows)
+        for reduction, chunk in zip(self.reductions, self.chunks, strict=True):
+            with self.meter.aside(counted=False):
+                out = (
+                    self.layout.leaves[leaf].zeros(rows.count).clone()
+                    if reduction.writes_rows
+                    else None
+                )
+                if reduction.paired:
+                    self._weigh(reduction.whitened(leaf, rows))  # type: ignore[attr-defined]
+            with self.meter.aside():
+                reduction.step(chunk, leaf, rows) if out is None else rows.write(out)
+
+    def _weigh(self, rows: Rows) -> None:
+        """Inner products take one leaf of a whole chunk at a time, whatever the workspace."""
+        held = rows.compact()
+        self.held_per_row += held.nbytes // rows.count
+        if (explicit := held.explicit()) is not rows:
+            self.explicit_per_row = max(self.explicit_per_row, 2 * explicit.nbytes // rows.count)
+
+    def close(self) -> None:
+        with self.meter.aside():
+            kept: list[Any] = []
+            for reduction, chunk in zip(self.reductions, self.chunks, strict=True):
+                if reduction.kind == "total" and not reduction.paired:
+                    kept += reduction.close(chunk)
+                elif reduction.calls_the_user:
+                    self.held += [rows[:1].densified() for rows in self.held for _ in range(2)]
+        self.share = sum(value.nbytes for value in kept)
+        self.chunks, self.held = [], []
 
 
 _FORWARD = torch.ops.aten.convolution.default
@@ -91,7 +228,7 @@ _BLOCK, _IMAGE_CHANNELS = 16, 3
 
 
 def workspace_of(op: Any, args: Any, result: Any) -> int:
-    """The bytes, beyond the copies of operands that every estimate allows for."""
+    """The large buffers that a CPU convolution makes for itself, which no meter can see."""
     if op is _FORWARD:
         return _convolution(args[0], args[1], result, transposed=args[6], reads_image=True)
     if op is _BACKWARD:

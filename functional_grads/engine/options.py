@@ -23,8 +23,8 @@ class Settings:
     chunk_size: ChunkSize = "auto"
     memory: int | None = None
     progress: bool | None = None
-    replay: Any = None
-    """Under `fg.compile`: a function that gives a call the route to try before its own."""
+    shortcut: Any = None
+    """A function that gives a call one more route, to try before its own."""
     warn: Callable[[str], None] = warn
     """Tells the user that a call is slow."""
 
@@ -68,9 +68,6 @@ def _parsed(memory: Any, owner: str) -> int | None:
             f'{owner}: `memory` is {memory!r}. Pass a number of bytes, or a size such as "2GB".'
         )
     return int(value)
-
-
-# The `reduce=` option: one reduction, None, or a dict of them.
 
 
 Reduce = Reduction | Mapping[Any, Any] | None

@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from .. import torch_private, trees
-from ..errors import Disagreement, NeedsStatistics, Unsupported, why_not
+from ..errors import Disagreement, NeedsStatistics, Unsupported, refusable, why_not
 from ..interpreter import Batch, Context, RNGState
 from ..interpreter.graph import GraphDependencies, nodes_behind, survey
-from ..interpreter.sharded import is_dtensor
 from ..ops import Tape, Weight
 from ..rows.small_leaves import SmallTap, SmallTaps
 from .budget import SURELY_FREE
@@ -260,7 +259,7 @@ class Pass(Evaluation):
             self.found.require_twice_differentiable()
         if not wanted and not self.small:
             return {}
-        with self.context:
+        with self.context, refusable():
             if self.pullback is None:
                 watch, self._watches = self._watches and self.context.has_backward_code(), False
                 with self._watching_backward_code() if watch else nullcontext():
@@ -313,15 +312,12 @@ class Pass(Evaluation):
 
 def _whole(grad: Any) -> Tensor:
     """Tensor-parallel ranks have the same samples, and each gets the whole row."""
-    grad = grad.full_tensor() if is_dtensor(grad) else grad
+    grad = grad.full_tensor() if trees.is_dtensor(grad) else grad
     return grad if grad.layout == torch.strided else grad.to_dense()
 
 
-# Tensors that only a hook or a custom `backward` uses. The rows depend on them too.
-
-
 class UsedInBackward(torch_private.DispatchMode):
-    """Collects the operands that require grad and are no part of the graph of `outputs`."""
+    """Collects the tensors that require grad and that only a hook or a custom `backward` uses."""
 
     supports_higher_order_operators = True
 
@@ -337,10 +333,8 @@ class UsedInBackward(torch_private.DispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-# The pass over the whole batch that `batch_norm="batch"` takes its statistics from.
-
-
 def record_statistics(call: Call) -> None:
+    """The pass over the whole batch that `batch_norm="batch"` takes its statistics from."""
     if any(reduction.needs_independent_samples for reduction in call.reductions):
         call.refuse(
             ValueError,

@@ -55,7 +55,7 @@ def recomputed(
     of `autograd_states` as those are now. With `verify`, they must add up to what `values` give, or
     the function has changed in between.
     """
-    if not closed and not any(tensor.requires_grad for tensor in inputs):
+    if not values or not (closed or any(tensor.requires_grad for tensor in inputs)):
         return list(values)
     with DefaultAutogradMode():
         modules = ModuleState(

@@ -33,7 +33,7 @@ class Plan(_Table):
     route: str
     chunk_size: int
     peak_bytes: int
-    """The most memory that it takes, above inputs and result."""
+    """An upper estimate of the memory that it takes, above inputs and result."""
     why: str
     """What the route does and what forced any step down, a line for each."""
 

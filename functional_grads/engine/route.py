@@ -1,60 +1,31 @@
-"""What a route is, and what it sees of the driver."""
+"""What a route is: one way to make a call's rows."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..errors import Unsupported
-from ..reduce.reduction import Index, Reduction
-from ..rows import Layout, Rows
-from .budget import Cost
-from .rehearsal import rehearsed
+from .collect import Sink, Values
+from .meter import Cost
+from .recompute import Part
 
-Values = list[list[Tensor]]
-"""For each reduction, its values."""
-
-
-class Fold(Protocol):
-    def add(self, leaf: int, rows: Rows) -> None:
-        """Every leaf comes once, in any order, as soon as its rows are known."""
-
-    def close(self) -> None: ...
+if TYPE_CHECKING:
+    from .driver import Run
 
 
-class Sink(Protocol):
-    def open(self, index: Index) -> Fold:
-        """Begin some rows."""
+class Backward(NamedTuple):
+    """How to differentiate one reduction's values."""
 
-
-Fill = Callable[[slice, Sink], None]
-
-
-class Run(Protocol):
-    """A call's reductions, on their way to their values."""
-
-    streams: bool
-    """Whether each chunk has a result of its own, which then counts against the budget."""
-
-    @property
-    def layout(self) -> Layout: ...
-
-    @property
-    def reductions(self) -> Sequence[Reduction]: ...
-
-    def require_room(self) -> None:
-        """Refuse a result that would not fit in memory."""
-
-    def at_once(self, fill: Fill) -> Values:
-        """The values of all the rows, which `fill` makes as one chunk, in any order."""
-
-    def collect(self, fill: Fill, size: int, span: slice | None = None) -> Values:
-        """The values of the rows that `fill` makes, `size` at a time."""
+    tensors: list[Tensor]
+    """What the parts make again."""
+    parts: Callable[[], Iterable[Part]]
+    finish: Callable[[list[Tensor]], list[Tensor]] | None = None
+    """The values, from the tensors. Without it, the tensors are the first of the values."""
 
 
 class Route(ABC):
@@ -64,8 +35,11 @@ class Route(ABC):
     """
 
     name: str
+    """What `explain` calls it."""
     warning: str | None = None
     """What it costs to have stepped down to this route, if that is worth a warning."""
+    strict = False
+    """Whether it must run whatever the next route can, so that a refusal of its own is a fault."""
 
     @abstractmethod
     def fill(self, rows: slice, sink: Sink) -> None:
@@ -80,14 +54,22 @@ class Route(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Do the work that all chunks share. It may be called more than once."""
 
+    def notes(self) -> list[str]:
+        """For `explain`: what the route does, once it has run."""
+        return []
+
     # For a route that has a way to the values other than row by row, in order
 
     def compute_all(self, run: Run) -> Values | None:
         """The values for all the rows."""
         return None
 
-    def attach(self, run: Run) -> Values | None:
-        """What `whole` gave, made differentiable."""
+    def backward(self, run: Run, place: int, values: list[Tensor]) -> Backward | None:
+        """How to differentiate the `values` of `run.reductions[place]`, if not by rows."""
+        return None
+
+    def plan(self, run: Run) -> tuple[int, int] | None:
+        """For `explain`: the chunk size and the peak bytes, if not those of the driver's rows."""
         return None
 
     # The chunk size. By default the driver measures a few rows, and takes as many as fit.
@@ -112,57 +94,12 @@ class Route(ABC):
         """The chunk size beyond which the route only gets slower."""
         return None
 
-    # For `explain`
-
-    rehearses = True
-    """Whether to run the first chunks for the plan's peak."""
-
-    @property
-    def label(self) -> str:
-        """The name that the plan shows, once the route has run."""
-        return self.name
-
-    def notes(self) -> list[str]:
-        """What it does, once it has run."""
-        return []
-
-    def plan(self, run: Run) -> tuple[int, int] | None:
-        """The chunk size and the peak bytes, where the driver's measurement would not give them."""
-        return None
-
-    def piles_up(self) -> int:
-        """The bytes that it comes to hold only after its first chunk."""
-        return 0
-
 
 class AllAtOnce(Route):
-    """A route that has only `whole`."""
+    """A route that has only `compute_all`."""
 
     def prepare(self) -> None:
         raise Unsupported("it gives all the values at once, and makes no rows")
 
     def fill(self, rows: slice, sink: Sink) -> None:
         self.prepare()
-
-
-class SelfSized(Route):
-    """A route that plans its own batches, inside the budget."""
-
-    rehearses = False
-
-    @abstractmethod
-    def own_size(self, run: Run) -> int: ...
-
-    @abstractmethod
-    def dearest(self, size: int) -> slice:
-        """The chunk of that size that takes the most memory."""
-
-    def rehearsed(self, run: Run, device: torch.device) -> tuple[int, int]:
-        """`sizing`, from that chunk."""
-
-        def work() -> Values:
-            size = self.own_size(run)
-            return run.collect(self.fill, size, self.dearest(size))
-
-        peak = rehearsed(work, device)
-        return self.own_size(run), peak

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from .. import trees
+from ..engine.meter import measure
 from ..engine.passes import Pass
-from ..engine.probe import measure
 from ..engine.route import Route
 from ..errors import Disagreement, NeedsStatistics, Unsupported
 from ..interpreter import Batch, Context

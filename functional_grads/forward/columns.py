@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.attach import differentiable
 from ..engine.budget import keep_freed_pages
+from ..engine.collect import Values
+from ..engine.driver import Run
+from ..engine.meter import measure
 from ..engine.passes import Pass
-from ..engine.probe import measure
 from ..engine.recompute import pairing
-from ..engine.route import AllAtOnce, Route, Run, Values
+from ..engine.route import AllAtOnce, Backward, Route
 from ..errors import Unsupported
 from ..interpreter import DefaultAutogradMode
 from ..reduce.reduction import Reduction
@@ -51,22 +52,26 @@ class ByColumns(Route):
             found.append(values)
         return found
 
-    def attach(self, run: Run) -> Values | None:
+    def backward(self, run: Run, place: int, values: list[Tensor]) -> Backward | None:
         """A backward pass goes column by column too, where rows would be far too many."""
         if not self._read or self.call.flags.only_plainly:
             return None
-        call = self.call
+        call, bases = self.call, [basis for basis, _ in self._read[place]]
 
-        def attached(reduction: Reduction, basis: TangentBasis, read: Tensor) -> Tensor:
-            def parts() -> Iterator[Any]:
+        def share(n: int, sample: int, column: int, inputs: Any, cotangents: Any) -> Tensor:
+            return _share(call, bases[n], sample, column, inputs, cotangents[n : n + 1])
+
+        def parts() -> Iterator[Any]:
+            for n, basis in enumerate(bases):
                 for sample in call.samples:
-                    for column in range(basis.columns):
-                        yield partial(_share, call, basis, sample, column)
+                    yield from (partial(share, n, sample, c) for c in range(basis.columns))
 
-            # An estimate's gradient is that of the plain estimate, which has the same mean.
-            return differentiable(call, [read], parts, verify=reduction.exact)[0]
+        def finish(reads: list[Tensor]) -> list[Tensor]:
+            found = [basis.finish(read) for basis, read in zip(bases, reads, strict=True)]
+            return found + values[len(found) :]
 
-        return self.values(run, attached)
+        # An estimate's gradient is that of the plain estimate, which has the same mean.
+        return Backward([read for _, read in self._read[place]], parts, finish)
 
 
 def _share(

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.budget import Cost
 from ..engine.chunks import chunks
-from ..engine.probe import measure
-from ..engine.route import Run, Sink, Values
+from ..engine.collect import Sink, Values
+from ..engine.driver import Run
+from ..engine.meter import Cost, measure
 from ..errors import Unsupported
 from ..reduce.pairs import Gram
 from ..reduce.reduction import Reduction
@@ -82,12 +82,6 @@ class Forward(ByColumns):
             return None
         self._plan(self.columns, afresh=True)
         return self._size, self._cost.peak(self._size, self.call.device)
-
-    def piles_up(self) -> int:
-        each = self.call.layout.wide.itemsize * self.opener.rows
-        return (
-            Estimator.vectors_held(self.probes, self._held // each) * each if self.estimates else 0
-        )
 
     def _blank(self, basis: TangentBasis, rows: int | None = None) -> Tensor:
         rows = self.call.layout.count if rows is None else rows

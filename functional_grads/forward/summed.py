@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.attach import differentiable
+from ..engine.collect import Values
+from ..engine.driver import Run
+from ..engine.meter import measure
 from ..engine.passes import Pass
-from ..engine.probe import measure
 from ..engine.recompute import Part, pairing
-from ..engine.route import AllAtOnce, Run, Values
+from ..engine.route import AllAtOnce, Backward
 from ..errors import Unsupported
 from ..interpreter import DefaultAutogradMode
 from ..routes.pixels import PixelCall
@@ -25,7 +26,6 @@ class Summed(AllAtOnce):
 
     def __init__(self, call: PixelCall, create_graph: bool) -> None:
         self.call, self.create_graph = call, create_graph
-        self._values: Values = []
 
     def notes(self) -> list[str]:
         return ["one backward pass for all the pixels of an evaluation"]
@@ -44,14 +44,13 @@ class Summed(AllAtOnce):
             pairs = zip(totals, shares, strict=True)
             totals = [list(map(torch.add, a, b)) for a, b in pairs] if totals else shares
             del forward
-        self._values = totals
         return totals
 
     def plan(self, run: Run) -> tuple[int, int]:
         cost = measure(partial(self.compute_all, run))
         return max(1, run.layout.count), self.call.budget.peak(cost, 1)
 
-    def attach(self, run: Run) -> Values:
+    def backward(self, run: Run, place: int, values: list[Tensor]) -> Backward:
         call = self.call
 
         def share(reduction: Any, sample: int, inputs: list[Tensor], seeds: list[Tensor]) -> Tensor:
@@ -62,8 +61,7 @@ class Summed(AllAtOnce):
         def parts(reduction: Any) -> Iterator[Part]:
             return (partial(share, reduction, sample) for sample in call.samples)
 
-        pairs = zip(run.reductions, self._values, strict=True)
-        return [differentiable(call, own, partial(parts, reduction)) for reduction, own in pairs]
+        return Backward(values, partial(parts, run.reductions[place]))
 
 
 def _share(call: PixelCall, forward: Pass, reduction: Any) -> list[Tensor]:

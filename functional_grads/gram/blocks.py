@@ -31,9 +31,9 @@ class _Fold(Chunk):
     places: Tensor | None = None
     """`(whole, K)`: their rows' numbers, through the earlier pieces and then this fold."""
     unfinished: list[int] = field(default_factory=list)
-    """The fold's rows that must wait..."""
+    """The fold's rows whose blocks are not whole yet."""
     kept: _Piece | None = None
-    """...and where they do."""
+    """Where those rows wait."""
 
 
 class Blocks:

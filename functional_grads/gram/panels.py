@@ -10,30 +10,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ..engine.budget import Budget
 from ..engine.collect import Collector, length, numbers_of, shifted
 from ..reduce.pairs import Gram
 from ..reduce.reduction import Chunk, Index
 from ..rows import Layout, Rows
 from ..rows.combined import concatenated
 
+if TYPE_CHECKING:
+    from .gram_run import GramRun
 
-class Side(Protocol):
-    """One call's rows."""
-
-    budget: Budget
-
-    @property
-    def layout(self) -> Layout: ...
-
-    def sweep(self, collectors: Sequence[Collector], rows: range) -> Iterator[slice]: ...
-
-    def room_to_hold(self) -> int: ...
+WAY_OUT = "take it block by block with `fg.cross_gram` on fewer rows"
 
 
 @dataclass
@@ -167,7 +158,7 @@ class Panel:
             self.out[group, rows, columns] = block
 
 
-Paired = Sequence[tuple[Side, Gram]]
+Paired = Sequence[tuple["GramRun", Gram]]
 """Calls, each with the reduction bound to it."""
 
 
@@ -184,7 +175,7 @@ def inner_products(
     layout, starts = first.layout, [0, *accumulate(side.layout.count for side, _ in left)]
     down, across = first_members(left), first_members(right or left)
     shape = torch.Size([gram.extent(layout)[0], down[-1], across[-1]])
-    first.budget.require_result(shape.numel() * layout.wide.itemsize, pairs=True)
+    first.budget.require_result(shape.numel() * layout.wide.itemsize, WAY_OUT)
     make = torch.zeros if gram.traces else torch.empty
     out = make(shape, dtype=layout.wide, device=layout.device)
 
@@ -217,14 +208,12 @@ def inner_products(
     return out if gram.blocks else out[0]
 
 
-# Many small folds as a few large ones, since a panel's work grows with the pairs of folds.
-
-
 _SMALL, _ENOUGH = 64, 256  # rows
 
 
 class Merged:
-    """A collector that hands another one its small folds together. Their rows may become dense."""
+    """A collector that hands a panel its small folds together, since a panel's work grows with
+    the pairs of folds. Their rows may become dense."""
 
     def __init__(self, collector: Collector, layout: Layout) -> None:
         self.collector, self.layout = collector, layout

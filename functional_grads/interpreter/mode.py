@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
-from ..errors import Unsupported, is_out_of_memory
+from ..errors import Unsupported, is_out_of_memory, mark
 from ..ops import RULES, name_of, writes
 from ..ops.registry import FOR_WEIGHTS, may_write
 from ..ops.rule_context import Context
@@ -176,10 +176,11 @@ def _dispatch(
     for rule in rules:
         try:
             result = rule(context, func, *args, **kwargs)
-        except TypeError as error:
-            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
-                raise
-            continue  # a spelling that the rule does not know, or a slip that torch will name
+        except Exception as error:
+            if isinstance(error, TypeError) and not getattr(error.__traceback__, "tb_next", None):
+                continue  # a spelling that the rule does not know, or a slip that torch will name
+            mark(error, "fault")
+            raise
         if result is not NotImplemented:
             return result
     batch = context.own_batch()

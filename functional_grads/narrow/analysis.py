@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..engine.budget import Cost, keep_freed_pages, with_unseen
-from ..engine.meter import Meter
+from ..engine.budget import keep_freed_pages
+from ..engine.meter import Cost, Meter, measure, with_unseen
 from ..engine.passes import Pass
-from ..engine.probe import measure
 from ..errors import Unsupported
 from ..reduce.metric import Measured
 from ..reduce.reduction import Reduction

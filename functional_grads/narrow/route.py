@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 
 from ..engine.chunks import chunks
-from ..engine.route import AllAtOnce, Run, Sink, Values
+from ..engine.collect import Sink, Values
+from ..engine.driver import Run
+from ..engine.route import AllAtOnce
 from ..reduce.estimate import NormEstimate
 from ..reduce.measures import Norm
 from ..reduce.pairs import Gram, in_blocks

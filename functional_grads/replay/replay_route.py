@@ -15,10 +15,11 @@ import torch
 
 from .. import trees
 from ..engine import driver
-from ..engine.auxiliary import Aux
+from ..engine.arguments import Aux
 from ..engine.call import Call
-from ..engine.explain import explain
-from ..engine.route import AllAtOnce, Values
+from ..engine.check import explain
+from ..engine.collect import Values
+from ..engine.route import AllAtOnce, Backward
 from ..errors import Unsupported
 from ..reduce.reduction import Reduction
 from ..reduce.totals import Sum
@@ -34,7 +35,7 @@ _safely_padded: weakref.WeakSet[Recording] = weakref.WeakSet()
 
 
 def result_of(bind: Bind, arguments: Any, prepared: Callable[[Call], Call]) -> Any:
-    return driver.run(prepared(bind(*arguments)))
+    return driver.result(prepared(bind(*arguments)))
 
 
 @dataclass
@@ -56,7 +57,6 @@ class Bound:
 
 class Replayed(AllAtOnce):
     name = "replay"
-    rehearses = False
 
     def __init__(self, call: Call, bound: Bound) -> None:
         self.call, self.bound = call, bound
@@ -82,8 +82,9 @@ class Replayed(AllAtOnce):
         findings.close_over(closed)
         return [[value.detach() for value in own] for own in values]
 
-    def attach(self, run: Any) -> Values:
-        return self._values
+    def backward(self, run: Any, place: int, values: Any) -> Backward:
+        """The replayed values have a backward pass of their own."""
+        return Backward([], list, lambda _: self._values[place])
 
     def _request(self, asked: Sequence[Reduction]) -> Request:
         call, bound = self.call, self.bound
@@ -138,7 +139,7 @@ class Replayed(AllAtOnce):
     def plan(self, run: Any) -> tuple[int, int]:
         recording, *_ = self._replayed(self._as_called())
         call, capacity = self.call, self.bound.capacity
-        plan = explain(replace(call, settings=replace(call.settings, replay=None)))
+        plan = explain(replace(call, settings=replace(call.settings, shortcut=None)))
         self._notes = [
             f"{recording.operations} operations of the {plan.route} route, {recording.note}",
             *([f"the batch is padded to {capacity} samples"] if capacity else []),
@@ -173,11 +174,11 @@ def _values_of(
         call = replace(call, fn=partial(padding.weighed, call.fn, call.has_aux))
     call = prepared(call)
     reductions = [Sum(weights[n]) if n in weights else call.reductions[n] for n in places]
-    runner, values = driver.values_of(driver.runner_for(call, reductions))
+    runner, values = driver.Run.of(call, reductions).differentiable_values()
     notes = [{n: v for n, v in vars(r).items() if type(v) in STATIC} for r in runner.reductions]
     if not call.has_aux:
         return values, [], notes
-    aux = driver.aux_of(runner, range(call.arguments.count or 0))
+    aux = runner.aux(range(call.arguments.count or 0))
     return values, call.findings.aux.spec.flatten_up_to(aux), notes
 
 

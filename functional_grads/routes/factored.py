@@ -8,8 +8,9 @@ from typing import Protocol
 from torch import Tensor
 
 from ..engine.call import Call
+from ..engine.collect import Fold
 from ..engine.passes import Pass
-from ..engine.route import Fold, Route
+from ..engine.route import Route
 from ..ops import Listener, Tape
 from ..rows import Rows, Window, assemble
 
@@ -19,7 +20,7 @@ class Vectorised(Route):
 
     def __init__(self, call: Call, taps: bool, create_graph: bool = False) -> None:
         self.call, self.taps, self.create_graph = call, taps, create_graph
-        self.name = "factored" if taps else "vectorised"
+        self.name, self.strict = "factored" if taps else "vectorised", taps
         self.tapped: set[int] = set()
         self.dense: set[int] = set()
         self.looped: set[str] = set()
@@ -31,10 +32,7 @@ class Vectorised(Route):
         if forward.tape is not None:
             self.tapped |= forward.tape.uses.keys()
             self.dense |= forward.dense
-
-    @property
-    def label(self) -> str:
-        return "factored" if self.tapped else "vectorised"
+            self.name = "factored" if self.tapped else "vectorised"
 
     def notes(self) -> list[str]:
         notes = []

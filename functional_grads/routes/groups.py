@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.budget import Cost
 from ..engine.call import Call, Segment
-from ..engine.collect import length, numbers_of
-from ..engine.route import Fold, Route, Run, Sink
-from ..engine.runner import Runner
+from ..engine.collect import Fold, Sink, length, numbers_of
+from ..engine.driver import Run
+from ..engine.meter import Cost
+from ..engine.route import Route
 from ..errors import is_out_of_memory
 from ..reduce.reduction import Index
 from ..rows import Rows
@@ -30,6 +30,13 @@ class Picked(Call):
     """A call whose row `n` is that of the sample `picked[n]`. They are set before each pass."""
 
     picked: list[int] = field(default_factory=list)
+    largest: int = 1
+    """The most samples that a group has."""
+
+    def full_cost(self, cost: Cost) -> Cost:
+        """With several chunks, a total has one more share, and a large group's row waits."""
+        waiting = min(2 * self.layout.row_bytes, self.largest * cost.per_row)
+        return cost._replace(share=2 * cost.share + waiting)
 
     def segments(self, rows: slice) -> Iterator[Segment]:
         segment = _Samples(0, self.picked[rows], range(1), 0, 1)  # type: ignore[arg-type]
@@ -54,14 +61,10 @@ class InGroups(Route):
 
     def __init__(self, inner: Route, samples: Picked, members: Sequence[list[int]]) -> None:
         self.inner, self.samples, self.members = inner, samples, members
-        self.name, self.rehearses = inner.name, inner.rehearses
+        self.name, self.strict = inner.name, inner.strict
         settings = samples.settings
         self.size = _UNMEASURED if settings.automatic else settings.fixed_size(len(samples.samples))
         """The samples in a chunk."""
-
-    @property
-    def label(self) -> str:
-        return self.inner.label
 
     def notes(self) -> list[str]:
         return [
@@ -73,7 +76,10 @@ class InGroups(Route):
         self.inner.prepare()
 
     def own_size(self, run: Run) -> int:
-        self._sizer = _Sizer(self.samples, run, max(map(len, self.members), default=1))
+        self._sizer = Run.of(
+            self.samples, run.asked, run.create_graph, keeps=False, streams=run.streams
+        )
+        self._sizer.reductions = run.reductions
         self.samples.picked[:] = self.samples.samples
         self.size = self._sizer.size(self.inner)
         self.probe_rows = max(1, self.size * len(self.members) // len(self.samples.samples))
@@ -82,7 +88,8 @@ class InGroups(Route):
     def plan(self, run: Run) -> tuple[int, int]:
         self.own_size(run)
         self._sizer.cost_of(self.inner, afresh=True)
-        return self.size, self._sizer.chunk_peak(self.inner)
+        self.name = self.inner.name
+        return self.size, self._sizer.peak(self.inner)
 
     def fill(self, rows: slice, sink: Sink) -> None:
         """The driver halves a chunk of several groups that runs out of memory, and we do one's."""
@@ -105,7 +112,7 @@ class InGroups(Route):
             for start in range(0, len(picked), self.size):
                 self.inner.fill(slice(start, min(start + self.size, len(picked))), adder)
             adder.finish()
-        self.warning = self.inner.warning
+        self.name, self.warning = self.inner.name, self.inner.warning
 
     def _chunks(self, rows: slice) -> Iterator[slice]:
         start, taken = rows.start, 0
@@ -115,21 +122,6 @@ class InGroups(Route):
                 start, taken = group, 0
             taken += len(self.members[group])
         yield slice(start, rows.stop)
-
-
-class _Sizer(Runner):
-    """Finds how many samples fit, with the groups' reductions."""
-
-    def __init__(self, samples: Call, run: Run, largest: int) -> None:
-        assert isinstance(run, Runner)
-        super().__init__(samples, run.asked, run.create_graph, keeps=False, streams=run.streams)
-        self.reductions, self.largest = run.reductions, largest
-
-    def cost_of(self, route: Route, afresh: bool = False) -> Cost:
-        """With several chunks, a total has one more share, and a large group's row waits."""
-        cost = super().cost_of(route, afresh)
-        waiting = min(2 * self.layout.row_bytes, self.largest * cost.per_row)
-        return cost._replace(share=2 * cost.share + waiting)
 
 
 class _Adder:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..engine.call import Call
+from ..engine.collect import Sink
 from ..engine.passes import Pass
-from ..engine.route import Route, Sink
+from ..engine.route import Route
 from ..rows import assemble
 
 
@@ -18,7 +19,6 @@ class Loop(Route):
     """`reason` says why it is the only route. `warns` is False if the user has been told why."""
 
     name = "loop"
-    rehearses = False
 
     def __init__(
         self, call: Call, create_graph: bool = False, reason: str | None = None, warns: bool = True

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..engine.budget import Cost, keep_freed_pages
+from ..engine.budget import keep_freed_pages
 from ..engine.call import Call, Segment
-from ..engine.collect import index_of
+from ..engine.collect import Fold, Sink, index_of
+from ..engine.meter import Cost
 from ..engine.passes import Evaluation, Pass, Result
-from ..engine.route import Fold, Route, Sink
+from ..engine.route import Route
+from ..gram.gram_run import run_class
 from ..interpreter import Batch
 from ..ops import mend_distances
 from ..ops.footprints.windows import indices
@@ -33,6 +35,8 @@ _FEWEST_ROWS = 8
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PixelCall(Call):
     """A call whose number of rows only an evaluation shows. The next route may reuse that one."""
+
+    run_class = staticmethod(run_class)
 
     mode: str
     pixels: Any = None

@@ -1,69 +1,27 @@
-"""Samples side by side: a `vmap` of one sample's loss, and its gradient.
-
-Each sample gets a view of the weights to itself, and samples cannot mix under `vmap`. So one
-backward pass from the sum of their losses leaves each sample's gradient in its own view.
-"""
+"""Rows across samples: a chunk goes under one `vmap`, and is split where its samples disagree."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..engine.call import Call, Segment
-from ..engine.collect import index_of
-from ..engine.passes import Pass, Result
-from ..engine.route import Sink
-from ..errors import Disagreement, Unsupported
-from ..interpreter import Batch
+from ..engine.collect import Sink, index_of
+from ..engine.passes import Pass
+from ..errors import Disagreement
 from ..ops import Tape
 from ..rows.arithmetic import spans
 from .factored import Vectorised, fold_rows
 
-_PLAIN = (Tensor, bool, int, float, complex, str, torch.Size, type(None))
 _FEW_TRIES, _SAMPLES_FOR_A_TRY, _LARGE_GROUP = 6, 4, 8
 """Each split throws a pass away. After so many, only a large group is worth another `vmap`."""
 
 
-class SamplesPass(Pass):
-    """A pass whose primals and outputs have the samples on axis 0."""
-
-    def primal(self, place: int) -> Tensor:
-        value, axis = self.values[place], self.call.arguments.axes[place]
-        if isinstance(axis, int):
-            return value.movedim(axis, 0)
-        return value.expand(len(self.samples), *value.shape)
-
-    def leaves_for_autograd(self) -> list[Tensor]:
-        """Each primal is a view of its own already."""
-        return [t if t.requires_grad else t.requires_grad_() for t in self.primals]
-
-    def __call__(self, *primals: Tensor) -> Result:
-        call, count = self.call, len(self.call.leaves)
-
-        stacked = call.arguments.stacked(self.values)
-
-        def one_sample(*data: Tensor) -> Result:
-            batch = self.context.batch = Batch(self.samples, call.rng)
-            values = list(self.values)
-            for place, own in zip(stacked, data, strict=True):
-                values[place] = own
-            # `vmap` would wrap the weights just so, after a slow walk over them as a pytree.
-            result = self.run(values, [*map(batch.wrap, primals[:count]), *primals[count:]])
-            if not all(isinstance(leaf, _PLAIN) for leaf in self.aux):  # it may hide tensors
-                raise Unsupported("the aux values hold an object that is not a pytree")
-            return result
-
-        every_sample = torch.func.vmap(one_sample, randomness=call.rng.under_vmap)
-        with self.open_context(None):
-            return every_sample(*stacked.values())
-
-
 class InTurn:
-    """Plain passes of single samples, which stand together for one `SamplesPass`."""
+    """Plain passes of single samples, which stand together for one pass under `vmap`."""
 
     def __init__(self, call: Call, samples: Sequence[int], create_graph: bool) -> None:
         self.call, self.samples = call, samples
@@ -141,14 +99,11 @@ class AcrossSamples(Vectorised):
                 group, later = group[:size], group[size:]
                 waiting += [later] if later else []
             try:
-                found = [SamplesPass(self.call, group, vjp=None, **options)]
+                found = [self.call.side_by_side(group, **options)]
             except Disagreement as disagreement:
                 self.splits.add(disagreement.operation)
                 tries -= 1
-                agreeing: dict[Hashable, list[int]] = defaultdict(list)
-                for sample, key in zip(group, disagreement.keys, strict=True):
-                    agreeing[key].append(sample)
-                waiting += reversed(agreeing.values())
+                waiting += reversed(disagreement.groups(group))
             else:
                 self.observe(found[0])
                 yield found.pop()

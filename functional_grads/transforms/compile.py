@@ -91,8 +91,8 @@ class Compiled(Transform[P, R]):
         request = Request("result", (args, kwargs), self._work)
         if not self._replays.knows(request):
             call = entered(self, args, self._bind, args, kwargs)
-            if call.settings.replay.capacity is not None:  # type: ignore[union-attr]
-                return entered(self, args, driver.run, call)
+            if call.settings.shortcut.capacity is not None:  # type: ignore[union-attr]
+                return entered(self, args, driver.result, call)
             del call
         try:
             recording, result, _ = self._replays.run(request)
@@ -124,4 +124,4 @@ class Compiled(Transform[P, R]):
             if capacity and not padding.fits_the_budget(call, capacity):
                 capacity = None
         bound = Bound(self._replays, self.eager._bind, args, kwargs, shared, sizes, capacity)
-        return replace(call, settings=replace(call.settings, replay=bound))
+        return replace(call, settings=replace(call.settings, shortcut=bound))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,8 +38,8 @@ def cross_gram(
         metric: `M`, as in `reduce.norm`. None is the identity.
     """
     require_transform(transform, "cross_gram")
-    paired = copy.copy(transform.eager if isinstance(transform, Compiled) else transform)
-    paired._options = {**paired._options, "reduce": Gram(metric=metric)}
+    eager = transform.eager if isinstance(transform, Compiled) else transform
+    paired = eager._with(reduce=Gram(metric=metric))
 
     def bound(args: Sequence[Any], name: str) -> Call:
         if not isinstance(args, (tuple, list)):

@@ -16,8 +16,8 @@ from .. import trees
 from ..cones.patch import is_several, locate
 from ..cones.patch_route import Cones, Crop, PatchCall
 from ..engine.binding import Argnums, checked_argnums, flattened, refuse_parameters
-from ..engine.budget import Cost
 from ..engine.call import Call
+from ..engine.meter import Cost
 from ..engine.options import ChunkSize, Memory, Settings
 from ..engine.recompute import has_derivatives
 from ..engine.route import Route

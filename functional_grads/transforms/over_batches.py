@@ -16,8 +16,8 @@ from ..datasets.accumulate import Gathering
 from ..datasets.batches import Batches
 from ..engine import driver
 from ..engine.call import Call
+from ..engine.chunks import Progress
 from ..engine.options import Settings
-from ..engine.progress import Progress
 from .transform import Args, Kwargs, R, Transform, require_transform
 
 _NAME = "over_batches"

@@ -1,4 +1,4 @@
-"""One gradient for each sample: a `vmap` of one sample's loss (`routes/samples.py`)."""
+"""One gradient for each sample: a `vmap` of one sample's loss, and its gradient."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 
 from ..engine.binding import Argnums, checked_argnums, flattened
-from ..engine.budget import Cost
 from ..engine.call import Call, Segment
 from ..engine.check import relative_error
+from ..engine.driver import Run
+from ..engine.meter import Cost
 from ..engine.options import ChunkSize, Memory, Reduce, Settings, unpack
+from ..engine.passes import Evaluation, Pass, Result
 from ..engine.route import Route
-from ..engine.runner import Runner
-from ..interpreter.sharded import is_dtensor
+from ..errors import Unsupported
+from ..gram.gram_run import run_class
+from ..interpreter import Batch
 from ..reduce.reduction import Reduction
 from ..reduce.whole import Whole
 from ..routes.groups import InGroups, Picked, checked_ids
@@ -25,9 +28,11 @@ from ..routes.loop import Loop
 from ..routes.samples import AcrossSamples
 from ..rows import Layout
 from ..sharding.sharded_call import group_ids
+from ..trees import is_dtensor
 from .transform import Args, Kwargs, P, Transform
 
 _NAME = "per_sample_grad"
+_PLAIN = (Tensor, bool, int, float, complex, str, torch.Size, type(None))
 
 
 def per_sample_grad(
@@ -104,8 +109,63 @@ class PerSampleGrad(Transform[P, Any]):
         return GroupLosses.of(self._fn, arguments, sample_ids=ids, **options)
 
 
+class SamplesEvaluation(Evaluation):
+    """`vmap` of `fn` on one sample. Its primals and outputs have the samples on axis 0.
+
+    Each sample gets a view of the weights to itself, and samples cannot mix under `vmap`. So one
+    backward pass from the sum of their losses leaves each sample's gradient in its own view.
+    """
+
+    def primal(self, place: int) -> Tensor:
+        value, axis = self.values[place], self.call.arguments.axes[place]
+        if isinstance(axis, int):
+            return value.movedim(axis, 0)
+        return value.expand(len(self.samples), *value.shape)
+
+    def leaves_for_autograd(self) -> list[Tensor]:
+        """Each primal is a view of its own already."""
+        return [t if t.requires_grad else t.requires_grad_() for t in self.primals]
+
+    def __call__(self, *primals: Tensor) -> Result:
+        call, count = self.call, len(self.call.leaves)
+
+        stacked = call.arguments.stacked(self.values)
+
+        def one_sample(*data: Tensor) -> Result:
+            batch = self.context.batch = Batch(self.samples, call.rng)
+            values = list(self.values)
+            for place, own in zip(stacked, data, strict=True):
+                values[place] = own
+            # `vmap` would wrap the weights just so, after a slow walk over them as a pytree.
+            result = self.run(values, [*map(batch.wrap, primals[:count]), *primals[count:]])
+            if not all(isinstance(leaf, _PLAIN) for leaf in self.aux):  # it may hide tensors
+                raise Unsupported("the aux values hold an object that is not a pytree")
+            return result
+
+        every_sample = torch.func.vmap(one_sample, randomness=call.rng.under_vmap)
+        with self.open_context(None):
+            return every_sample(*stacked.values())
+
+
+class SamplesPass(SamplesEvaluation, Pass):
+    """Such an evaluation that has run, with its backward pass."""
+
+
+def factors(call: Call) -> Route:
+    """A weight's rows stay the two factors that its operation saw, and are not multiplied out."""
+    return AcrossSamples(call, taps=True)
+
+
+ACCELERATORS = [factors]
+
+
 class Losses(Call):
     """A row for each sample's loss."""
+
+    run_class = staticmethod(run_class)
+
+    def side_by_side(self, samples: Sequence[int], **options: Any) -> Pass:
+        return SamplesPass(self, samples, **options)
 
     def reference(self) -> Route:
         return Loop(self)
@@ -113,7 +173,7 @@ class Losses(Call):
     def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
         if (obstacle := self.arguments.obstacle()) is None:
             if not create_graph:
-                yield AcrossSamples(self, taps=True)
+                yield from (accelerator(self) for accelerator in ACCELERATORS)
             yield AcrossSamples(self, taps=False, create_graph=create_graph)
         yield Loop(self, create_graph, obstacle)
 
@@ -146,7 +206,7 @@ class Losses(Call):
         arguments, count = self.arguments, min(self.arguments.count or 0, 4)
         if count < 2 or self.rng.used:
             return None
-        runner = Runner(self, [Whole()], keeps=False)
+        runner = Run(self, [Whole()], keeps=False)
         with runner.working():
             with self.context() as context:
                 values = arguments.of_samples(range(count), detach=True)
@@ -222,4 +282,5 @@ class GroupLosses(Losses):
 
     def _ungrouped(self) -> _PickedLosses:
         same = {field.name: getattr(self, field.name) for field in fields(Call)}
-        return _PickedLosses(**same, picked=list(self.samples))
+        largest = max(map(len, self.members), default=1)
+        return _PickedLosses(**same, picked=list(self.samples), largest=largest)

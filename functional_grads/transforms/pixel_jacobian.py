@@ -37,6 +37,7 @@ from ..routes.pixel_choice import Choice
 from ..routes.pixels import AcrossPixels, Jacrev, PixelCall
 from ..routes.samples import AcrossSamples
 from ..rows.layout import PixelLayout
+from .per_sample_grad import SamplesPass
 from .transform import Args, Kwargs, P, Transform
 
 _NAME = "pixel_jacobian"
@@ -112,6 +113,9 @@ class PixelJacobian(Transform[P, Any]):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pixels(PixelCall):
     """A row for each chosen element. Whichever pass first evaluates `fn` shows which they are."""
+
+    def side_by_side(self, samples: Sequence[int], **options: Any) -> Pass:
+        return SamplesPass(self, samples, **options)
 
     def reference(self) -> Route:
         return Loop(self)

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ..engine.check import check as check_call
-from ..engine.explain import explain as explain_call
+from ..engine.check import explain as explain_call
 from ..engine.reports import Check, Plan
 from .transform import Applied, P, Transform, entered
 
@@ -15,8 +15,9 @@ from .transform import Applied, P, Transform, entered
 def explain(transform: Transform[P, Any]) -> Callable[P, Plan]:
     """How a transform would run on some arguments, found by making its first rows.
 
-    The plan has `.route`, of which `"loop"` is the last resort; `.chunk_size`; `.peak_bytes`, the
-    memory above inputs and result; and `.why`, which names whatever forced a step down.
+    The plan has `.route`, of which `"loop"` is the last resort; `.chunk_size`; `.peak_bytes`, an
+    upper estimate of the memory above inputs and result; and `.why`, which names whatever forced
+    a step down.
 
     Examples:
         >>> import torch, functional_grads as fg

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +12,6 @@ import torch
 
 from .. import torch_private
 from ..engine import driver
-from ..engine.budget import trimming
 from ..engine.call import Call
 from ..engine.options import Settings
 from ..interpreter import restoring
@@ -62,12 +62,18 @@ class Transform(ABC, Generic[P, R]):
         ]
         return f"{self.__name__}({', '.join([str(name), *shown])})"
 
+    def _with(self, **options: Any) -> Transform[..., Any]:
+        """The same transform with some of its options replaced."""
+        twin = copy.copy(self)
+        twin._options = {**self._options, **options}
+        return twin
+
     @abstractmethod
     def _bind(self, args: Args, kwargs: Kwargs, shared: int | None = None) -> Call:
         """`over_batches` knows that the first `shared` arguments are not the batch's."""
 
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
-        return driver.run(self._bind(args, kwargs))
+        return driver.result(self._bind(args, kwargs))
 
     def _stream(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[slice, Any]]:
         return driver.stream(self._bind(args, kwargs))
@@ -95,11 +101,11 @@ def entered(
     # Routes choose their work from what they see as they run, so they cannot be traced.
     compiling = torch.compiler.is_compiling() or torch_private.compiler_is_watching()
     run = torch.compiler.disable(_run) if compiling else _run
-    return run(transform._settings.memory, given, work, args, kwargs)
+    return run(work, args, kwargs)
 
 
-def _run(memory: int | None, given: Any, work: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
-    with restoring(), trimming(memory, given):
+def _run(work: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
+    with restoring():
         return work(*args, **kwargs)
 
 

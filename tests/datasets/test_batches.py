@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import functional_grads as fg
-from functional_grads.engine import runner
+from functional_grads.gram import gram_run
 from tests.support import assert_matches, flat_rows, loop_jacobian, loop_rows
 from tests.support.classifier import classifier, reductions
 
@@ -160,7 +160,7 @@ def test_a_stream_is_of_the_model_as_it_was_when_called():
 @pytest.mark.parametrize("room", [2**28, 1])
 @pytest.mark.parametrize("chunk_size", [None, 2])
 def test_gram_and_cross_gram_with_little_room(chunk_size, room, device, monkeypatch):
-    monkeypatch.setattr(runner, "_HELD_BESIDE_A_FIXED_CHUNK", room)
+    monkeypatch.setattr(gram_run, "_HELD_BESIDE_A_FIXED_CHUNK", room)
     task = classifier(8, device)
     flat = flat_rows(task.rows())
     transform = fg.per_sample_grad(task.loss, reduce=fg.reduce.gram(), chunk_size=chunk_size)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.engine import budget, progress
+from functional_grads.engine import budget, chunks
 from functional_grads.engine.budget import free_on_host
 from functional_grads.engine.meter import Meter
 from functional_grads.engine.options import Settings
@@ -170,10 +170,10 @@ def test_progress(capsys, monkeypatch):
     fg.over_batches(transform, [task.args[1:]] * 2, progress=True)(task.params)
     assert "2/2 [" in capsys.readouterr().err
 
-    monkeypatch.setattr(progress, "_PATIENCE", -1)
+    monkeypatch.setattr(chunks, "_PATIENCE", -1)
     transform(*task.args)
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(progress, "_is_watched", lambda: True)
+    monkeypatch.setattr(chunks, "_is_watched", lambda: True)
     transform(*task.args)
     assert "/6 [" in capsys.readouterr().err
 

@@ -4,14 +4,15 @@ A trial takes `make`, which builds the same task at every call, and the task to 
 what the transform gave, what it should have given, and the route that it took and why.
 """
 
-import re
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import optree
 import torch
 
 import functional_grads as fg
+from functional_grads.routes.factored import Vectorised
 from tests.support.tasks import flattened, pull_back, sample_rows, stacked
 
 
@@ -20,12 +21,8 @@ class Outcome(NamedTuple):
     expected: Any
     route: str
     why: str = ""
-
-    @property
-    def dense_leaves(self):
-        """How many leaves of a factored route do not come from factors alone."""
-        factored, leaves = re.search(r"(\d+) of (\d+) leaves come from factors", self.why).groups()
-        return int(leaves) - int(factored)
+    dense_leaves: int | None = None
+    """How many leaves of a factored route do not come from factors alone."""
 
     @property
     def error(self):
@@ -43,8 +40,15 @@ class Outcome(NamedTuple):
 
 
 def _outcome(transform, args, expected):
-    actual, plan = transform(*args), fg.explain(transform)(*args)
-    return Outcome(actual, expected, plan.route, plan.why)
+    actual, dense = transform(*args), []
+
+    def notes(route, original=Vectorised.notes):
+        dense.append(len(route.call.leaves) - len(route.tapped - route.dense))
+        return original(route)
+
+    with mock.patch.object(Vectorised, "notes", notes):
+        plan = fg.explain(transform)(*args)
+    return Outcome(actual, expected, plan.route, plan.why, *dense[-1:])
 
 
 def _reductions(rows):

@@ -12,9 +12,12 @@ import torch.utils.checkpoint
 from torch import nn
 
 import functional_grads as fg
+from functional_grads.errors import FaultWarning
+from functional_grads.ops.taps.tape import Site
 from functional_grads.routes.samples import AcrossSamples
 from functional_grads.rows import Outer
-from tests.support import assert_matches
+from functional_grads.transforms import per_sample_grad
+from tests.support import assert_matches, loop_rows
 
 
 def network():
@@ -94,21 +97,50 @@ def test_a_pure_call_compiles_whole_and_leaves_the_model_alone():
     assert_matches(found, torch.func.functional_call(model, params, x))
 
 
+def kernel_bug(*_):
+    return torch.ones(2) @ torch.ones(3)
+
+
+def wrong_shape(self, out, *_, **__):
+    return self.back(out[..., 1:])
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "bug"),
     [
         (AcrossSamples, "fill", lambda self, rows, sink: self.no_such_attribute),
         (AcrossSamples, "fill", lambda self, rows, sink: len(None)),
-        (Outer, "__init__", lambda *_: torch.ones(2) @ torch.ones(3)),
+        (AcrossSamples, "fill", kernel_bug),
+        (Site, "enter", kernel_bug),  # in a rule, while `fn` runs
+        (Site, "leave", wrong_shape),  # which only `fn`'s next operation meets
+        (Outer, "__init__", kernel_bug),  # in the backward pass
+        (Outer, "squares", kernel_bug),
     ],
 )
 def test_a_bug_of_ours_is_no_step_down(owner, method, bug, monkeypatch):
-    as_ours = type(bug)(bug.__code__, {**bug.__globals__, "__name__": owner.__module__})
-    monkeypatch.setattr(owner, method, as_ours)
-    f, params = fg.make_pure(nn.Linear(30, 30))
-    norms = fg.per_sample_grad(lambda p, x: f(p, x).sum(), reduce=fg.reduce.norm())
-    with pytest.raises((AttributeError, TypeError, RuntimeError)):
-        norms(params, torch.randn(4, 30))
+    monkeypatch.setattr(owner, method, bug)
+    (f, params), weights = fg.make_pure(nn.Linear(300, 300)), torch.randn(300)
+    norms = fg.per_sample_grad(lambda p, x: (f(p, x) @ weights).sum(), reduce=fg.reduce.norm())
+    with pytest.raises((AttributeError, TypeError, RuntimeError, FaultWarning)):
+        norms(params, torch.randn(4, 2, 300))
+
+
+def test_a_slip_of_the_users_is_raised_as_it_is():
+    f, params = fg.make_pure(nn.Linear(3, 3))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        fg.per_sample_grad(lambda p, x: f(p, x).sum())(params, torch.randn(4, 5))
+
+
+def test_samples_need_no_accelerator(monkeypatch):
+    model, x = network(), image(3)
+    f, params = fg.make_pure(model)
+    rows = fg.per_sample_grad(lambda p, x: f(p, x).sin().sum())
+    expected = loop_rows(model, lambda model, x: model(x).sin(), x)
+    assert_matches(rows(params, x), expected)
+    assert fg.explain(rows)(params, x).route == "factored"
+    monkeypatch.setattr(per_sample_grad, "ACCELERATORS", [])
+    assert_matches(rows(params, x), expected)
+    assert fg.explain(rows)(params, x).route == "vectorised"
 
 
 def test_help_on_a_transform_shows_its_manual():

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -15,22 +15,35 @@ from ..engine.driver import Run
 from ..engine.options import repack
 from ..reduce.totals import Sum
 from ..routes.groups import Seen
-from ..sharding.ranks import without_derivatives
+from ..engine.recompute import nested
+from ..reduce.reduction import Reduction
+from ..reduce.sparse import stacked
+from ..rows import Layout, needs_graph
+from .ranks import without_derivatives
 from .batches import Batches
 from .inner_products import Pairs
-from .merging import PerSample, Total, joined, picked, require_alike
 
 T = TypeVar("T")
 
 
+def picked(rows: Tensor, order: Tensor) -> Tensor:
+    """`rows[order]`, of a sparse matrix too."""
+    order = order.to(rows.device)
+    if rows.layout == torch.sparse_csr:
+        return rows.to_sparse_coo().index_select(0, order).to_sparse_csr()
+    return rows[order]
+
+
 class Gathering:
+    """The results of the batches so far. `add` takes in one batch, and `result` merges them."""
+
     def __init__(self, batches: Batches) -> None:
         self.batches, self.ranks = batches, batches.ranks
         self.reductions = reductions = batches.reductions
         self.has_aux = has_aux = batches.transform._options.get("has_aux", False)
         self.totals = [Total(reduction) for reduction in reductions if reduction.kind == "total"]
         self.paired = [reduction for reduction in reductions if reduction.kind == "pairs"]
-        self.pairs = Pairs(self.ranks, batches.call_on)
+        self.pairs = Pairs(batches)
         self.parts: list[list[Any]] = [[] for r in reductions if r.kind == "rows"] + [[]] * has_aux
         """For each reduction with a value for each row, and then for aux: a tree for each batch."""
         self.last: Call | None = None
@@ -40,13 +53,14 @@ class Gathering:
         self.order: Tensor | None = None
         """With `groups` whose ids do not ascend as they come: the order in which they do."""
         self.depends_on: list[Tensor] = []
+        """With a process group: the tensors that the result may not be differentiated for."""
 
     def add(self, batch: Any, call: Call) -> None:
         parts, shares = self.evaluate(call)
         self.keep(batch, call, shares)
         for kept, part in zip(self.parts, parts, strict=True):
             kept.append(part)
-        if self.ranks is not None and call.wants_graph and not self.depends_on:
+        if self.ranks.groups and call.wants_graph and not self.depends_on:
             tensors = [*call.findings.closed.values(), *call.inputs]
             self.depends_on = [tensor for tensor in dict.fromkeys(tensors) if tensor.requires_grad]
 
@@ -83,38 +97,42 @@ class Gathering:
 
     def result(self) -> Any:
         working, grams = self.merge()
-        ranks = self.ranks
-        if ranks is not None:
-            self.parts = [[p for own in ranks.gathered(kept) for p in own] for kept in self.parts]
-        result = self.together(lambda: self.last and self.finished(self._joined(), grams))
-        if ranks is None:
-            return result
+        ranks, home, rows = self.ranks, self.batches.device, []
+        for place, kept in enumerate(self.parts):
+            kept[:] = [part for theirs in ranks.gathered(kept, home) for part in theirs]
+            rows.append(joined(kept, self.is_aux(place)))
+        result = self.last and self.finished(rows, grams)
         if not all(working):  # a rank with no batch does not know the result's structure
-            result = ranks.sent_by(working.index(True), result)
-        return without_derivatives(result, self.depends_on)
+            result = ranks.sent_by(working.index(True), result, home)
+        refusal = (
+            "over_batches: a result merged over a `group` cannot be differentiated. Call it "
+            "without `group`, and let each rank differentiate its own share."
+        )
+        return without_derivatives(result, self.depends_on, refusal) if ranks.groups else result
 
     def together(self, work: Callable[[], T]) -> T:
-        """`work()`. If it fails on one rank, all raise."""
-        return work() if self.ranks is None else self.ranks.together(lambda: [work()])[0][0]
+        """`work()`, after which every rank waits for the others to have done theirs."""
+        result = work()
+        self.ranks.wait()
+        return result
 
     def merge(self) -> tuple[list[bool], list[Any]]:
-        """Make the totals all the ranks'. Gives which had a batch, and the values of `paired`."""
-        ranks, mine = self.ranks, self.last is not None
-        working = [mine] if ranks is None else list(ranks.gathered(mine))
+        """Merge the ranks' totals. Gives which ranks had a batch, and the values of `paired`."""
+        working = list(self.ranks.gathered(self.last is not None))
         if not any(working):
             raise ValueError(
                 "over_batches: `batches` is empty. If it is a generator, an earlier call has used "
                 "it up; pass a list or a DataLoader."
             )
-        self.together(self._require_complete)
+        self._require_complete()
         self._order_groups()
         grams = [self.gram(number) for number in range(len(self.paired))]
-        if ranks is not None:
-            for place, kept in enumerate(self.totals):
-                own = self.together(partial(_share_of, kept))
-                total = self.totals[place] = Total(kept.reduction)
-                for share in ranks.gathered(own):  # in one order, so all ranks round alike
-                    self.together(partial(total.add, *share))
+        for total in self.totals if self.ranks.size > 1 else ():
+            own = [value.detach() for value in total.values], total.count
+            total.values, total.count = [], 0
+            # In one order, so that all ranks round alike.
+            for values, count in self.ranks.gathered(own, self.batches.device):
+                total.add([value.clone() for value in values], count)
         return working, grams
 
     def gram(self, number: int) -> Any:
@@ -141,11 +159,8 @@ class Gathering:
     def is_aux(self, place: int) -> bool:
         return self.has_aux and place == len(self.parts) - 1
 
-    def _joined(self) -> list[Any]:
-        return [joined(kept, self.is_aux(place)) for place, kept in enumerate(self.parts)]
-
     def _require_rising_ids(self) -> None:
-        """The weights of a sum are handed out as the rows come."""
+        """A weighted sum hands out its weights as the rows come, so groups must come in order."""
         weighted = any(isinstance(r, Sum) and r.weights is not None for r in self.reductions)
         if weighted and self.batches.ids and (torch.cat(self.batches.ids).diff() < 0).any():
             raise ValueError(
@@ -157,7 +172,7 @@ class Gathering:
         if self.batches.transform._options.get("groups") is None:
             return
         own, seen = torch.cat(self.batches.ids) if self.batches.ids else None, Seen()
-        every = [own] if self.ranks is None else list(self.ranks.gathered(own))
+        every = list(self.ranks.gathered(own))
         for ids in every:
             seen.add(ids, "another rank")
         ids = torch.cat([own for own in every if own is not None])
@@ -174,14 +189,86 @@ class Gathering:
                 reduction.require_length(self.last.layout, self.rows)
 
 
-def _share_of(total: Total) -> tuple[list[Tensor], int]:
-    return [value.detach().clone() for value in total.values], total.count
-
-
 def _aux_of(runner: Run) -> Any:
-    """A copy: it may be a view of a batch, whose tensors a loader may fill again."""
+    """A copy of a batch's aux: it may be a view of tensors that a loader may fill again."""
     call = runner.call
     aux = trees.map_tensors(Tensor.clone, runner.aux(range(call.arguments.count or 0)))
     if not call.split or (spec := call.findings.aux.spec) is None:
         return aux
     return spec.unflatten([PerSample(v) if type(v) is list else v for v in spec.flatten_up_to(aux)])
+
+
+class PerSample(list[Any]):
+    """An aux value that did not stack, with an entry for each sample. To `trees` it is a leaf."""
+
+
+def joined(parts: list[Any], ragged: bool = False) -> Any:
+    """The batches' trees, joined leaf by leaf on axis 0. It empties `parts` as it goes."""
+    spec = trees.flatten(parts[0])[1]
+    try:
+        flattened = [spec.flatten_up_to(part) for part in parts]
+    except ValueError as error:
+        raise ValueError(
+            f"over_batches: the batches gave results of different structures: {error}"
+        ) from None
+    parts.clear()
+    columns = ([own.pop(0) for own in flattened] for _ in range(spec.num_leaves))
+    return spec.unflatten([join(column, ragged) for column in columns])
+
+
+def join(column: list[Any], ragged: bool = False) -> Any:
+    """One leaf of every batch. Where `ragged` allows, rows of different shapes make a list."""
+    if all(part is None for part in column):
+        return None
+    if any(isinstance(part, PerSample) for part in column):
+        return [entry for part in column if part is not None for entry in part]
+    if not all(isinstance(part, Tensor) for part in column):
+        return column
+    shapes = {part.shape[1:] for part in column}
+    if ragged and len(shapes) > 1:
+        return [entry for part in column for entry in part]
+    require_alike(shapes)
+    if not column[0].dim():
+        return torch.stack(column)
+    if column[0].layout == torch.sparse_csr:
+        return stacked(column)
+    if any(needs_graph(part) or part.dtype != column[0].dtype for part in column) or nested():
+        return torch.cat(column)
+    # Each part goes once it is copied. A host gives the result its pages only as they are written.
+    lengths = [len(part) for part in column]
+    out = column[0].new_empty(sum(lengths), *column[0].shape[1:])
+    for place in out.split(lengths):
+        place.copy_(column.pop(0))
+    return out
+
+
+def require_alike(shapes: Iterable[torch.Size]) -> None:
+    if len(found := sorted(set(map(tuple, shapes)))) > 1:
+        raise ValueError(
+            f"over_batches: the batches' rows have different shapes, {found[:2]}, so they "
+            "cannot be joined. Pad the batches to one shape, pass a `reduce=` that gives every row "
+            "the same, or take them one by one with fg.stream(fg.over_batches(...))."
+        )
+
+
+class Total:
+    """A running total of one reduction, over `count` rows."""
+
+    def __init__(self, reduction: Reduction) -> None:
+        self.reduction, self.count = reduction, 0
+        self.values: list[Tensor] = []
+
+    def add(self, values: list[Tensor], count: int) -> None:
+        if self.values and values:
+            if [v.shape for v in values] != [v.shape for v in self.values]:
+                raise ValueError(
+                    f"over_batches: the batches' rows have different shapes, so {self.reduction} "
+                    "cannot add them up. Pad the batches to one shape."
+                )
+            # A total that was resumed from a store is on the CPU.
+            own = [old.to(new.device) for old, new in zip(self.values, values, strict=True)]
+            values = self.reduction.merge(own, self.count, values, count)
+        self.values, self.count = values or self.values, self.count + count
+
+    def result(self, layout: Layout) -> Any:
+        return self.reduction.finish(replace(layout.flat(self.count), offset=None), self.values)

@@ -18,14 +18,14 @@ from ..gram.panels import inner_products
 from ..reduce.pairs import Gram
 from ..reduce.reduction import Reduction
 from ..rows import Layout
-from ..sharding.ranks import Ranks
+from .batches import Batches
 
 
 class Pairs:
     """The batches that `gram` keeps: their rows are made again for the blocks between them."""
 
-    def __init__(self, ranks: Ranks | None, call_on: Callable[[Any], Call]) -> None:
-        self.ranks, self.call_on = ranks, call_on
+    def __init__(self, batches: Batches) -> None:
+        self.source = batches
         self.batches: list[tuple[Any, Call]] = []
         self.versions: list[tuple[Tensor, int]] = []
 
@@ -45,22 +45,16 @@ class Pairs:
         """The inner products of all the ranks' rows. `multiply` takes the place of `products`."""
         multiply = multiply or products
         assert isinstance(reduction, Gram)
-        mine, ranks = [call for _, call in self.batches], self.ranks
-        if ranks is None:
+        mine, ranks = [call for _, call in self.batches], self.source.ranks
+        if ranks.size == 1:
             gram, every = multiply(reduction, mine, None, "over_batches"), mine
         else:
             # Batches are far smaller than their rows, so each rank gets them all.
-            own = [(b, c.rng.origin(), c.rng.offset) for b, c in self.batches]
-            batches = [entry for entries in ranks.gathered(own) for entry in entries]
-
-            def block() -> list[Tensor]:
-                every.extend(self._call_with_rng(*entry) for entry in batches)
-                return [multiply(reduction, mine, every, "over_batches").detach()] if mine else []
-
-            every = []
-            blocks, _ = ranks.together(block)
-            blocks = [block for blocks in ranks.gathered(blocks) for block in blocks]
-            gram = ranks.together(lambda: [torch.cat(blocks, -2)])[0][0]
+            own = [(b, call.rng.origin(), call.rng.offset) for b, call in self.batches]
+            every = [self._call(*entry) for theirs in ranks.gathered(own) for entry in theirs]
+            strip = [multiply(reduction, mine, every, "over_batches").detach()] if mine else []
+            strips = ranks.gathered(strip, self.source.device)
+            gram = torch.cat([block for theirs in strips for block in theirs], -2)
         if mine and not any(call.findings.reached for call in (*mine, *every)):
             mine[0].require_reached()
         for call in mine[:1]:
@@ -70,8 +64,9 @@ class Pairs:
         bound = replace(reduction, metric=None).bind(layouts[0])
         return bound.finish(layouts[0], bound.share(bound.values(gram)))
 
-    def _call_with_rng(self, batch: Any, origin: Any, offset: int) -> Call:
-        call = self.call_on(batch)
+    def _call(self, batch: Any, origin: Any, offset: int) -> Call:
+        """Any rank's call on a batch, with the random draws that it had there."""
+        call = self.source.call_on(batch)
         call.rng.follow(origin, offset)
         return call
 

@@ -71,11 +71,9 @@ def check(call: Call) -> Check:
             pairs += zip(found, expected, strict=True)
     pairs += run.comparisons()
     error, route = max((relative_error(*pair) for pair in pairs), default=0.0), run.route
-    if (
-        call.settings.shortcut
-        and (gap := (own := call.settings.shortcut(call)).error()) is not None
-    ):
-        route, error = own, max(error, gap)
+    shortcut = call.settings.shortcut and call.settings.shortcut(call)
+    if shortcut and (gap := shortcut.error()) is not None:
+        route, error = shortcut, max(error, gap)
     tolerance = _tolerance([leaf.dtype for leaf in call.leaves] + list(used.dtypes))
     rows, cautions = sum(map(length, spans)), tuple(call.flags.cautions)
     return Check(error, tolerance, route.name, rows, call.adds_up(tolerance), cautions)

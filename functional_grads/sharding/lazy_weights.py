@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from .. import torch_private, trees
 from ..errors import warn
-from ..interpreter import sharded
-from ..interpreter.sharded import Named
-from .collectives import Rounds
+from ..datasets.ranks import Ranks
+from . import models
+from .models import Named
 
 
 class LazyWeight(Tensor):
@@ -76,69 +76,112 @@ class LazyWeight(Tensor):
 
 
 def _is_cast(func: Any, source: Tensor, options: dict[str, Any]) -> bool:
-    """Autocast's copies would otherwise keep the whole model gathered until the backward pass."""
-    copies = func is torch_private.to_copy
-    return copies and options.get("device") in (None, source.device)
+    """A cast stays lazy too, or autocast's copies would keep the whole model gathered."""
+    return func is torch_private.to_copy and options.get("device") in (None, source.device)
 
 
-class Blocks:
-    """The weights of one call. A block stays gathered until one that is not inside it is needed."""
+class ShardedWeights:
+    """A stand-in for each DTensor among a call's arguments, and for their models' own weights.
 
-    def __init__(self, rounds: Rounds) -> None:
-        self.rounds = rounds
+    A block's weights are gathered together, and stay so until a block outside it is needed. Each
+    rank has its own samples, branches and chunks, so any rank may ask for a block at any time, and
+    the others help (`Ranks.offers`).
+
+    Args:
+        given: Sets of weights, each with the model that it is for, if that is known.
+        differentiated: The weights that have rows.
+    """
+
+    def __init__(
+        self, given: list[tuple[nn.Module | None, Named]], differentiated: list[Any], owner: str
+    ) -> None:
+        own: dict[nn.Module, Named] = {}
+        for model in dict.fromkeys(model for model, _ in given if model is not None):
+            models.reshard(model)
+            own[model] = [(n, p) for n, p in model.named_parameters() if trees.is_dtensor(p)]
+        every = [weight for _, named in (*own.items(), *given) for _, weight in named]
+        self.shapes, mesh = [tuple(weight.shape) for weight in every], every[0].device_mesh
+        device = torch.empty(0, device=mesh.device_type).device
+        self.ranks = Ranks(owner, mesh.get_all_groups(), device)
+        self._stand_ins: dict[int, Tensor] = {}
         self._gathered: dict[int, tuple[str, list[Tensor]]] = {}
+        """By its request's number: a gathered block's prefix, and its weights."""
+        self._warned = False
 
-    def add(
-        self,
-        weights: list[Any],
-        prefix: str | None = None,
-        dtype: torch.dtype | None = None,
-        on_use: Callable[[], None] | None = None,
-    ) -> list[LazyWeight]:
-        """Stand-ins for DTensors that are gathered together.
+        for owning, named in given:
+            self._add_blocks(owning, named)
+        picked = set(map(id, differentiated))
+        for model, named in own.items():
+            rowed = {n for m, theirs in given if m is model for n, t in theirs if id(t) in picked}
+            self._add_blocks(model, [pair for pair in named if pair[0] not in rowed])
+            self._add_blocks(model, [pair for pair in named if pair[0] in rowed], warns=True)
+        self.of_models = [(p, self.stand_in(p)) for named in own.values() for _, p in named]
 
-        Args:
-            prefix: That of the block's names. Without one, it is gathered anew for each use.
-            dtype: What the block computes in, if not its weights' own.
-        """
-        metas = [
-            torch.empty(
-                w.shape, dtype=dtype if dtype and w.is_floating_point() else w.dtype, device="meta"
-            )
-            for w in weights
-        ]
-        gather = partial(self._gather, weights, metas)
-        number = self.rounds.offer(gather)
-
-        def fetch(place: int) -> Tensor:
-            if number not in self._gathered:
-                if on_use is not None:
-                    on_use()
-                if prefix is None:
-                    return self.rounds.run(number, gather)[place]
-                outer = {n: own for n, own in self._gathered.items() if prefix.startswith(own[0])}
-                self._gathered = outer
-                outer[number] = prefix, self.rounds.run(number, gather)
-            return self._gathered[number][1][place]
-
-        device = self.rounds.device
-        return [LazyWeight.of(meta, device, partial(fetch, n)) for n, meta in enumerate(metas)]
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        if trees.is_dtensor(tensor) and id(tensor) not in self._stand_ins:
+            self._add([("", tensor)])
+        return self._stand_ins.get(id(tensor), tensor)
 
     def release(self) -> None:
         self._gathered = {}
 
-    def _gather(self, weights: list[Any], metas: list[Tensor]) -> list[Tensor]:
-        device, found, small = self.rounds.device, {}, {}
-        for n, (weight, meta) in enumerate(zip(weights, metas, strict=True)):
+    def _add_blocks(self, model: nn.Module | None, named: Named, warns: bool = False) -> None:
+        blocks = {} if model is None else models.blocks_of(model)
+        by_block: dict[str, Named] = defaultdict(list)
+        for name, weight in named:
+            prefix = max(filter(name.startswith, blocks), key=len, default=None)
+            if prefix is not None and id(weight) not in self._stand_ins:
+                by_block[prefix].append((name, weight))
+        for prefix, members in by_block.items():
+            dtype = torch_private.precision_policy(blocks[prefix]).param_dtype
+            self._add(members, prefix, dtype, warns)
+
+    def _add(
+        self, named: Named, prefix: str | None = None, dtype: Any = None, warns: bool = False
+    ) -> None:
+        """Make stand-ins for one block's weights, which it computes with in `dtype`. A weight in
+        no block has no `prefix`, and is gathered anew for each use."""
+        weights, number = [weight for _, weight in named], len(self.ranks.offers)
+        dtypes = [dtype if dtype and w.is_floating_point() else w.dtype for w in weights]
+        gather = partial(self._gather, weights, dtypes)
+        self.ranks.offers.append(gather)
+
+        def fetch(place: int) -> Tensor:
+            if prefix is None:
+                return self.ranks.run(number, gather)[place]
+            if number not in self._gathered:
+                if warns:
+                    self._warn(named[0][0])
+                outer = {n: own for n, own in self._gathered.items() if prefix.startswith(own[0])}
+                self._gathered = outer
+                outer[number] = prefix, self.ranks.run(number, gather)
+            return self._gathered[number][1][place]
+
+        for n, weight in enumerate(weights):
+            meta = torch.empty(weight.shape, dtype=dtypes[n], device="meta")
+            self._stand_ins[id(weight)] = LazyWeight.of(meta, self.ranks.device, partial(fetch, n))
+
+    def _gather(self, weights: list[Any], dtypes: list[torch.dtype]) -> list[Tensor]:
+        device, found, small = self.ranks.device, {}, {}
+        for n, (weight, dtype) in enumerate(zip(weights, dtypes, strict=True)):
             if not is_small(weight):
-                found[n] = weight.detach().to(device, meta.dtype).full_tensor().contiguous()
+                found[n] = weight.detach().to(device, dtype).full_tensor().contiguous()
                 continue
-            small[n] = torch.zeros_like(meta, device=device)
+            small[n] = torch.zeros(weight.shape, dtype=dtype, device=device)
             places = zip(weight.placements, weight.device_mesh.get_coordinate(), strict=True)
             if all(placement.is_shard() or not place for placement, place in places):
                 shard_of(small[n], weight).copy_(weight.to_local())
-        found.update(zip(small, self.rounds.summed(list(small.values())), strict=True))
+        found.update(zip(small, self.ranks.summed(list(small.values())), strict=True))
         return [found[n] for n in range(len(weights))]
+
+    def _warn(self, name: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(
+                f"`fn` uses the module's own weights in the block of `{name}` outside `f`, where "
+                "they are constants, so the rows miss that part of the gradient. Use `params`; if "
+                "constants are meant, detach those."
+            )
 
 
 def is_small(weight: Tensor) -> bool:
@@ -157,68 +200,3 @@ def shard_of(whole: Tensor, weight: Any) -> Tensor:
             whole = whole.movedim(placement.dim, 0)[rank * each : (rank + 1) * each]
             whole = whole.movedim(0, placement.dim)
     return whole
-
-
-# Which stand-in each sharded weight of a call gets, and with which others it is gathered.
-
-
-class ShardedWeights:
-    """The DTensors among the arguments, and their models' own, such as the frozen ones.
-
-    Args:
-        given: Sets of weights, each with the model that it is for, if that is known.
-        differentiated: Those that have rows.
-    """
-
-    def __init__(
-        self, given: list[tuple[nn.Module | None, Named]], differentiated: list[Any], owner: str
-    ) -> None:
-        own: dict[nn.Module, Named] = {}
-        for model in dict.fromkeys(model for model, _ in given if model is not None):
-            sharded.reshard(model)
-            own[model] = [(n, p) for n, p in model.named_parameters() if sharded.is_dtensor(p)]
-        every = [weight for _, named in (*own.items(), *given) for _, weight in named]
-        self.shapes = [tuple(weight.shape) for weight in every]
-        self.blocks = Blocks(Rounds(every[0].device_mesh, owner))
-        self._stand_ins: dict[int, Tensor] = {}
-        self._warned = False
-
-        for owning, named in given:
-            self._add(owning, named)
-        picked = set(map(id, differentiated))
-        for model, named in own.items():
-            replaced = {
-                n for m, theirs in given if m is model for n, t in theirs if id(t) in picked
-            }
-            self._add(model, [pair for pair in named if pair[0] not in replaced])
-            self._add(model, [pair for pair in named if pair[0] in replaced], self._warn)
-        self.of_models = [(p, self.stand_in(p)) for named in own.values() for _, p in named]
-
-    def stand_in(self, tensor: Tensor) -> Tensor:
-        if sharded.is_dtensor(tensor) and id(tensor) not in self._stand_ins:
-            (self._stand_ins[id(tensor)],) = self.blocks.add([tensor])
-        return self._stand_ins.get(id(tensor), tensor)
-
-    def _add(
-        self, model: nn.Module | None, named: Named, on_use: Callable[[str], None] | None = None
-    ) -> None:
-        blocks = {} if model is None else sharded.blocks_of(model)
-        by_block: dict[str, Named] = defaultdict(list)
-        for name, weight in named:
-            prefix = max(filter(name.startswith, blocks), key=len, default=None)
-            if prefix is not None and id(weight) not in self._stand_ins:
-                by_block[prefix].append((name, weight))
-        for prefix, members in by_block.items():
-            names, weights = map(list, zip(*members, strict=True))
-            dtype = torch_private.precision_policy(blocks[prefix]).param_dtype
-            found = self.blocks.add(weights, prefix, dtype, on_use and partial(on_use, names[0]))
-            self._stand_ins.update(zip(map(id, weights), found, strict=True))
-
-    def _warn(self, name: str) -> None:
-        if not self._warned:
-            self._warned = True
-            warn(
-                f"`fn` uses the module's own weights in the block of `{name}` outside `f`, where "
-                "they are constants, so the rows miss that part of the gradient. Use `params`; if "
-                "constants are meant, detach those."
-            )

@@ -17,7 +17,8 @@ from ..reduce.clipping import ClippedSum
 from ..reduce.reduction import Chunk, Reduction
 from ..reduce.totals import MomentsOf, Sum
 from ..rows import Layout, Leaf, Rows
-from .lazy_weights import Blocks, is_small, shard_of
+from ..datasets.accumulate import Total
+from .lazy_weights import ShardedWeights, is_small, shard_of
 
 LIKE_THE_WEIGHTS = (Sum, ClippedSum, MomentsOf)
 """The totals whose results are trees shaped like one row."""
@@ -26,36 +27,29 @@ LIKE_THE_WEIGHTS = (Sum, ClippedSum, MomentsOf)
 class RankTotal:
     """One rank's part of a total. The ranks' values are merged at the end."""
 
-    def __init__(self, reduction: Reduction, blocks: Blocks) -> None:
-        self.reduction, self.blocks, self.rounds = reduction, blocks, blocks.rounds
+    def __init__(self, reduction: Reduction, sharded: ShardedWeights) -> None:
+        self.reduction, self.sharded, self.ranks = reduction, sharded, sharded.ranks
         self.layout: Layout | None = None
         self.rows: set[int] = set()
-        """This rank's that have been added. A chunk that is tried again must not add them twice."""
-        self._values: list[Tensor] = []
+        """The rows that have been added, which a chunk that is tried again must leave out."""
+        self._total = Total(reduction)
 
     def add(self, bound: Any, chunk: Chunk, rows: dict[int, Rows], trial: bool) -> None:
         """Reduce a chunk's rows, and let go of each as it is done. A trial changes nothing."""
         for leaf in sorted(rows):
             bound.step(chunk, leaf, rows.pop(leaf))
-        values, before = bound.close(chunk), len(self.rows) - chunk.count
+        values, self._total.reduction = bound.close(chunk), bound
         if not trial:
-            self._values = (
-                bound.merge(self._values, before, values, chunk.count) if before else values
-            )
+            self._total.add(values, chunk.count)
 
     def result(self, layout: Layout) -> Any:
-        """Once every rank has finished, on all of them."""
-        parts = self.rounds.everyones((len(self.rows), [value.cpu() for value in self._values]))
-        layout = _of_all(layout, sum(count for count, _ in parts))
-        bound, count = self.reduction.bind(layout), 0
-        values = [] if layout.count else Accumulator(bound, layout, slice(0, 0), False).values()
-        for rows, theirs in parts:
-            if rows:
-                own = [value.to(layout.device) for value in theirs]
-                values, count = (
-                    bound.merge(values, count, own, rows) if count else own,
-                    count + rows,
-                )
+        """The total over all the ranks. They all call this, once every one has finished."""
+        parts = self.ranks.everyones(([v.cpu() for v in self._total.values], len(self.rows)))
+        layout = _of_all(layout, sum(count for _, count in parts))
+        total = Total(bound := self.reduction.bind(layout))
+        for values, count in parts:
+            total.add([value.to(layout.device) for value in values], count)
+        values = total.values or Accumulator(bound, layout, slice(0, 0), False).values()
         return bound.finish(layout, values)
 
 
@@ -66,14 +60,12 @@ class ShardedTotal(RankTotal):
         weights: The differentiated DTensors, by the ids of their stand-ins.
     """
 
-    def __init__(self, reduction: Reduction, blocks: Blocks, weights: Mapping[int, Any]) -> None:
-        super().__init__(reduction, blocks)
+    def __init__(self, reduction: Reduction, sharded: ShardedWeights, weights: Mapping[int, Any]) -> None:
+        super().__init__(reduction, sharded)
         self.weights, self.moments = weights, isinstance(reduction, MomentsOf)
-        self._requests = {
-            key: self.rounds.offer(partial(self._scatter, key, None))
-            for key, weight in weights.items()
-            if not is_small(weight)
-        }
+        large = [key for key, weight in weights.items() if not is_small(weight)]
+        self._requests = {key: n for n, key in enumerate(large, len(self.ranks.offers))}
+        self.ranks.offers += [partial(self._scatter, key, None) for key in large]
         self._sums: dict[int, list[Tensor]] = {}
         """For a leaf with a request, shards of all ranks' sums; for another, this rank's sums."""
 
@@ -83,7 +75,7 @@ class ShardedTotal(RankTotal):
             for leaf, share in bound.shares(chunk, number, rows.pop(number)):
                 sums, key = _in_float64(share, chunk.count) if self.moments else [share], keys[leaf]
                 if not trial and key in self._requests:
-                    self.rounds.run(self._requests[key], partial(self._scatter, key, sums))
+                    self.ranks.run(self._requests[key], partial(self._scatter, key, sums))
                 elif not trial:
                     self._keep(key if key in self.weights else leaf, sums)
                 del share, sums
@@ -92,23 +84,20 @@ class ShardedTotal(RankTotal):
         from torch.distributed.tensor import DTensor, Partial
 
         weight, shards = self.weights[key], []
-        for own in sums or self._zeros(Leaf(weight.shape, weight.dtype, self.rounds.device)):
+        for own in sums or self._zeros(Leaf(weight.shape, weight.dtype, self.ranks.device)):
             own = own.to(self._dtype(weight.dtype)).reshape(weight.shape)
-            terms = DTensor.from_local(
-                own, weight.device_mesh, [Partial()] * len(weight.placements)
-            )
+            mesh = weight.device_mesh
+            terms = DTensor.from_local(own, mesh, [Partial()] * mesh.ndim)
             shards.append(terms.redistribute(placements=weight.placements).to_local())
         self._keep(key, shards)
 
     def _keep(self, key: int, sums: list[Tensor]) -> None:
-        self._sums[key] = (
-            list(map(Tensor.add_, self._sums[key], sums)) if key in self._sums else sums
-        )
+        old = self._sums.get(key)
+        self._sums[key] = list(map(Tensor.add_, old, sums)) if old else sums
 
     def _dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.promote_types(
-            dtype.to_real(), torch.float64 if self.moments else torch.float32
-        )
+        least = torch.float64 if self.moments else torch.float32
+        return torch.promote_types(dtype.to_real(), least)
 
     def _zeros(self, leaf: Leaf) -> list[Tensor]:
         options: dict[str, Any] = {"dtype": self._dtype(leaf.dtype), "device": leaf.device}
@@ -116,10 +105,10 @@ class ShardedTotal(RankTotal):
 
     def result(self, layout: Layout) -> Any:
         keys, shapes = _keys(layout), [leaf.shape for leaf in layout.leaves]
-        counts, others = zip(*self.rounds.everyones((len(self.rows), shapes)), strict=True)
+        counts, others = zip(*self.ranks.everyones((len(self.rows), shapes)), strict=True)
         if any(theirs != shapes for theirs in others):
             raise ValueError(
-                f"{self.rounds.owner}: the ranks' rows have different shapes, so {self.reduction} "
+                f"{self.ranks.owner}: the ranks' rows have different shapes, so {self.reduction} "
                 "cannot add them up. Pad the samples to one shape."
             )
         layout, weights = _of_all(layout, sum(counts)), list(map(self.weights.get, keys))
@@ -128,7 +117,7 @@ class ShardedTotal(RankTotal):
             for n, (key, leaf) in enumerate(zip(keys, layout.leaves, strict=True))
             if key not in self._requests
         }
-        summed = iter(self.rounds.summed([own for sums in whole.values() for own in sums]))
+        summed = iter(self.ranks.summed([own for sums in whole.values() for own in sums]))
         leaves, columns = list(layout.leaves), []
         for n, weight in enumerate(weights):
             sums = [next(summed) for _ in whole[n]] if n in whole else self._sums.pop(keys[n], [])
@@ -138,9 +127,8 @@ class ShardedTotal(RankTotal):
                     sums = [shard_of(own.view(weight.shape), weight).clone() for own in sums or ()]
             columns.append(self._values_of(leaves[n], sums or self._zeros(leaves[n]), layout.count))
         values = [value for kind in zip(*columns, strict=True) for value in kind]
-        return like_the_weights(
-            self.reduction.finish(replace(layout, leaves=leaves), values), weights
-        )
+        result = self.reduction.finish(replace(layout, leaves=leaves), values)
+        return like_the_weights(result, weights)
 
     def _values_of(self, leaf: Leaf, sums: list[Tensor], count: int) -> list[Tensor]:
         if self.moments:
@@ -148,13 +136,8 @@ class ShardedTotal(RankTotal):
         return [own.to(leaf.device, leaf.wide).reshape(leaf.height, leaf.width) for own in sums]
 
 
-def total_of(reduction: Reduction, blocks: Blocks, weights: Mapping[int, Any]) -> RankTotal:
-    if isinstance(reduction, LIKE_THE_WEIGHTS):
-        return ShardedTotal(reduction, blocks, weights)
-    return RankTotal(reduction, blocks)
-
-
 def _keys(layout: Layout) -> list[int]:
+    """The ids of the differentiated tensors, which for a sharded weight is its stand-in."""
     return list(map(id, trees.tensors(layout.template)))
 
 
@@ -213,7 +196,7 @@ class Scattered(Reduction):
         return replace(self, inner=self.inner.bind(layout))
 
     def result_bytes(self, layout: Layout) -> int:
-        return self.inner.result_bytes(layout) // self.total.rounds.size
+        return self.inner.result_bytes(layout) // self.total.ranks.size
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         chunk.pieces[leaf] = rows.compact()
@@ -227,18 +210,17 @@ class Scattered(Reduction):
         if not new:
             return []
         if len(new) < chunk.count:
-            index, places = (
-                torch.tensor(n, device="cpu") for n in ([numbers[n] for n in new], new)
-            )
+            places = torch.tensor(new, device="cpu")
+            index = torch.tensor(numbers, device="cpu")[places]
             rows = {leaf: own[places] for leaf, own in rows.items()}
         total.rows.update(() if trial else (first + row for row in numbers))
-        total.blocks.release()
+        total.sharded.release()
         try:
             total.add(self.inner, Chunk(layout, index, len(new)), rows, trial)
         except Exception as error:  # some leaves may have gone, so no retry may follow
             if trial:
                 raise
-            total.rounds.give_up(error)
+            total.ranks.give_up(error)
         return []
 
     def merge(self, a: list[Tensor], rows_a: int, b: list[Tensor], rows_b: int) -> list[Tensor]:

@@ -1,17 +1,15 @@
 """A public call whose weights are DTensors.
 
 Under `fully_shard`, the transform runs as it always does, on stand-ins for the weights
-(`lazy_weights.py`) and for its totals (`scattered_totals.py`), while the ranks help each other
-(`collectives.py`). Tensor-parallel ranks share their samples, and the loop runs on the DTensors.
+(`lazy_weights.py`) and for its totals (`scattered_totals.py`), while the ranks help each other.
+Tensor-parallel ranks share their samples, and the loop runs on the DTensors.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -20,19 +18,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import trees
+from ..datasets.ranks import active, without_derivatives
 from ..engine.binding import flattened
-from ..engine.options import replacements, unpack
-from ..interpreter import DefaultAutogradMode, sharded, substituted
-from ..reduce.reduction import Reduction
+from ..interpreter import DefaultAutogradMode, substituted
 from ..reduce.totals import Sum
 from ..routes.groups import Seen
 from ..rows import Layout
-from . import collectives, scattered_totals
+from ..trees import is_dtensor
+from . import models
 from .lazy_weights import LazyWeight, ShardedWeights
-from .ranks import without_derivatives
+from .scattered_totals import LIKE_THE_WEIGHTS, RankTotal, Scattered, ShardedTotal, like_the_weights
 
-group_ids: ContextVar[list[Tensor]] = ContextVar("group_ids")
-"""Where a call with `groups` leaves its ids, if other ranks add to its totals."""
+Work = Callable[[Any, tuple[Any, ...], Mapping[str, Any]], Any]
+"""`(transform, args, kwargs) ->` a result."""
 
 
 def is_possible() -> bool:
@@ -40,106 +38,114 @@ def is_possible() -> bool:
 
 
 def is_involved(arguments: Any) -> bool:
-    """Inside `aware` work: whether its weights are sharded or tensor-parallel."""
-    return is_possible() and bool(collectives.current.get() or _by_container(arguments))
+    """Whether the call that is under way has sharded or tensor-parallel weights."""
+    return is_possible() and bool(any(r.offers for r in active.get()) or _by_container(arguments))
 
 
-def aware(transform: Any, way: str, work: Callable[..., Any]) -> Callable[..., Any]:
-    """`work`, for arguments that may hold DTensors.
+def run(transform: Any, way: str, work: Work, args: Any, kwargs: Any) -> Any:
+    """`work(transform, args, kwargs)`, for arguments that may hold DTensors.
 
-    `way` is "call", or the name of another way to call `transform`, such as "stream".
+    `way` is "call", or the name of another way to call the transform, such as "stream".
     """
-    return partial(_run, transform, way, work) if is_possible() else work
-
-
-def _run(transform: Any, way: str, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    inner = getattr(transform, "_transform", transform)
-    fn = getattr(inner._fn, "__self__", inner._fn)
-    ordinary = partial(
-        DefaultAutogradMode, torch.is_grad_enabled()
-    )  # DTensors fail in inference mode
-    with ordinary():
-        given = list(map(sharded.owner_of, _by_container((args, kwargs))))
-    if isinstance(fn, nn.Module) and not sharded.in_transform.get() and sharded.blocks_of(fn):
-        sharded.register(fn)
-        given.append((fn, []))
-    if any(model is not None and sharded.blocks_of(model) for model, _ in given):
-        with ordinary():
-            call = _Sharded(transform, inner, way, given, args, kwargs)
+    inner = getattr(transform, "_transform", transform)  # what an `over_batches` runs
+    fn, options = getattr(inner._fn, "__self__", inner._fn), inner._options
+    argnums = trees.flatten(options["argnums"])[0]
+    picked = trees.tensors([args[n] for n in argnums if -len(args) <= n < len(args)])
+    with DefaultAutogradMode(torch.is_grad_enabled()):  # DTensors fail in inference mode
+        given = list(map(models.owner_of, _by_container((args, kwargs))))
+        if isinstance(fn, nn.Module) and not models.in_transform.get() and models.blocks_of(fn):
+            models.register(fn)
+            given.append((fn, []))
+        call = None
+        if any(model is not None and models.blocks_of(model) for model, _ in given):
+            call = _FullySharded(transform, options, way, given, picked, (args, kwargs))
+        elif given and "reduce" in options:
+            transform = transform._with(reduce=_replaced(options["reduce"], _whole))
+    if call is not None:
         return call.run(work)
-    with _setting(sharded.in_transform, True):
-        if not given:
-            return work(*args, **kwargs)
-        with ordinary():
-            whole = _in_reductions(inner, lambda tensor: tensor.full_tensor())
-        with _setting(replacements, whole):
-            result = work(*args, **kwargs)
-    weights = [t if sharded.is_dtensor(t) else None for t in _differentiated(inner, args)]
+    with _in_transform():
+        result = work(transform, args, kwargs)
+    if not given or way != "call" or not picked:
+        return result
 
-    def placed(reduction: Reduction, value: Any) -> Any:
-        like = isinstance(reduction, scattered_totals.LIKE_THE_WEIGHTS)
-        return scattered_totals.like_the_weights(value, weights, whole=True) if like else value
+    def placed(reduction: Any, value: Any) -> Any:
+        weights = [tensor if is_dtensor(tensor) else None for tensor in picked]
+        like = isinstance(reduction, LIKE_THE_WEIGHTS)
+        return like_the_weights(value, weights, whole=True) if like else value
 
-    with ordinary():
-        return _each_result(inner, result, placed) if way == "call" and weights else result
+    with DefaultAutogradMode(torch.is_grad_enabled()):
+        return _each_result(placed, options.get("reduce"), options, result)
 
 
-class _Sharded:
-    """One call on a model under `fully_shard`. `inner` is the transform in any `over_batches`."""
+class _FullySharded:
+    """One call on a model under `fully_shard`.
+
+    Args:
+        given: Sets of DTensors, each with the model that it is for, if that is known.
+        picked: The differentiated tensors.
+    """
 
     def __init__(
-        self, transform: Any, inner: Any, way: str, given: Any, args: Any, kwargs: Any
+        self, transform: Any, options: Any, way: str, given: Any, picked: Any, arguments: Any
     ) -> None:
-        self.transform, self.inner, self.way = transform, inner, way
-        picked = list(filter(sharded.is_dtensor, _differentiated(inner, args)))
+        self.options, self.way = options, way
+        picked = list(filter(is_dtensor, picked))
         weights = self.weights = ShardedWeights(given, picked, transform.__name__)
-        self.rounds = weights.blocks.rounds
-        self.args, self.kwargs = trees.map_tensors(weights.stand_in, (args, kwargs))
-        self.replacements = _in_reductions(inner, weights.stand_in)
-        self.totals: dict[int, scattered_totals.RankTotal] = {}
-        self.ids: list[Tensor] = []
-        tensors = trees.tensors((args, kwargs)) if torch.is_grad_enabled() else []
+        self.ranks = weights.ranks
+        self.args, self.kwargs = trees.map_tensors(weights.stand_in, arguments)
+        tensors = trees.tensors(arguments) if torch.is_grad_enabled() else []
         self.trained = [tensor for tensor in tensors if tensor.requires_grad]
-        if not picked or way not in ("call", "explain"):
-            return
+        self.totals: list[RankTotal] = []
+        self.ids: list[Tensor] = []
+        """With `groups` and a total over the ranks: the ids of this rank's samples."""
         by_stand_in = {id(weights.stand_in(weight)): weight for weight in picked}
-        for key, reduction in {id(own): own for own in _reductions(inner)}.items():
-            if reduction.kind == "total" and not reduction.paired:
-                own = self.replacements.get(key, reduction)
-                self.totals[key] = scattered_totals.total_of(own, weights.blocks, by_stand_in)
-                self.replacements[key] = scattered_totals.Scattered(own, self.totals[key])
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        with (
-            self.rounds.running(),
-            _setting(sharded.in_transform, True),
-            _setting(replacements, self.replacements),
-            _setting(group_ids, self.ids),
-            substituted(self.weights.of_models),
-            torch.no_grad(),
-        ):
-            try:
-                yield
-            finally:
-                self.weights.blocks.release()
+        def scattered(own: Any) -> Any:
+            if own is None or own.kind != "total" or own.paired:
+                return own
+            if isinstance(own, LIKE_THE_WEIGHTS):
+                self.totals.append(ShardedTotal(own, weights, by_stand_in))
+            else:
+                self.totals.append(RankTotal(own, weights))
+            return Scattered(own, self.totals[-1])
 
-    def run(self, work: Callable[..., Any]) -> Any:
+        self.reduce = _replaced(options.get("reduce"), weights.stand_in)
+        if picked and way in ("call", "explain"):
+            self.reduce = _each(scattered, self.reduce)
+        self.transform = transform._with(reduce=self.reduce) if "reduce" in options else transform
+        if self.totals and options.get("groups") is not None:
+            self.transform = self.transform._with(groups=self._noted_groups)
+
+    def run(self, work: Work) -> Any:
         self._require_one_call()
         with self._running():
-            result = work(*self.args, **self.kwargs)
+            result = work(self.transform, self.args, self.kwargs)
             if self.way == "stream":
                 return self._streamed(result)
             result = _plain(result)
-            layouts = list(map(self._layout, self.totals.values())) if self.way == "call" else []
-            self.rounds.finish()
+            layouts = {t: self._layout(t) for t in self.totals} if self.way == "call" else {}
+            self.ranks.finish()
+        self.ranks.offers.clear()  # they hold sums, and refer back to this call
+
+        def total(own: Any, value: Any) -> Any:
+            return own.total.result(layouts[own.total]) if isinstance(own, Scattered) else value
+
         if layouts:
-            self._require_separate_groups()
-            pairs = zip(self.totals.items(), layouts, strict=True)
+            seen = Seen()
+            for ids in self.ranks.everyones(torch.cat(self.ids).unique() if self.ids else None):
+                seen.add(ids, "another rank")
             with DefaultAutogradMode(False):
-                sums = {key: total.result(layout) for (key, total), layout in pairs}
-            result = _each_result(self.inner, result, lambda r, value: sums.get(id(r), value))
+                result = _each_result(total, self.reduce, self.options, result)
         return self._guarded(result) if self.way in ("call", "cross_gram") else result
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        of_models = substituted(self.weights.of_models)
+        with self.ranks.running(), _in_transform(), of_models, torch.no_grad():
+            try:
+                yield
+            finally:
+                self.weights.release()
 
     def _streamed(self, parts: Iterator[Any]) -> Iterator[Any]:
         with suppress(GeneratorExit):  # a rank that has had enough must still help the others
@@ -150,21 +156,27 @@ class _Sharded:
                     break
                 yield self._guarded(found.pop())
         with self._running():
-            self.rounds.finish()
+            self.ranks.finish()
 
     def _guarded(self, result: Any) -> Any:
-        refusal = f"{self.rounds.owner}: a result from sharded weights cannot be differentiated."
+        refusal = f"{self.ranks.owner}: a result from sharded weights cannot be differentiated."
         return without_derivatives(result, self.trained, refusal) if self.trained else result
 
+    def _noted_groups(self, *args: Any, **kwargs: Any) -> Any:
+        """The `groups=` option, as a function that keeps the ids."""
+        groups = self.options["groups"]
+        ids = groups(*args, **kwargs) if callable(groups) else groups
+        # With a `group`, over_batches binds the other ranks' batches too, and checks by itself.
+        if getattr(self.transform, "_group", None) is None:
+            with suppress(TypeError, ValueError, RuntimeError):  # the transform says what is wrong
+                self.ids.append(torch.as_tensor(ids).cpu())
+        return ids
+
     def _require_one_call(self) -> None:
-        own = (
-            self.weights.shapes,
-            self.rounds.offered,
-            [type(t.reduction) for t in self.totals.values()],
-        )
-        if any(theirs != own for theirs in self.rounds.everyones(own)):
+        own = self.weights.shapes, len(self.ranks.offers), [type(t.reduction) for t in self.totals]
+        if any(theirs != own for theirs in self.ranks.everyones(own)):
             raise ValueError(
-                f"{self.rounds.owner}: the ranks have different sharded parameters, or different "
+                f"{self.ranks.owner}: the ranks have different sharded parameters, or different "
                 "sums in `reduce`. Make the same call on every rank; only the samples may differ."
             )
         if self.totals and getattr(self.transform, "_store", None) is not None:
@@ -173,79 +185,63 @@ class _Sharded:
                 "without `store`, and save it with torch.distributed.checkpoint."
             )
 
-    def _require_separate_groups(self) -> None:
-        looked = getattr(self.transform, "_group", None) is not None  # as `over_batches` then has
-        seen, own = Seen(), torch.cat(self.ids).unique() if self.ids else None
-        for ids in () if looked else self.rounds.everyones(own):
-            seen.add(ids, "another rank")
-
-    def _layout(self, total: scattered_totals.RankTotal) -> Layout:
+    def _layout(self, total: RankTotal) -> Layout:
         if (layout := total.layout) is None:  # this rank had no batch
-            argnums = self.inner._options["argnums"]
-            given = flattened(self.rounds.owner, self.args, {}, argnums)
+            given = flattened(self.ranks.owner, self.args, {}, self.options["argnums"])
             return Layout(given.leaves(), given.tree(given.differentiated), given.tree, [])
         if isinstance(total.reduction, Sum) and layout.offset is not None:
             total.reduction.require_length(layout, len(total.rows))
         return layout
 
 
+def _whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor()
+
+
 def _plain(result: Any) -> Any:
-    """With the values of any weights that `fn` has returned as aux."""
+    """The result, with the values of any weights that `fn` has returned as aux."""
     if not any(isinstance(tensor, LazyWeight) for tensor in trees.tensors(result)):
         return result
     return trees.map_tensors(lambda t: t.clone() if isinstance(t, LazyWeight) else t, result)
 
 
-def _by_container(tree: Any) -> list[sharded.Named]:
+def _by_container(tree: Any) -> list[models.Named]:
     """The DTensors with their keys, for each container that holds any."""
     leaves, spec = trees.flatten(tree)
-    if not any(map(sharded.is_dtensor, leaves)):
+    if not any(map(is_dtensor, leaves)):
         return []
-    found: dict[Any, sharded.Named] = defaultdict(list)
+    found: dict[Any, models.Named] = defaultdict(list)
     for path, leaf in zip(spec.paths(), leaves, strict=True):
-        if sharded.is_dtensor(leaf):
+        if is_dtensor(leaf):
             found[path[:-1]].append((str(path[-1]), leaf))
     return list(found.values())
 
 
-def _differentiated(inner: Any, args: Sequence[Any]) -> list[Tensor]:
-    """Less any that are in the batches of `over_batches`."""
-    argnums = inner._options["argnums"]
-    numbers = argnums if isinstance(argnums, tuple) else (argnums,)
-    return trees.tensors([args[n] for n in numbers if -len(args) <= n < len(args)])
+def _replaced(reduce: Any, fn: Callable[[Any], Tensor]) -> Any:
+    """A `reduce=` option, with `fn` of each DTensor that its reductions hold in its place."""
+    if not any(map(is_dtensor, trees.tensors(reduce))):
+        return reduce
+    return trees.map_tensors(lambda t: fn(t) if is_dtensor(t) else t, reduce)
 
 
-def _reductions(inner: Any) -> list[Reduction]:
-    return unpack(inner._options.get("reduce"), inner.__name__)
+def _each(fn: Callable[..., Any], reduce: Any, *values: Any) -> Any:
+    """`fn(reduction, *its values)` for each reduction in a `reduce=` option, in that form."""
+    if isinstance(reduce, Mapping):
+        return {key: _each(fn, own, *(v[key] for v in values)) for key, own in reduce.items()}
+    return fn(reduce, *values)
 
 
-def _in_reductions(inner: Any, fn: Callable[[Any], Tensor]) -> dict[int, Reduction]:
-    """By their ids, the reductions that hold DTensors, with `fn` of each in its place."""
-    return {
-        id(reduction): trees.map_tensors(lambda t: fn(t) if sharded.is_dtensor(t) else t, reduction)
-        for reduction in _reductions(inner)
-        if any(map(sharded.is_dtensor, trees.tensors(reduction)))
-    }
-
-
-def _each_result(inner: Any, result: Any, fn: Callable[[Any, Any], Any]) -> Any:
-    """A transform's result, with `fn(reduction, value)` for each value."""
-
-    def mapped(reduce: Any, value: Any) -> Any:
-        if isinstance(reduce, Mapping):
-            return {key: mapped(part, value[key]) for key, part in reduce.items()}
-        return fn(reduce, value)
-
-    reduce = inner._options.get("reduce")
-    if inner._options.get("has_aux"):
-        return mapped(reduce, result[0]), result[1]
-    return mapped(reduce, result)
+def _each_result(fn: Callable[[Any, Any], Any], reduce: Any, options: Any, result: Any) -> Any:
+    """`_each`, on a transform's result, which may come with aux."""
+    if options.get("has_aux"):
+        return _each(fn, reduce, result[0]), result[1]
+    return _each(fn, reduce, result)
 
 
 @contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
+def _in_transform() -> Iterator[None]:
+    token = models.in_transform.set(True)
     try:
         yield
     finally:
-        variable.reset(token)
+        models.in_transform.reset(token)

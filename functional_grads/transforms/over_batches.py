@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -57,7 +58,8 @@ def over_batches(
             last finished batch, and a call that differs is refused.
     """
     require_transform(transform, _NAME)
-    if isinstance(batches, (Tensor, Mapping, str)) or not _is_iterable(batches):
+    iterable = hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
+    if isinstance(batches, (Tensor, Mapping, str)) or not iterable:
         raise TypeError(
             f"{_NAME}: `batches` is a {type(batches).__name__}. Pass a DataLoader or another "
             "iterable of batches, such as zip(x.split(64), y.split(64))."
@@ -88,6 +90,11 @@ class OverBatches(Transform[..., Any]):
     def __repr__(self) -> str:
         return f"{_NAME}({self._transform!r}, <{type(self._batches).__name__}>)"
 
+    def _with(self, **options: Any) -> Transform[..., Any]:
+        twin = copy.copy(self)
+        twin._transform = twin._fn = self._transform._with(**options)
+        return twin
+
     def _bind(self, args: Args, kwargs: Kwargs, shared: int | None = None) -> Call:
         """The first batch's call, for `explain` and `check`."""
         for batch, call in Batches(self._transform, args, kwargs).calls(self._batches):
@@ -98,18 +105,15 @@ class OverBatches(Transform[..., Any]):
 
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
         batches = Batches(self._transform, args, kwargs, self._group)
-        if (ranks := batches.ranks) is not None:
-            ranks.require_equal(batches.parameters())
-        wanted = self._settings.progress if ranks is None or ranks.rank == 0 else False
-        total, unit = _amount(self._batches)
-        source = chain(self._batches)  # if a loader cannot start, the other ranks then hear of it
-
-        with ExitStack() as stack:
-            progress = stack.enter_context(Progress(_NAME, total, wanted, unit=unit))
+        ranks, (total, unit) = batches.ranks, _amount(self._batches)
+        wanted = self._settings.progress if ranks.rank == 0 else False
+        with ExitStack() as stack, ranks.running(), Progress(_NAME, total, wanted, 0, unit) as bar:
 
             def passed(samples: int) -> None:
-                progress.advance(samples if unit == "row" else 1)
+                bar.advance(samples if unit == "row" else 1)
 
+            batches.require_same_parameters()
+            source = iter(self._batches)
             if self._store is None:
                 gathering = Gathering(batches)
             else:
@@ -117,21 +121,17 @@ class OverBatches(Transform[..., Any]):
 
                 gathering = Storing(batches, self._store, _count(self._batches))
                 gathering.resume(source, stack, passed)
-            calls = batches.calls(source)
-
-            def advance() -> bool:
-                batch, call = next(calls, (None, None))
-                if call is not None:
-                    gathering.add(batch, call)
-                    passed(call.arguments.count or _length(batch))
-                return call is not None
-
-            while ranks.together(advance)[1] if ranks else advance():
-                pass
-            return gathering.result()
+            for batch, call in batches.calls(source):
+                gathering.add(batch, call)
+                passed(call.arguments.count or _length(batch))
+                ranks.wait()  # so that an error on one rank soon stops them all
+            ranks.finish()
+            result = gathering.result()
+            ranks.finish()
+        return result
 
     def _stream(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[slice, Any]]:
-        """This rank's rows only."""
+        """The chunks of this rank's own batches."""
         if self._store is not None:
             raise ValueError(
                 "stream: this over_batches has a `store`, which a stream does not write. Call it "
@@ -147,10 +147,6 @@ class OverBatches(Transform[..., Any]):
                 end = rows.stop
                 yield slice(first + rows.start, first + end), result
             first += end
-
-
-def _is_iterable(batches: Any) -> bool:
-    return hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
 
 
 def _count(batches: Any) -> int | None:

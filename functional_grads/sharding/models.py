@@ -1,8 +1,8 @@
 """Modules whose weights are DTensors: under FSDP2's `fully_shard`, or tensor-parallel.
 
 FSDP's hooks gather the module's own weights and take their gradients, and they hang unless every
-rank makes the same calls. So they stand aside, and a transform gathers what it is given
-(`engine/gathered.py`).
+rank makes the same calls. So they stand aside, and a transform gathers the weights that it is
+given (`lazy_weights.py`).
 """
 
 from __future__ import annotations
@@ -19,29 +19,29 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
+from ..interpreter import wrappers
+from ..trees import is_dtensor
+
+_FSDP = "torch.distributed.fsdp"
 
 Named = list[tuple[str, Any]]
 """DTensors with their names."""
 
 _known: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
-"""Those that `make_pure` has seen, oldest first, each with its DTensors by name."""
+"""The models that `make_pure` has seen, oldest first, each with its DTensors by name."""
 
 in_transform: ContextVar[bool] = ContextVar("in_transform", default=False)
-
-
-def is_dtensor(value: Any) -> bool:
-    library = sys.modules.get("torch.distributed.tensor")  # which is slow to import
-    return library is not None and isinstance(value, library.DTensor)
+"""Whether a transform is running, so that every sharded weight should have its stand-in."""
 
 
 def is_block(module: nn.Module) -> bool:
     """Whether `fully_shard` was applied to this very module."""
-    library = sys.modules.get("torch.distributed.fsdp")
+    library = sys.modules.get(_FSDP)
     return library is not None and isinstance(module, library.FSDPModule)
 
 
 def blocks_of(root: nn.Module) -> dict[str, Any]:
-    """By the prefix of their weights' names, outer ones first."""
+    """The sharded modules, by the prefix of their weights' names, outer ones first."""
     named = root.named_modules(remove_duplicate=False)
     return {f"{name}." if name else "": module for name, module in named if is_block(module)}
 
@@ -53,6 +53,7 @@ def reshard(root: nn.Module) -> None:
 
 
 def register(root: nn.Module) -> None:
+    """Remember a model's DTensors, so that a call that is given them can find the model."""
     reshard(root)
     if not any(map(is_dtensor, root.parameters())):
         return
@@ -95,7 +96,7 @@ def owner_of(named: Named) -> tuple[nn.Module | None, Named]:
     return fitting[0][0] if fitting else None, named
 
 
-def replacements(block: nn.Module) -> list[tuple[str, Any]]:
+def _without_fsdp(block: nn.Module) -> list[tuple[str, Any]]:
     """A block's hooks and registered methods, with ours in the places of FSDP's."""
     state, ours, found = vars(block), _Hooks(block), list[tuple[str, Any]]()
     for hooks, own in zip(
@@ -105,14 +106,13 @@ def replacements(block: nn.Module) -> list[tuple[str, Any]]:
         pairs = ((key, own if _is_of(_FSDP, hook) else hook) for key, hook in hooks.items())
         found.append((name, OrderedDict(pairs)))
     for name, value in state.items():  # from `register_fsdp_forward_method`
-        if isinstance(value, MethodType) and value.__func__.__globals__["__name__"].startswith(
-            _FSDP
-        ):
-            found.append((name, ours.around(value.__wrapped__)))  # type: ignore[attr-defined]
+        home = value.__func__.__globals__["__name__"] if isinstance(value, MethodType) else ""
+        if home.startswith(_FSDP):
+            found.append((name, ours.around(value.__wrapped__)))
     return found
 
 
-_FSDP = "torch.distributed.fsdp"
+wrappers.ADAPTERS["FSDPModule"] = _without_fsdp
 
 
 def _is_of(library: str, hook: Any) -> bool:
@@ -120,7 +120,7 @@ def _is_of(library: str, hook: Any) -> bool:
 
 
 class _Hooks:
-    """They keep the block's mixed precision, and gather its weights for a pure call on its own."""
+    """Hooks that keep a block's mixed precision, and gather its weights outside a transform."""
 
     def __init__(self, block: nn.Module) -> None:
         self.block, self.policy = block, torch_private.precision_policy(block)

@@ -73,6 +73,11 @@ def map_operands(fn: Callable[[Any], Any], value: Any, kind: type = Tensor) -> A
     return value
 
 
+def is_dtensor(value: Any) -> bool:
+    library = sys.modules.get("torch.distributed.tensor")  # which is slow to import
+    return library is not None and isinstance(value, library.DTensor)
+
+
 def children(tree: Any) -> list[tuple[Any, Any]] | None:
     """A container's `(key, child)` pairs, or None for a leaf."""
     spec = flatten(tree)[1]

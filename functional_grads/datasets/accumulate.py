@@ -13,15 +13,16 @@ from .. import trees
 from ..engine.call import Call
 from ..engine.driver import Run
 from ..engine.options import repack
-from ..reduce.totals import Sum
-from ..routes.groups import Seen
 from ..engine.recompute import nested
+from ..engine.runner import Runner
 from ..reduce.reduction import Reduction
 from ..reduce.sparse import stacked
+from ..reduce.totals import Sum
+from ..routes.groups import Seen
 from ..rows import Layout, needs_graph
-from .ranks import without_derivatives
 from .batches import Batches
 from .inner_products import Pairs
+from .ranks import without_derivatives
 
 T = TypeVar("T")
 

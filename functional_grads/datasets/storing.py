@@ -18,10 +18,9 @@ from ..engine.recompute import nested
 from ..interpreter import AutogradState
 from ..reduce.measures import norm
 from ..reduce.pairs import Gram
-from .accumulate import Gathering
+from .accumulate import Gathering, PerSample, join, picked
 from .batches import Batches
 from .inner_products import products
-from .merging import PerSample, join, picked
 from .store import folder, nodes, random_states
 from .store.digest import digest
 from .store.folder import Finishing
@@ -39,7 +38,7 @@ class Storing(Gathering):
     def __init__(self, batches: Batches, path: Path, length: int | None) -> None:
         super().__init__(batches)
         self.path, self.length = path, length
-        self.rank, self.size = (self.ranks.rank, self.ranks.size) if self.ranks else (0, 1)
+        self.rank, self.size = self.ranks.rank, self.ranks.size
         self.is_finished = False
         self.first: Record = {}
         """What is noted once, at the first batch that has rows."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -72,14 +71,11 @@ def _parsed(memory: Any, owner: str) -> int | None:
 
 Reduce = Reduction | Mapping[Any, Any] | None
 
-replacements: ContextVar[Mapping[int, Reduction]] = ContextVar("replacements")
-"""During a call on sharded weights: what runs in some reductions' places, by their ids."""
-
 
 def unpack(reduce: Any, owner: str) -> list[Reduction]:
     """The reductions in a `reduce=` option."""
     if isinstance(reduce, Reduction):
-        return [replacements.get({}).get(id(reduce), reduce)]
+        return [reduce]
     if isinstance(reduce, Mapping) and reduce:
         return [one for part in reduce.values() for one in unpack(part, owner)]
     if reduce is None:

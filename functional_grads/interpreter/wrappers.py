@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,9 +12,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_private, trees
-from . import sharded
 
 _PARALLEL = (nn.DataParallel, DistributedDataParallel)
+
+ADAPTERS: dict[str, Callable[[Any], list[tuple[str, Any]]]] = {}
+"""By the name of a base class: the attributes that its modules have during a call."""
 
 
 def replacements(module: Any, split: bool) -> list[tuple[str, Any]]:
@@ -30,7 +33,7 @@ def replacements(module: Any, split: bool) -> list[tuple[str, Any]]:
     elif kind == "synchronised" and split:
         found.append(("forward", partial(torch_private.BatchNorm.forward, module)))
     elif kind == "sharded":
-        found += sharded.replacements(module)
+        found += ADAPTERS["FSDPModule"](module)
     elif kind == "flattened":
         raise _flattened(module)
     return found
@@ -52,7 +55,6 @@ def require_usable(root: nn.Module) -> None:
     for module in root.modules():
         if _kind(module) == "flattened":
             raise _flattened(module)
-    sharded.register(root)
 
 
 def uninitialised(module: nn.Module) -> ValueError:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
-from ..errors import warn
 from ..datasets.ranks import Ranks
+from ..errors import warn
 from . import models
 from .models import Named
 

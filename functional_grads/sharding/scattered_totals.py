@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from .. import trees
+from ..datasets.accumulate import Total
 from ..engine.collect import Accumulator, numbers_of
 from ..reduce.clipping import ClippedSum
 from ..reduce.reduction import Chunk, Reduction
 from ..reduce.totals import MomentsOf, Sum
 from ..rows import Layout, Leaf, Rows
-from ..datasets.accumulate import Total
 from .lazy_weights import ShardedWeights, is_small, shard_of
 
 LIKE_THE_WEIGHTS = (Sum, ClippedSum, MomentsOf)
@@ -60,7 +60,9 @@ class ShardedTotal(RankTotal):
         weights: The differentiated DTensors, by the ids of their stand-ins.
     """
 
-    def __init__(self, reduction: Reduction, sharded: ShardedWeights, weights: Mapping[int, Any]) -> None:
+    def __init__(
+        self, reduction: Reduction, sharded: ShardedWeights, weights: Mapping[int, Any]
+    ) -> None:
         super().__init__(reduction, sharded)
         self.weights, self.moments = weights, isinstance(reduction, MomentsOf)
         large = [key for key, weight in weights.items() if not is_small(weight)]

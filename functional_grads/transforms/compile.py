@@ -106,6 +106,12 @@ class Compiled(Transform[P, R]):
             return result
         return entered(self, args, self.eager._run, args, kwargs)
 
+    def _with(self, **options: Any) -> Transform[..., Any]:
+        twin = copy.copy(self)
+        twin.eager = self.eager._with(**options)
+        twin._options = twin.eager._options
+        return twin
+
     def _is_sharded(self, args: Args, kwargs: Kwargs) -> bool:
         if involved := sharded_call.is_involved((args, kwargs)):
             self._replays.refused(

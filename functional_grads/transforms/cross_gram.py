@@ -39,9 +39,8 @@ def cross_gram(
     """
     require_transform(transform, "cross_gram")
     eager = transform.eager if isinstance(transform, Compiled) else transform
-    paired = eager._with(reduce=Gram(metric=metric))
 
-    def bound(args: Sequence[Any], name: str) -> Call:
+    def bound(paired: Any, args: Sequence[Any], name: str) -> Call:
         if not isinstance(args, (tuple, list)):
             raise TypeError(
                 f"cross_gram: `{name}` is a {type(args).__name__}. Pass two tuples of arguments, "
@@ -54,8 +53,8 @@ def cross_gram(
             )
         return paired._bind(tuple(args), {})
 
-    def inner(args_a: Sequence[Any], args_b: Sequence[Any]) -> Tensor:
-        a, b = bound(args_a, "args_a"), bound(args_b, "args_b")
+    def inner(paired: Any, args_a: Sequence[Any], args_b: Sequence[Any]) -> Tensor:
+        a, b = bound(paired, args_a, "args_a"), bound(paired, args_b, "args_b")
         b.rng.offset = a.arguments.count or 0
         (gram,) = a.reductions
         assert isinstance(gram, Gram)
@@ -65,4 +64,5 @@ def cross_gram(
         a.rng.commit()
         return result
 
-    return Applied("cross_gram", paired, inner)
+    paired = eager._with(reduce=Gram(metric=metric))
+    return Applied("cross_gram", paired, lambda own, a, k: inner(own, *a, **k))

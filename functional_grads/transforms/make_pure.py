@@ -21,6 +21,7 @@ from ..interpreter.pure import Method, held, pure_call
 from ..interpreter.scope import members_of
 from ..interpreter.thin import ThinCall
 from ..parameter_names import remember
+from ..sharding import models, sharded_call
 from ..torch_private import shares_storage, storage_id
 
 Select = str | Sequence[str] | Callable[[str], bool] | None
@@ -72,6 +73,8 @@ def make_pure(
         if current() is None:  # another thread's transform may have stand-ins in the module
             locks.claim(map(id, module.modules()))
         wrappers.require_usable(module)
+        if sharded_call.is_possible():
+            models.register(module)
         trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
         names = _selected(module, trainable, select)
         params = {name: trainable[name].detach() if detach else trainable[name] for name in names}

@@ -18,16 +18,13 @@ from ..engine.meter import Cost
 from ..engine.options import ChunkSize, Memory, Reduce, Settings, unpack
 from ..engine.passes import Evaluation, Pass, Result
 from ..engine.route import Route
-from ..errors import Unsupported
-from ..gram.gram_run import run_class
-from ..interpreter import Batch
+from ..engine.runner import Runner
 from ..reduce.reduction import Reduction
 from ..reduce.whole import Whole
 from ..routes.groups import InGroups, Picked, checked_ids
 from ..routes.loop import Loop
 from ..routes.samples import AcrossSamples
 from ..rows import Layout
-from ..sharding.sharded_call import group_ids
 from ..trees import is_dtensor
 from .transform import Args, Kwargs, P, Transform
 
@@ -105,7 +102,6 @@ class PerSampleGrad(Transform[P, Any]):
             return Losses.of(self._fn, arguments, **options)
         given = groups(*args, **kwargs) if callable(groups) else groups
         ids = checked_ids(given, arguments.count or 0)
-        group_ids.get([]).append(ids)
         return GroupLosses.of(self._fn, arguments, sample_ids=ids, **options)
 
 

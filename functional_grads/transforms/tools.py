@@ -29,7 +29,7 @@ def explain(transform: Transform[P, Any]) -> Callable[P, Plan]:
     Args:
         transform: What `per_sample_grad` or another transform returned.
     """
-    return Applied("explain", transform, lambda *a, **k: explain_call(transform._bind(a, k)))
+    return Applied("explain", transform, lambda own, a, k: explain_call(own._bind(a, k)))
 
 
 def check(transform: Transform[P, Any]) -> Callable[P, Check]:
@@ -50,7 +50,7 @@ def check(transform: Transform[P, Any]) -> Callable[P, Check]:
     Args:
         transform: What `per_sample_grad` or another transform returned.
     """
-    return Applied("check", transform, lambda *a, **k: check_call(transform._bind(a, k)))
+    return Applied("check", transform, lambda own, a, k: check_call(own._bind(a, k)))
 
 
 def stream(transform: Transform[P, Any]) -> Callable[P, Iterator[tuple[slice, Any]]]:
@@ -74,4 +74,4 @@ def stream(transform: Transform[P, Any]) -> Callable[P, Iterator[tuple[slice, An
         while found := entered(transform, args, lambda: list(islice(parts, 1))):
             yield found.pop()  # no name holds it while the next chunk is made
 
-    return Applied("stream", transform, lambda *a, **k: entering(transform._stream(a, k), a))
+    return Applied("stream", transform, lambda own, a, k: entering(own._stream(a, k), a))

@@ -48,8 +48,7 @@ class Transform(ABC, Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """The transform's result for these arguments of `fn`."""
-        work = sharded_call.aware(self, "call", lambda *a, **k: self._run(a, k))
-        return entered(self, args, work, *args, **kwargs)
+        return _called(self, "call", lambda own, a, k: own._run(a, k), args, kwargs)
 
     def __repr__(self) -> str:
         fn, defaults = self._fn, inspect.signature(self._made_by).parameters
@@ -80,18 +79,26 @@ class Transform(ABC, Generic[P, R]):
 
 
 class Applied:
-    """Another way to call a transform, such as `explain(transform)`."""
+    """Another way to call a transform, such as `explain(transform)`.
+
+    `work` takes `(transform, args, kwargs)`.
+    """
 
     def __init__(self, name: str, transform: Any, work: Callable[..., Any]) -> None:
         require_transform(transform, name)
         self.name, self.transform, self.work = name, transform, work
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        work = sharded_call.aware(self.transform, self.name, self.work)
-        return entered(self.transform, args, work, *args, **kwargs)
+        return _called(self.transform, self.name, self.work, args, kwargs)
 
     def __repr__(self) -> str:
         return f"{self.name}({self.transform!r})"
+
+
+def _called(transform: Any, way: str, work: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
+    if sharded_call.is_possible():
+        return entered(transform, args, sharded_call.run, transform, way, work, args, kwargs)
+    return entered(transform, args, work, transform, args, kwargs)
 
 
 def entered(

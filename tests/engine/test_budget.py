@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import functional_grads as fg
+from functional_grads.datasets.ranks import wire_for
 from functional_grads.engine.meter import Meter
-from functional_grads.sharding.ranks import wire_for
 from tests.support import assert_matches
 
 

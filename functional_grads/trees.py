@@ -35,11 +35,6 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
             return leaves, spec
 
 
-def is_dtensor(value: Any) -> bool:
-    library = sys.modules.get("torch.distributed.tensor")  # which is slow to import
-    return library is not None and isinstance(value, library.DTensor)
-
-
 def tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, Tensor)]
 

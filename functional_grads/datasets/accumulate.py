@@ -14,7 +14,6 @@ from ..engine.call import Call
 from ..engine.driver import Run
 from ..engine.options import repack
 from ..engine.recompute import nested
-from ..engine.runner import Runner
 from ..reduce.reduction import Reduction
 from ..reduce.sparse import stacked
 from ..reduce.totals import Sum

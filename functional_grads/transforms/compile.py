@@ -90,9 +90,9 @@ class Compiled(Transform[P, R]):
             return self.eager._run(args, kwargs)
         request = Request("result", (args, kwargs), self._work)
         if not self._replays.knows(request):
-            call = entered(self, args, self._bind, args, kwargs)
+            call = entered(self._bind, args, kwargs)
             if call.settings.shortcut.capacity is not None:  # type: ignore[union-attr]
-                return entered(self, args, driver.result, call)
+                return entered(driver.result, call)
             del call
         try:
             recording, result, _ = self._replays.run(request)
@@ -104,7 +104,7 @@ class Compiled(Transform[P, R]):
                 request.rng.randomness = recording.randomness
                 request.rng.commit()
             return result
-        return entered(self, args, self.eager._run, args, kwargs)
+        return entered(self.eager._run, args, kwargs)
 
     def _with(self, **options: Any) -> Transform[..., Any]:
         twin = copy.copy(self)

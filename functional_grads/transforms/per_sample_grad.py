@@ -18,7 +18,9 @@ from ..engine.meter import Cost
 from ..engine.options import ChunkSize, Memory, Reduce, Settings, unpack
 from ..engine.passes import Evaluation, Pass, Result
 from ..engine.route import Route
-from ..engine.runner import Runner
+from ..errors import Unsupported
+from ..gram.gram_run import run_class
+from ..interpreter import Batch
 from ..reduce.reduction import Reduction
 from ..reduce.whole import Whole
 from ..routes.groups import InGroups, Picked, checked_ids

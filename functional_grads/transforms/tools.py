@@ -70,8 +70,8 @@ def stream(transform: Transform[P, Any]) -> Callable[P, Iterator[tuple[slice, An
         transform: What `per_sample_grad` or another transform returned.
     """
 
-    def entering(parts: Iterator[tuple[slice, Any]], args: Any) -> Iterator[tuple[slice, Any]]:
-        while found := entered(transform, args, lambda: list(islice(parts, 1))):
+    def entering(parts: Iterator[tuple[slice, Any]]) -> Iterator[tuple[slice, Any]]:
+        while found := entered(lambda: list(islice(parts, 1))):
             yield found.pop()  # no name holds it while the next chunk is made
 
-    return Applied("stream", transform, lambda own, a, k: entering(own._stream(a, k), a))
+    return Applied("stream", transform, lambda own, a, k: entering(own._stream(a, k)))

@@ -97,23 +97,21 @@ class Applied:
 
 def _called(transform: Any, way: str, work: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
     if sharded_call.is_possible():
-        return entered(transform, args, sharded_call.run, transform, way, work, args, kwargs)
-    return entered(transform, args, work, transform, args, kwargs)
+        return entered(sharded_call.run, transform, way, work, args, kwargs)
+    return entered(work, transform, args, kwargs)
 
 
-def entered(
-    transform: Transform[..., Any], given: Any, work: Callable[..., T], /, *args: Any, **kwargs: Any
-) -> T:
-    """`work(*args, **kwargs)`, as every public call runs. `given` are the user's arguments."""
+def entered(work: Callable[..., T], /, *args: Any) -> T:
+    """`work(*args)`, as every public call runs: whatever it changes is put back."""
     # Routes choose their work from what they see as they run, so they cannot be traced.
     compiling = torch.compiler.is_compiling() or torch_private.compiler_is_watching()
     run = torch.compiler.disable(_run) if compiling else _run
-    return run(work, args, kwargs)
+    return run(work, args)
 
 
-def _run(work: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
+def _run(work: Callable[..., T], args: Args) -> T:
     with restoring():
-        return work(*args, **kwargs)
+        return work(*args)
 
 
 def require_transform(transform: Any, owner: str) -> None:

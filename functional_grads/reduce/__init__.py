@@ -4,16 +4,14 @@
 reduction as `reduce=`, or a dict of them for a dict of results from one pass.
 """
 
+from . import diagonal_estimate, gram_estimate  # isort: skip
 from .clipping import clipped_sum
 from .curvature import kronecker
-from .diagonal import diagonal
-from .diagonal_estimate import diagonal_estimate
-from .estimate import norm_estimate
-from .gram_estimate import gram_estimate
+from .diagonal import diagonal, diagonal_estimate  # noqa: F811
+from .estimate import gram_estimate, norm_estimate  # noqa: F811
 from .mapped import map
-from .measures import dot, norm
+from .measures import dot, norm, project
 from .pairs import gram
-from .projection import project
 from .sparse import sparse
 from .totals import moments, sum
 from .whole import flat

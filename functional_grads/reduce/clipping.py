@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import trees
 from ..rows import Layout, Rows, root
-from ..rows.arithmetic import full_precision
+from ..rows.dense import full_precision
 from .reduction import Chunk, Reduction
 from .totals import Total
 

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ..rows import Layout, Leaf, Rows, needs_graph, side_moments
-from .kronecker_metric import Kronecker
+from .metric import Kronecker
 from .reduction import Chunk, Reduction, require_count
 from .totals import Total
 
 
 @dataclass(frozen=True, repr=False)
 class Curvature(Total):
-    """Its values are every leaf's `Σ G Gᵀ`, then every leaf's `Σ Gᵀ G`."""
+    """`kronecker()`. Its values are every leaf's `Σ G Gᵀ`, then every leaf's `Σ Gᵀ G`."""
 
     max_side: int
 

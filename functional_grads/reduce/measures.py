@@ -1,21 +1,25 @@
-"""A number for each row: its norm, or its inner product with a tree."""
+"""A few numbers for each row: its norm, its inner products with trees, a random projection."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..rows import Layout, Rows, dots, needs_graph, root
+from ..errors import warn
+from ..parameter_names import out_of_order
+from ..rows import Layout, Rows, Sketch, needs_graph, root
 from .metric import Measured
-from .reduction import Chunk, Reduction
+from .reduction import Chunk, Reduction, require_count
 
 _last_batch: WeakKeyDictionary[Dot, tuple[Any, list[Tensor]]] = WeakKeyDictionary()
+_sketch = lru_cache(maxsize=1024)(Sketch.draw)
+_warned: WeakSet[Project] = WeakSet()
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -32,7 +36,7 @@ class Norm(Measured):
             chunk.accumulate(0, self.squares(leaf, rows))
 
     def close(self, chunk: Chunk) -> list[Tensor]:
-        return [root(chunk.pieces[key]) for key in range(len(chunk.pieces))]
+        return list(map(root, super().close(chunk)))
 
     def finish(self, layout: Layout, values: list[Tensor]) -> Any:
         return layout.per_row(values, layout.tree if self.per_leaf else lambda parts: parts[0])
@@ -67,7 +71,7 @@ class Dot(Measured):
         return replace(self, matrices=tuple(matrices))
 
     def _through_metric(self, layout: Layout, matrices: list[Tensor]) -> list[Tensor]:
-        """It can cost more than a batch's rows, so later batches take the first one's."""
+        """`M @ tree`. It can cost more than a batch's rows, so later batches take the first's."""
         tensors = self.tensors()
         versions = [torch_private.version_of(t) for t in tensors if not t.is_inference()]
         key = trees.paths(layout.template), [(m.shape, m.device) for m in matrices], versions
@@ -88,10 +92,40 @@ class Dot(Measured):
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         matrices = self.matrices[leaf]
-        chunk.accumulate(0, dots(rows, matrices) if self.stacked else rows.dot(matrices[0]))
+        chunk.accumulate(0, rows.linear(lambda band, span: band.dots(matrices[:, span])))
 
     def close(self, chunk: Chunk) -> list[Tensor]:
-        return [chunk.pieces[0]]
+        return [chunk.pieces[0] if self.stacked else chunk.pieces[0].squeeze(1)]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Project(Measured):
+    dim: int
+    seed: int
+
+    def __repr__(self) -> str:
+        return self.spelled("project", str(self.dim), f"seed={self.seed}")
+
+    def bind(self, layout: Layout) -> Project:
+        if self not in _warned and (name := out_of_order(layout.template)) is not None:
+            _warned.add(self)
+            warn(
+                f"project: {name!r} comes in another order than in the model, so this projection "
+                "cannot be compared with one of make_pure's own `params`. To restore the order, "
+                "pass {name: params[name] for name in original}."
+            )
+        return super().bind(layout)
+
+    def result_bytes(self, layout: Layout) -> int:
+        return layout.count * self.dim * layout.wide.itemsize
+
+    def sketch(self, layout: Layout, leaf: int) -> Sketch:
+        spec = layout.leaves[leaf]
+        return _sketch(spec.height, spec.width, self.dim, f"{self.seed} {leaf}", spec.device)
+
+    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
+        sketch = self.sketch(chunk.layout, leaf)
+        chunk.accumulate(0, self.measured(leaf, rows, sketch, symmetric=True))
 
 
 def norm(per_leaf: bool = False, *, metric: Any = None) -> Reduction:
@@ -138,3 +172,25 @@ def dot(tree: Any, *, stacked: bool = False, metric: Any = None) -> Reduction:
     if not isinstance(stacked, bool):
         raise TypeError(f"dot: `stacked` is {stacked!r}. Pass True or False.")
     return Dot(tree, stacked, metric=metric)
+
+
+def project(dim: int, seed: int = 0, *, metric: Any = None) -> Reduction:
+    """A random projection of each row, `row @ P`, that keeps inner products in expectation.
+
+    The result is `(*R, dim)`. `P` is a TensorSketch, which is never built. It depends only on
+    `dim`, `seed` and the leaves' order and shapes, so projections from different calls, chunk
+    sizes, routes and devices can be compared. A cosine is off by about `dim ** -0.5`.
+
+    Examples:
+        >>> import torch, functional_grads as fg
+        >>> f, params = fg.make_pure(torch.nn.Linear(300, 1))
+        >>> fg.per_sample_grad(f, reduce=fg.reduce.project(16))(params, torch.randn(5, 300)).shape
+        torch.Size([5, 16])
+
+    Args:
+        dim: The length of a projected row. Powers of two are fastest.
+        seed: Which projection.
+        metric: `M`, as in `norm`. It projects `M^½ @ row`, so products estimate `r_i @ M @ r_j`.
+    """
+    dim, seed = require_count(dim, "dim", "project"), require_count(seed, "seed", "project", 0)
+    return Project(dim, seed, metric=metric)

@@ -16,7 +16,8 @@ Index = slice | Tensor
 """Some rows: a run of them, or their numbers on the CPU."""
 
 
-_WAITING = 2**16  # elements
+_WAITING = 2**16
+"""The most elements that wait in a `_Terms`."""
 
 
 class _Terms(list[Tensor]):
@@ -24,6 +25,8 @@ class _Terms(list[Tensor]):
 
 
 class _Pieces(dict[Any, Any]):
+    """A dict that adds up a `_Terms` when it is read."""
+
     def __getitem__(self, key: Any) -> Any:
         if type(value := super().__getitem__(key)) is _Terms:
             value = self[key] = value[0] if len(value) == 1 else torch.stack(value).sum(0)
@@ -36,12 +39,12 @@ class Chunk:
 
     layout: Layout
     index: Index
-    """Which of the call's rows they are."""
+    """These rows' numbers in the call."""
     count: int
     out: list[Tensor] | None = None
-    """The result, where the reduction has allocated one to write straight into..."""
+    """The whole result, if the reduction has allocated one to write straight into."""
     place: Index = field(default_factory=lambda: slice(None))
-    """...and these rows' place in it."""
+    """These rows' place in `out`."""
     pieces: dict[Any, Any] = field(default_factory=_Pieces)
     """What the reduction keeps between its steps. Read an accumulated one as `pieces[key]`."""
 
@@ -59,6 +62,16 @@ class Chunk:
 
 
 class Reduction(ABC):
+    """What to keep of a call's rows. For a reduction `r`, the engine does
+
+    r = r.bind(layout)
+    for chunk in chunks:
+        for leaf, rows in backward_pass(chunk):
+            r.step(chunk, leaf, rows)
+        values = joined_or_merged(values, r.close(chunk))
+    return r.finish(layout, values)
+    """
+
     kind: ClassVar[Literal["rows", "total", "pairs"]] = "rows"
     """Whether it has a value for each row, one for them all, or one for each pair."""
     paired: ClassVar[bool] = False
@@ -72,7 +85,9 @@ class Reduction(ABC):
     ragged: ClassVar[bool] = False
     """Whether its rows differ in shape, so that it has a value for each row and leaf."""
     exact: ClassVar[bool] = True
+    """False for an estimate, whose values are the estimates and then their standard errors."""
     needs_independent_samples: ClassVar[bool] = False
+    """Whether it promises a bound on one sample's influence."""
 
     def bind(self, layout: Layout) -> Reduction:
         """The reduction for one call, with its options checked against the layout."""
@@ -98,9 +113,9 @@ class Reduction(ABC):
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         """Take in one leaf's rows. Every leaf comes once, in any order."""
 
-    @abstractmethod
     def close(self, chunk: Chunk) -> list[Tensor]:
         """The chunk's values: each `(count, ...)`, or for a total, its share."""
+        return [chunk.pieces[key] for key in range(len(chunk.pieces))]
 
     def merge(self, a: list[Tensor], rows_a: int, b: list[Tensor], rows_b: int) -> list[Tensor]:
         """Two shares of a total as one. It may write to `a` if no graph follows it."""
@@ -111,7 +126,7 @@ class Reduction(ABC):
         return values
 
     def select(self, values: Sequence[Tensor], rows: slice) -> list[Tensor]:
-        """Of the values for each row, those for some."""
+        """The part of each row's values that belongs to `rows`."""
         return [value[rows] for value in values]
 
     def join(self, parts: Sequence[list[Tensor]], order: list[int]) -> list[Tensor]:
@@ -121,7 +136,7 @@ class Reduction(ABC):
 
     def additive(self, values: list[Tensor]) -> int:
         """How many of the values, from the first, carry derivatives, which add up over chunks."""
-        return len(values)
+        return len(values) if self.exact else 1
 
     def pinned(self, values: list[Tensor]) -> Reduction:
         """The reduction that a backward pass from these values runs again."""

@@ -12,14 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..rows import Layout, Leaf, Rows
-from ..rows.scattered import Scattered
+from ..rows import Layout, Leaf, Rows, Scattered
 from .reduction import Chunk, Reduction
 from .whole import Flat
 
 
 class Sparse(Reduction):
-    """Its values are the entries, row after row; their columns; and how many each row has."""
+    """`sparse()`. Its values are the entries, row after row; their columns; each row's count."""
 
     ragged = writes_rows = True
 
@@ -98,7 +97,7 @@ class _Stored(Flat):
 
 
 def _nonzeros(rows: Rows, leaf: Leaf) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Entries, with their columns and rows."""
+    """The entries that are not zero, with their columns and rows, a few rows at a time."""
     if isinstance(rows, Scattered):
         found = rows.values.nonzero(as_tuple=True)
         yield rows.values[found], rows.columns[found], found[0]

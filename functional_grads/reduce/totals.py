@@ -16,6 +16,8 @@ from .reduction import Chunk, Reduction
 
 
 class Total(Reduction):
+    """The base of the reductions whose chunks' values add up."""
+
     kind = "total"
     sums: ClassVar[int] = 1
     """How many row-sized sums it keeps."""
@@ -115,7 +117,7 @@ class Moments(NamedTuple):
 
 
 class MomentsOf(Total):
-    """Its values are every leaf's `Σ row`, then every `Σ row²`, then every `Σ (row - mean)²`."""
+    """`moments()`. Its values are every leaf's `Σ row`, then `Σ row²`, then `Σ (row - mean)²`."""
 
     sums = 3
 

@@ -1,16 +1,20 @@
-"""Reductions that keep everything. Rows are written once, straight into the result."""
+"""Reductions that keep whole rows: as a tree, flat, or each in a shape of its own."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..rows import Layout, Leaf, Rows
-from ..rows.layout import empty_result
+from .. import torch_private
+from ..rows import Dense, Layout, Leaf, Rows
 from .reduction import Chunk, Reduction
 
 
@@ -26,9 +30,7 @@ class Whole(Reduction):
         return layout.count * layout.row_bytes
 
     def allocate(self, layout: Layout, count: int) -> list[Tensor] | None:
-        return [
-            empty_result((count, *leaf.shape), leaf.dtype, leaf.device) for leaf in layout.leaves
-        ]
+        return [_empty((count, *leaf.shape), leaf.dtype, leaf.device) for leaf in layout.leaves]
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         spec = chunk.layout.leaves[leaf]
@@ -38,20 +40,22 @@ class Whole(Reduction):
             _write(chunk, spec, chunk.out[leaf], rows)
 
     def close(self, chunk: Chunk) -> list[Tensor]:
-        return chunk.out or [chunk.pieces[leaf] for leaf in range(len(chunk.layout.leaves))]
+        return chunk.out or super().close(chunk)
 
     def finish(self, layout: Layout, values: list[Tensor]) -> Any:
         return layout.per_row(values, layout.tree)
 
 
 class Flat(Whole):
+    """`flat()`: the rows, with their leaves side by side in one matrix."""
+
     def __repr__(self) -> str:
         return "flat()"
 
     def allocate(self, layout: Layout, count: int) -> list[Tensor] | None:
         dtype = functools.reduce(torch.promote_types, {leaf.dtype for leaf in layout.leaves})
         width = sum(leaf.shape.numel() for leaf in layout.leaves)
-        return [empty_result((count, width), dtype, layout.device)]
+        return [_empty((count, width), dtype, layout.device)]
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         if chunk.out is None:
@@ -72,6 +76,47 @@ class Flat(Whole):
 
     def finish(self, layout: Layout, values: list[Tensor]) -> Any:
         return Reduction.finish(self, layout, values)
+
+
+class Item(Dense):
+    """One row of one leaf, in a shape of its own."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.values, self.count = tensor, 1
+
+
+@dataclass(frozen=True)
+class Ragged(Reduction):
+    """Rows that differ in shape, as patches do, from chunks of one `Item` for each leaf. The values
+    are the first row's leaves, then the second's, and so on."""
+
+    ragged = writes_rows = True
+    leaves: int
+
+    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
+        (chunk.pieces[leaf],) = rows.tensors()
+
+    def select(self, values: Sequence[Tensor], rows: slice) -> list[Tensor]:
+        return list(values[rows.start * self.leaves : rows.stop * self.leaves])
+
+    def join(self, parts: Sequence[list[Tensor]], order: list[int]) -> list[Tensor]:
+        return [value for place in order for value in parts[place]]
+
+    def finish(self, layout: Layout, values: list[Tensor]) -> list[Any]:
+        return [layout.tree(self.select(values, slice(n, n + 1))) for n in range(layout.count)]
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, in huge pages where Linux gives them on request, as NumPy asks too. On a CPU,
+    writing whole rows is mostly the cost of fresh pages."""
+    out = torch.empty(shape, dtype=dtype, device=device)
+    real = torch_private.transform_level() is None and not torch_private.dispatch_mode_active()
+    if real and out.is_cpu and out.nbytes >= 2**22 and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        length = ctypes.c_size_t((out.nbytes - skipped) & -mmap.PAGESIZE)
+        start = ctypes.c_void_p(out.data_ptr() + skipped)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    return out
 
 
 def _write(chunk: Chunk, leaf: Leaf, out: Tensor, rows: Rows) -> None:

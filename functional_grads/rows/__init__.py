@@ -1,12 +1,16 @@
-"""One chunk's gradient rows for one leaf, dense or as factors, and the algebra of reducing them."""
+"""A chunk's gradient rows for one leaf, dense or as factors, and the algebra of reducing them.
 
-from .arithmetic import needs_graph, root, spans, widened, workspace
+`dense`, `outer`, `conv` and `lookup` hold the forms that one use of a weight gives. `combined`,
+`grouped` and `mixed` make forms out of those. `layout` describes a whole call's rows, and
+`contractions`, `sketch` and `whitening` each do one job on every form.
+"""
+
 from .combined import Window, assemble
-from .contractions import block_products, dots, side_moments
+from .contractions import block_products, side_moments
 from .conv import Convolved, Geometry
-from .dense import Dense, Rows
-from .layout import Layout, Leaf, Partition
-from .lookup import Lookup
+from .dense import Dense, Rows, needs_graph, root, spans, widened, workspace
+from .layout import Layout, Leaf, Partition, PixelLayout
+from .lookup import Lookup, Scattered
 from .outer import Outer
 from .sketch import Sketch
 from .whitening import Metric
@@ -21,12 +25,13 @@ __all__ = [
     "Metric",
     "Outer",
     "Partition",
+    "PixelLayout",
     "Rows",
+    "Scattered",
     "Sketch",
     "Window",
     "assemble",
     "block_products",
-    "dots",
     "needs_graph",
     "root",
     "side_moments",

@@ -1,21 +1,20 @@
-"""Rows made of several uses of one weight."""
+"""Rows made of several uses of one weight, or of uses of its views. `assemble` builds them."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .arithmetic import product, total
 from .conv import Convolved
-from .dense import Dense, Rows
+from .dense import Dense, Linear, Rows, joined, product, total
 from .lookup import Lookup
 from .outer import Outer
-from .sketch import Sketch
 
 
 class Window(NamedTuple):
@@ -27,7 +26,7 @@ class Window(NamedTuple):
 
 
 class Sum(Rows):
-    """Uses that overlap, as those of a tied weight do."""
+    """The sum of rows in different forms, as the uses of a tied weight give."""
 
     def __init__(self, terms: list[Rows]) -> None:
         self.terms = terms
@@ -71,20 +70,18 @@ class Sum(Rows):
         if not (len(self.terms) == 2 and isinstance(table, Lookup) and isinstance(head, Outer)):
             return super().squares()
         scratch = head.tokens * (self.height + table.tokens) + 2 * table.tokens * self.width
-        return self.per_row(_tied_squares, scratch)  # type: ignore[arg-type]
+        return self.per_row(_tied_squares, scratch)
 
-    def dot(self, matrix: Tensor) -> Tensor:
-        return total(term.dot(matrix) for term in self.terms)
+    def linear(self, measure: Linear, start: int = 0) -> Tensor:
+        return total(term.linear(measure, start) for term in self.terms)
 
     def weighted(self, weights: Tensor) -> Tensor:
         return total(term.weighted(weights) for term in self.terms)
 
-    def sketch(self, sketch: Sketch) -> Tensor:
-        return total(term.sketch(sketch) for term in self.terms)
-
 
 def _tied_squares(rows: Sum) -> Tensor:
-    """The few entries that the lookup touches are made densely, so no cross term can cancel."""
+    """The squared norms of an embedding tied to a linear head. The few lines that the lookup
+    touches are made densely, so no cross term can cancel."""
     table, head = sorted(rows.terms, key=lambda term: isinstance(term, Outer))
     assert isinstance(table, Lookup) and isinstance(head, Outer)
     table = table.merged()
@@ -95,25 +92,30 @@ def _tied_squares(rows: Sum) -> Tensor:
 
 
 class Bands(Rows):
-    """Uses of separate bands of the matrix, as packed projections make, and zeros elsewhere."""
+    """Rows in separate bands of the matrix's lines, as packed projections give, and zeros."""
 
     def __init__(self, bands: list[tuple[slice, Rows]], like: Tensor) -> None:
         """`like` is an expanded zero with the dense rows' shape, dtype and device."""
         self.bands, self.like = bands, like
         self.count, self.height, self.width = like.shape
 
+    def mapped(self, change: Callable[[Rows], Rows], count: int) -> Bands:
+        """`change` of each band, which gives `count` rows."""
+        like = self.like.as_strided((count, self.height, self.width), (0, 0, 0))
+        return Bands([(span, change(band)) for span, band in self.bands], like)
+
     def __getitem__(self, rows: slice | Tensor) -> Bands:
-        like = self.like[rows if isinstance(rows, slice) else slice(len(rows))]
-        return Bands([(span, band[rows]) for span, band in self.bands], like)
+        count = len(range(self.count)[rows] if isinstance(rows, slice) else rows)
+        return self.mapped(lambda band: band[rows], count)
 
     def tensors(self) -> list[Tensor]:
         return [tensor for _, band in self.bands for tensor in band.tensors()]
 
     def compact(self) -> Rows:
-        return Bands([(span, band.compact()) for span, band in self.bands], self.like)
+        return self.mapped(lambda band: band.compact(), self.count)
 
     def explicit(self) -> Rows:
-        return Bands([(span, band.explicit()) for span, band in self.bands], self.like)
+        return self.mapped(lambda band: band.explicit(), self.count)
 
     def densified(self) -> Dense:
         return Dense(self.band(slice(None)))
@@ -142,20 +144,15 @@ class Bands(Rows):
         if not isinstance(other, Bands) or own != [span for span, _ in other.bands]:
             return super().explicit_inner(other)
         pairs = zip(self.bands, other.bands, strict=True)
-        return self._per_row_sum([a.inner(b) for (_, a), (_, b) in pairs], other.count)
-
-    def _per_row_sum(self, parts: list[Tensor], *shape: int) -> Tensor:
-        return sum(parts, self.like.new_zeros(self.count, *shape))
+        zeros = self.like.new_zeros(self.count, other.count)
+        return sum((a.inner(b) for (_, a), (_, b) in pairs), zeros)
 
     def squares(self) -> Tensor:
-        return self._per_row_sum([band.squares() for _, band in self.bands])
+        return sum((band.squares() for _, band in self.bands), self.like.new_zeros(self.count))
 
-    def dot(self, matrix: Tensor) -> Tensor:
-        return self._per_row_sum([band.dot(matrix[span]) for span, band in self.bands])
-
-    def sketch(self, sketch: Sketch) -> Tensor:
-        parts = [band.sketch(sketch.band(span)) for span, band in self.bands]
-        return self._per_row_sum(parts, sketch.dim)
+    def linear(self, measure: Linear, start: int = 0) -> Tensor:
+        bands = self.bands or [(slice(0, 0), Dense(self.like[:, :0]))]
+        return total(band.linear(measure, start + span.start) for span, band in bands)
 
     def weighted(self, weights: Tensor) -> Tensor:
         out = self.like.new_zeros(self.height, self.width)
@@ -171,7 +168,7 @@ class Bands(Rows):
 
 
 class Strided(Rows):
-    """A use of any other view of the leaf. It has dense rows only."""
+    """Rows of a view that is no band of the leaf, placed in dense rows of zeros."""
 
     def __init__(self, rows: Rows, window: Window, height: int, width: int) -> None:
         self.rows, self.window = rows, window
@@ -192,19 +189,11 @@ class Strided(Rows):
 
     def dense(self) -> Tensor:
         values = self.rows.dense()
-        out = torch.zeros(
-            (self.count, self.height, self.width), dtype=values.dtype, device=values.device
-        )
+        out = values.new_zeros(self.count, self.height, self.width)
         shape, stride, offset = self.window
         view = out.as_strided((self.count, *shape), (self.size, *stride), offset)
         view.copy_(values.reshape(view.shape))
         return out
-
-
-# From the uses of a leaf to its rows.
-
-
-__all__ = ["Window", "assemble"]
 
 
 def assemble(uses: list[tuple[Rows, Window | None]], like: Tensor) -> Rows:
@@ -250,21 +239,14 @@ def _added(terms: list[Rows]) -> Rows:
     merged = [term for term in terms if not isinstance(term, (Outer, Lookup, Dense))]
     if outers := [term for term in terms if isinstance(term, Outer)]:
         rows = max(len(term.right) for term in outers)
-        rights = _along_tokens([term.right.expand(rows, -1, -1) for term in outers])
-        merged.append(Outer(_along_tokens([term.left for term in outers]), rights))
+        rights = joined([term.right.expand(rows, -1, -1) for term in outers], 1)
+        merged.append(Outer(joined([term.left for term in outers], 1), rights))
     if lookups := [term for term in terms if isinstance(term, Lookup)]:
-        index = _along_tokens([term.index for term in lookups])
-        merged.append(Lookup(index, _along_tokens([t.right for t in lookups]), terms[0].height))
+        index = joined([term.index for term in lookups], 1)
+        merged.append(Lookup(index, joined([t.right for t in lookups], 1), terms[0].height))
     if dense := [term.dense() for term in terms if isinstance(term, Dense)]:
         merged.append(Dense(sum(dense[1:], dense[0])))
     return merged[0] if len(merged) == 1 else Sum(merged)
-
-
-def _along_tokens(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
-
-# Any rows that are sums of outer products, as one pair of factors.
 
 
 def tokens_of(rows: Rows) -> int | None:
@@ -285,6 +267,7 @@ def unfolded_size(rows: Rows) -> int:
 
 
 def as_outer(rows: Rows) -> Outer | None:
+    """The rows as one pair of factors, if they are held as sums of outer products."""
     if tokens_of(rows) is None:
         return None
     if isinstance(rows, Convolved):
@@ -308,9 +291,5 @@ def concatenated(parts: list[Rows]) -> Rows:
         factors = [part.factors() for part in parts if isinstance(part, (Outer, Lookup))]
         if factors and sum(side[0].numel() for side in factors[0]) <= first.size:
             left, right = (torch.cat(side) for side in zip(*factors, strict=True))
-            return (
-                Lookup(left, right, first.height)
-                if isinstance(first, Lookup)
-                else Outer(left, right)
-            )
+            return Outer(left, right) if left.dim() == 3 else Lookup(left, right, first.height)
     return Dense(torch.cat([part.dense() for part in parts]))

@@ -1,4 +1,6 @@
-"""Inner products within many small blocks of rows."""
+"""Products of rows with each other, on every form: inner products within many small blocks
+of rows, and the two sides of their second moment.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +10,17 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from .arithmetic import joined, needs_graph, spans, symmetric_product, total, workspace
-from .combined import Bands, Sum, as_outer, tokens_of, unfolded_size
-from .dense import Dense, Rows
+from .combined import as_outer, tokens_of, unfolded_size
+from .dense import Rows, joined, needs_graph, spans, total, workspace
 from .lookup import Lookup
-from .mixed import Mixed
+from .mixed import CANCELLATION, Mixed
 from .outer import Outer
 from .whitening import Metric
 
 
 def block_products(pieces: Sequence[Rows], places: Tensor, metric: Metric | None) -> Tensor:
-    """`(n, K, K)`. `places`, `(n, K)`, numbers each block's rows through the pieces end to end."""
+    """`(n, K, K)`: the inner products within `n` blocks of `K` rows. `places`, `(n, K)`, numbers
+    each block's rows through the pieces end to end."""
     size, starts = places.shape[1], [0, *accumulate(piece.count for piece in pieces)]
     whiten = (lambda rows: rows) if metric is None else metric.whitener()
     each = max(_scratch(piece, size, metric) for piece in pieces)
@@ -61,7 +63,7 @@ def _cheaper_by_tokens(rows: Rows, tokens: int, size: int) -> bool:
 
 
 def _products(parts: list[Rows], order: Tensor | None, size: int) -> Tensor:
-    """`order` puts the parts' rows block by block."""
+    """The products within blocks of `size` rows, once `order` has put the parts' rows in blocks."""
 
     def lined_up(values: Sequence[Tensor]) -> Tensor:
         whole = joined(list(values))
@@ -91,52 +93,8 @@ def _products(parts: list[Rows], order: Tensor | None, size: int) -> Tensor:
     return total(gram(lined_up([part.band(band) for part in parts]).flatten(2)) for band in bands)
 
 
-# Each row's inner products with many matrices.
-
-
-def dots(rows: Rows, matrices: Tensor) -> Tensor:
-    """`(count, Q)` from `(Q, height, width)`."""
-    queries = len(matrices)
-    if queries == 1:
-        return rows.dot(matrices[0]).unsqueeze(1)
-    if isinstance(rows, Mixed):
-        return rows.of(dots(rows.few, matrices))
-    if isinstance(rows, Sum):
-        return total(dots(term, matrices) for term in rows.terms)
-    if isinstance(rows, Bands):
-        parts = [dots(band, matrices[:, span]) for span, band in rows.bands]
-        return sum(parts, rows.like.new_zeros(rows.count, queries))
-
-    def of_dense(values: Tensor, span: slice = slice(None)) -> Tensor:
-        return values.flatten(1) @ matrices[:, span].flatten(1).T.to(values.dtype)
-
-    def of_entries(part: Rows) -> Tensor:
-        assert isinstance(part, Lookup)
-        index, right = part.factors()
-        return torch.einsum("qntw,ntw->nq", matrices[:, index].to(right.dtype), right)
-
-    if isinstance(rows, Dense):
-        return of_dense(rows.dense())
-    if isinstance(rows, Lookup):
-        return rows.per_row(of_entries, 2 * queries * rows.tokens * rows.width)
-    # A dense row is made once for all the queries; factors would meet each with every token.
-    if isinstance(rows, Outer) and rows.height:  # a band at a time, to read the queries once
-        bands = spans(rows.height, rows.count * rows.width)
-        return total(of_dense(rows.band(span), span) for span in bands)
-    return rows.per_row(lambda part: of_dense(part.dense()), rows.scratch)
-
-
-# The second moments of the two sides of rows: `Σ G Gᵀ` and `Σ Gᵀ G`.
-
-
-_CANCELLATION = 64.0
-"""Rows whose squares are this many times smaller than their terms' are made dense first."""
-_WORKSPACES = 4
-"""Each few rows add to two whole matrices, so more of them go at once than elsewhere."""
-
-
 def side_moments(rows: Rows, whole: tuple[bool, bool]) -> list[Tensor]:
-    """`(height, height)` and `(width, width)`; of a side that is not `whole`, the diagonal."""
+    """`Σ G Gᵀ` and `Σ Gᵀ G` over the rows `G`; of a side that is not `whole`, the diagonal."""
     rows = rows.fewest() if isinstance(rows, Mixed) else rows
     tokens = tokens_of(rows)
     if isinstance(rows, Lookup) and not whole[0]:
@@ -145,7 +103,8 @@ def side_moments(rows: Rows, whole: tuple[bool, bool]) -> list[Tensor]:
     each = rows.scratch + rows.size
     if tokens is not None and factored:
         each = unfolded_size(rows) + tokens * (2 * (rows.height + rows.width) + 2 * tokens)
-    room = _WORKSPACES if workspace.get() >= 2**23 else 1
+    # Each part adds to two whole matrices, so parts are larger here than elsewhere.
+    room = 4 if workspace.get() >= 2**23 else 1
 
     def of(part: Rows) -> list[Tensor]:
         outer = as_outer(part) if factored else None
@@ -162,17 +121,17 @@ def _summed(shares: Iterator[list[Tensor]]) -> list[Tensor]:
 
 
 def _cheaper_as_factors(rows: Rows, tokens: int, whole: tuple[bool, bool]) -> bool:
-    """Multiply-adds for one row. A symmetric product takes about 0.6 of a full one's."""
+    """Whether a row's moments take fewer multiply-adds from its factors than when dense."""
     height, width = rows.height, rows.width
-    down, across = 0.6 * height * whole[0], 0.6 * width * whole[1]
+    down, across = height * whole[0], width * whole[1]
     dense = rows.size * (tokens + 16 + down + across)
     return tokens * (2 * tokens * (height + width) + height * down + width * across) < dense
 
 
 def _moment(x: Tensor, y: Tensor, whole: bool) -> Tensor:
-    """`Σ_nt x_nt y_ntᵀ`, which is known to be symmetric, or its diagonal."""
+    """`Σ_nt x_nt y_ntᵀ`, or its diagonal."""
     x, y = x.flatten(0, 1), y.flatten(0, 1)
-    return symmetric_product(x.T, y.T) if whole else torch.linalg.vecdot(x, y, dim=0)
+    return x.T @ y if whole else torch.linalg.vecdot(x, y, dim=0)
 
 
 def _of_dense(values: Tensor, whole: tuple[bool, bool]) -> list[Tensor]:
@@ -187,7 +146,7 @@ def _of_factors(rows: Outer, whole: tuple[bool, bool]) -> list[Tensor]:
     lefts, rights = left @ left.mT, right @ right.mT
     if rows.tokens > 1:
         terms = lefts * rights
-        if terms.sum() * _CANCELLATION < terms.diagonal(dim1=1, dim2=2).sum():
+        if terms.sum() * CANCELLATION < terms.diagonal(dim1=1, dim2=2).sum():
             return _summed(_of_dense(part.dense(), whole) for _, part in rows.parts(2 * rows.size))
     lefts = lefts.sum(0, keepdim=True) if rows.shares else lefts
     mix = torch.mul if rows.tokens == 1 else torch.matmul
@@ -195,7 +154,7 @@ def _of_factors(rows: Outer, whole: tuple[bool, bool]) -> list[Tensor]:
 
 
 def _of_entries(rows: Lookup, whole: bool) -> list[Tensor]:
-    """From rows in which no entry comes twice."""
+    """The moments of a `merged` lookup, whose left one is diagonal."""
     index, right = rows.factors()
     squares = right.square().sum(2).flatten()
     down = right.new_zeros(rows.height).index_add_(0, index.flatten(), squares)

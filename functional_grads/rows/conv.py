@@ -10,16 +10,16 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
-from .arithmetic import total, unrounded, widened
-from .dense import Rows
+from .dense import Rows, total, unrounded, widened
 from .outer import Outer
-from .sketch import Sketch
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
 _WEIGHT_GRADIENT = (conv1d_weight, conv2d_weight, conv3d_weight)
 
 
 class Geometry(NamedTuple):
+    """A convolution's options, with an entry for each axis of space."""
+
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
@@ -32,10 +32,8 @@ def _padded(input: Tensor, padding: tuple[int, ...]) -> Tensor:
 
 
 class Convolved(Rows):
-    """From `grad`, `(count, batch, out, *space)`, and `input`, `(count or 1, batch, in, *space)`.
-
-    Unfolded, the input makes these `Outer` rows with a token for each output position.
-    """
+    """Rows from `grad`, `(count, batch, out, *space)`, and `input`, `(count or 1, batch, in,
+    *space)`. They equal `Outer` rows with a token for each output position."""
 
     def __init__(
         self,
@@ -69,7 +67,7 @@ class Convolved(Rows):
         return self.size + self.unfolded_size
 
     def unfolded(self) -> Outer:
-        """For one group only."""
+        """The same rows with the input's patches copied out as tokens, if there is one group."""
         kernel, stride, padding, dilation, _ = self.geometry
         patches = _padded(self.input, padding) if any(padding) else self.input
         for axis, (k, s, d) in enumerate(zip(kernel, stride, dilation, strict=True)):
@@ -122,7 +120,7 @@ class Convolved(Rows):
         if self.geometry.groups > 1:
             return super().write(out)
         for span, part in self.parts(self.unfolded_size + 1):
-            part.unfolded().write(out[span])  # type: ignore[attr-defined]
+            part.unfolded().write(out[span])
 
     def explicit(self) -> Rows:
         return self.unfolded() if self._few_tokens() else self.densified()
@@ -130,20 +128,17 @@ class Convolved(Rows):
     def squares(self) -> Tensor:
         if not self._few_tokens():
             return super().squares()
-        return self.per_row(lambda part: part.unfolded().squares(), self.unfolded_size + 1)  # type: ignore[attr-defined]
+        return self.per_row(lambda part: part.unfolded().squares(), self.unfolded_size + 1)
 
-    def sketch(self, sketch: Sketch) -> Tensor:
-        if self.geometry.groups > 1 or not sketch.prefers_factors(self.tokens, self.shares):
-            return super().sketch(sketch)
-        return self.per_row(lambda part: part.unfolded().sketch(sketch), self.unfolded_size + 1)  # type: ignore[attr-defined]
-
-    def dot(self, matrix: Tensor) -> Tensor:
+    def dots(self, matrices: Tensor) -> Tensor:
+        if len(matrices) != 1:  # a dense row is made once for all the queries
+            return super().dots(matrices)
         kernel, stride, padding, dilation, groups = self.geometry
         input = widened(self.input)
-        weight = matrix.to(input.dtype).reshape(self.height, -1, *kernel)
+        weight = matrices.to(input.dtype).reshape(self.height, -1, *kernel)
         convolve = _CONVOLVE[len(kernel) - 1]
         moved = convolve(input.flatten(0, 1), weight, None, stride, padding, dilation, groups)
-        return (self.grad * moved.unflatten(0, input.shape[:2])).flatten(1).sum(1)
+        return (self.grad * moved.unflatten(0, input.shape[:2])).flatten(1).sum(1, keepdim=True)
 
     def weighted(self, weights: Tensor) -> Tensor:
         if not unrounded.get():
@@ -152,7 +147,7 @@ class Convolved(Rows):
         if self.geometry.groups > 1:
             return super().weighted(weights)
         parts = self.parts(2 * self.unfolded_size + self.grad[0].numel())
-        return total(part.unfolded().weighted(weights[span]) for span, part in parts)  # type: ignore[attr-defined]
+        return total(part.unfolded().weighted(weights[span]) for span, part in parts)
 
     def _weighted_by_kernel(self, weights: Tensor) -> Tensor:
         grad, input = widened(self.grad), widened(self.input)

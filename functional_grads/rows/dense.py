@@ -1,20 +1,37 @@
-"""Rows, and what every form of them can do by making a few dense rows at a time."""
+"""`Rows`, the base of every form; `Dense`, the plain form; and the arithmetic that all forms share.
+
+A form needs only `dense`: the base does the rest on a few dense rows at a time, so that no
+temporary tensor is large. A form overrides whatever its structure makes cheaper.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
-from .arithmetic import joined, needs_graph, product, spans, total, widened
-from .sketch import Sketch
+from .. import torch_private
+
+workspace: ContextVar[int] = ContextVar("workspace", default=2**23)
+"""The bytes that one temporary tensor may take. On a CPU, a size that stays in cache is fastest."""
+unrounded: ContextVar[bool] = ContextVar("unrounded", default=False)
+"""Whether `full_precision` is in force."""
+
+_KEPT_BITS = {"tf32": 11, "bf16": 8}
+
+Linear = Callable[["Rows", slice], Tensor]
+"""`(rows, span) -> (count, n)`: values that are linear in a row, for rows that make up the lines
+`span` of the leaf's matrix."""
 
 
 class Rows(ABC):
-    """`count` gradients of a leaf, each seen as a real `(height, width)` matrix.
+    """`count` gradients of one leaf, each seen as a real `(height, width)` matrix.
 
     Results are in float32 or better. Only `Dense` is differentiable.
     """
@@ -32,7 +49,7 @@ class Rows(ABC):
 
     @abstractmethod
     def tensors(self) -> list[Tensor]:
-        """What holding on to these rows keeps alive."""
+        """The tensors that these rows keep alive. The last has their dtype and device."""
 
     @property
     def size(self) -> int:
@@ -47,22 +64,34 @@ class Rows(ABC):
         """The elements that making one dense row takes."""
         return self.size
 
-    def parts(self, elements_each: int) -> Iterator[tuple[slice, Rows]]:
+    def parts(self, elements_each: int) -> Iterator[tuple[slice, Any]]:
+        """The rows a few at a time, so that `elements_each` for each fit in the workspace."""
         for span in spans(self.count, elements_each):
             yield span, self if span == slice(0, self.count) else self[span]
 
-    def per_row(self, measure: Callable[[Rows], Tensor], elements_each: int) -> Tensor:
+    def per_row(self, measure: Callable[[Any], Tensor], elements_each: int) -> Tensor:
+        """`measure(self)`, which has a value for each row, from `parts`."""
         return joined([measure(part) for _, part in self.parts(elements_each)])
 
+    # The same rows in other forms
+
+    @property
+    def plain(self) -> Rows:
+        """These rows apart from any other leaf's that they are stored with."""
+        return self
+
     def densified(self) -> Dense:
-        out = self.tensors()[-1]
-        out = out.new_empty((self.count, self.height, self.width), dtype=widened(out[:0]).dtype)
-        self.write(out)
+        like = widened(self.tensors()[-1][:0])
+        self.write(out := like.new_empty(self.count, self.height, self.width))
         return Dense(out)
 
     def compact(self) -> Rows:
-        """The form to hold, if the rows are to be used again."""
+        """The smaller of this form and the dense one, for a reduction that holds the rows."""
         return self.densified() if 4 * self.count * self.size <= self.nbytes else self
+
+    def explicit(self) -> Rows:
+        """A form whose `band` is cheap."""
+        return self
 
     def write(self, out: Tensor) -> None:
         """Fill `out`, which is `(count, height, width)`."""
@@ -70,20 +99,22 @@ class Rows(ABC):
             out[span] = part.dense()
 
     def band(self, span: slice) -> Tensor:
-        """`dense()[:, span]`."""
+        """`dense()[:, span]`: some lines of every row's matrix."""
         return self.per_row(lambda part: part.dense()[:, span].clone(), self.scratch)
+
+    # Reductions
 
     def squares(self) -> Tensor:
         """`(count,)`: each row's squared norm."""
         return self.per_row(lambda part: Dense(part.dense()).squares(), self.scratch)
 
-    def dot(self, matrix: Tensor) -> Tensor:
-        """`(count,)`: each row's inner product with a `(height, width)` matrix."""
-        return self.per_row(lambda part: Dense(part.dense()).dot(matrix), self.scratch)
+    def linear(self, measure: Linear, start: int = 0) -> Tensor:
+        """`measure` of each row. A form that is made of others combines those others' values."""
+        return measure(self.plain, slice(start, start + self.height))
 
-    def sketch(self, sketch: Sketch) -> Tensor:
-        """`(count, sketch.dim)`."""
-        return self.per_row(lambda part: sketch.of_dense(part.dense()), self.scratch + self.size)
+    def dots(self, matrices: Tensor) -> Tensor:
+        """`(count, Q)`: each row's inner products with `(Q, height, width)` matrices."""
+        return self.per_row(lambda part: Dense(part.dense()).dots(matrices), self.scratch)
 
     def weighted(self, weights: Tensor) -> Tensor:
         """`(height, width)`: the sum of the rows, each times its weight."""
@@ -92,8 +123,9 @@ class Rows(ABC):
 
     def spread(self, mean: Tensor) -> Tensor:
         """`(height, width)`: `Σ (row - mean)²`, element by element."""
-        parts = self.parts(self.scratch + self.size)
-        return total(_sum_of_squares(part.dense() - mean) for _, part in parts)
+        gaps = (part.dense() - mean for _, part in self.parts(self.scratch + self.size))
+        squares = (gap.square() if needs_graph(gap) else gap.square_() for gap in gaps)
+        return total(own[0] if len(own) == 1 else own.sum(0) for own in squares)
 
     def inner(self, other: Rows) -> Tensor:
         """`(count, other.count)`: every pair's inner product."""
@@ -104,32 +136,16 @@ class Rows(ABC):
         """`inner` of two `explicit` forms, from dense bands unless a form knows a cheaper way."""
 
         def of_band(span: slice) -> Tensor:
-            band = self.band(span)
-            return _products(band, band if other is self else other.band(span))
+            band = self.band(span).flatten(1)
+            return band @ (band if other is self else other.band(span).flatten(1)).T
 
         count = self.count + (0 if other is self else other.count)
         return total(map(of_band, spans(self.height, count * self.width)))
 
-    def explicit(self) -> Rows:
-        """A form whose `band` is cheap."""
-        return self
-
-
-def _products(x: Tensor, y: Tensor) -> Tensor:
-    """`x @ y.T` of flattened rows. A few long rows go in pieces, which threads share better."""
-    x, y = x.flatten(1), y.flatten(1)
-    if len(x) * len(y) > 2**14 or x.shape[1] < 2**12 or x.shape[1] % 8:
-        return x @ y.T
-    x, y = (rearrange(rows, "n (piece k) -> piece n k", piece=8) for rows in (x, y))
-    return torch.bmm(x, y.mT).sum(0)
-
-
-def _sum_of_squares(rows: Tensor) -> Tensor:
-    squares = rows.square() if needs_graph(rows) else rows.square_()
-    return squares[0] if len(rows) == 1 else squares.sum(0)
-
 
 class Dense(Rows):
+    """Rows that are held element by element, as `(count, height, width)`."""
+
     def __init__(self, values: Tensor) -> None:
         self.values = values
         self.count, self.height, self.width = values.shape
@@ -154,7 +170,7 @@ class Dense(Rows):
 
     def explicit_inner(self, other: Rows) -> Tensor:
         if isinstance(other, Dense):
-            return _products(self.dense(), other.dense())
+            return self.dense().flatten(1) @ other.dense().flatten(1).T
         return super().explicit_inner(other)
 
     def squares(self) -> Tensor:
@@ -168,10 +184,104 @@ class Dense(Rows):
             return self.per_row(lambda part: part.dense().square().sum((1, 2)), self.size)
         return torch.linalg.vector_norm(values, dim=2).square_().sum(1)
 
-    def dot(self, matrix: Tensor) -> Tensor:
+    def dots(self, matrices: Tensor) -> Tensor:
         values = self.dense().flatten(1)
-        return values @ matrix.flatten().to(values.dtype)
+        return values @ matrices.flatten(1).T.to(values.dtype)
 
     def weighted(self, weights: Tensor) -> Tensor:
         values = self.dense().flatten(1)
         return product(weights.to(values), values).view(self.height, self.width)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """The tensor in float32 or better."""
+    return tensor if tensor.element_size() >= 4 else tensor.float()
+
+
+def spans(count: int, elements_each: int) -> Iterator[slice]:
+    """Slices of `range(count)` whose temporaries fit in the workspace."""
+    most = max(1, workspace.get() // max(1, 4 * elements_each))
+    step = -(-count // -(-count // most)) if count else 1
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def joined(parts: list[Tensor], axis: int = 0) -> Tensor:
+    """`torch.cat`, with no copy of a lone part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+def total(terms: Iterator[Tensor]) -> Tensor:
+    """The sum of new tensors, in place where no graph needs them."""
+    result = next(terms)
+    for term in terms:
+        result = result + term if needs_graph(term) else result.add_(term)
+    return result
+
+
+def needs_graph(tensor: Tensor) -> bool:
+    """Whether autograd or a `torch.func` transform is following a tensor."""
+    return tensor.requires_grad or torch_private.transform_level() is not None
+
+
+def root(squares: Tensor) -> Tensor:
+    """A square root whose gradient at zero is zero, as `torch.norm`'s is."""
+    if not needs_graph(squares):
+        return squares.sqrt()
+    zero = squares == 0
+    return torch.where(zero, 0, torch.where(zero, 1, squares).sqrt())
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """In this block, `squares` and `weighted` are not rounded to TF32, even where torch allows it.
+
+    A row's norm and its share of a sum come from different products, and a bound needs them to
+    agree. No switch of torch's is changed.
+    """
+    token = unrounded.set(True)
+    try:
+        yield
+    finally:
+        unrounded.reset(token)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, added up in float32 or better."""
+    if a.dtype == b.dtype and a.dim() == 3 and len(a) == len(b) and has_tensor_cores(a):
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    a = widened(a)
+    if b.dtype != a.dtype:
+        b = b.to(a.dtype)
+    if not unrounded.get() or (bits := _kept_bits(a)) is None:
+        return torch.bmm(a, b) if a.dim() == 3 and a.shape[0] == b.shape[0] else a @ b
+    # The kernel's rounding leaves each slice as it is. Products of two late slices are negligible.
+    lefts, rights = _slices(a, bits), _slices(b, bits)
+    return total(x @ y for n, x in enumerate(lefts) for y in rights[: len(rights) - n])
+
+
+def has_tensor_cores(factor: Tensor) -> bool:
+    """Whether a kernel multiplies this half-precision factor as it is, into float32."""
+    return factor.is_cuda and factor.element_size() == 2 and capability(factor.device) >= (8, 0)
+
+
+@cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """An NVIDIA GPU's compute capability, and `(0, 0)` for any other device."""
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return torch.cuda.get_device_capability(device) if nvidia else (0, 0)
+
+
+def _kept_bits(factor: Tensor) -> int | None:
+    """The bits of a factor that torch lets a matrix product keep, if not all."""
+    backend = torch.backends.cuda if factor.is_cuda else torch.backends.mkldnn
+    precision = backend.matmul.fp32_precision  # type: ignore[attr-defined]
+    return _KEPT_BITS.get(precision) if factor.dtype == torch.float32 else None
+
+
+def _slices(factor: Tensor, bits: int) -> list[Tensor]:
+    """Tensors that add up to `factor`, each with the next `bits` of its significand."""
+    slices = []
+    for _ in range(22 // (bits + 1)):
+        slices.append((factor.detach().view(torch.int32) & -(2 ** (24 - bits))).view(factor.dtype))
+        factor = factor - slices[-1]
+    return [*slices, factor]

@@ -13,14 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .arithmetic import joined
 from .combined import Bands, Sum, assemble
 from .conv import Convolved
-from .dense import Dense, Rows
+from .dense import Dense, Linear, Rows, joined
 from .lookup import Lookup
 from .outer import Outer
-from .sketch import Sketch
-from .small_leaves import Member
 
 
 class Bucket(NamedTuple):
@@ -70,20 +67,18 @@ class Grouping:
 
 def grouped(samples: Rows, grouping: Grouping) -> Rows:
     """The groups' rows, from their samples' in the order that `grouping` gives."""
-    if isinstance(samples, Member):
-        samples = samples.plain
+    samples = samples.plain
     if len(grouping.buckets) == 1:
         return _summed(samples, grouping.buckets[0].size)
     if isinstance(samples, Dense):
         return Dense(grouping.added(samples.dense()))
     if isinstance(samples, Bands):
-        bands = [(span, grouped(band, grouping)) for span, band in samples.bands]
-        return Bands(bands, samples.like[: len(grouping.sizes)])
+        return samples.mapped(lambda band: grouped(band, grouping), len(grouping.sizes))
     return Grouped(samples, grouping)
 
 
 def _summed(rows: Rows, size: int) -> Rows:
-    """Each `size` rows as one, in the form that they have."""
+    """The sum of each `size` rows in turn, in the form that they have."""
 
     def end_to_end(factor: Tensor) -> Tensor:
         factor = factor.expand(rows.count, *factor.shape[1:])
@@ -100,13 +95,12 @@ def _summed(rows: Rows, size: int) -> Rows:
     if isinstance(rows, Sum):
         return Sum([_summed(term, size) for term in rows.terms])
     if isinstance(rows, Bands):
-        bands = [(span, _summed(band, size)) for span, band in rows.bands]
-        return Bands(bands, rows.like[: rows.count // size])
+        return rows.mapped(lambda band: _summed(band, size), rows.count // size)
     return Dense(rows.dense().unflatten(0, (rows.count // size, size)).sum(1))
 
 
 def plus(a: Rows, b: Rows, like: Tensor) -> Rows:
-    """Two parts of one row, as factors for as long as those are much smaller."""
+    """The sum of two parts of one row, as factors for as long as those are much smaller."""
     if not a.nbytes or not b.nbytes:
         return a if a.nbytes else b
     if a.nbytes + b.nbytes >= 2 * a.size:
@@ -115,7 +109,7 @@ def plus(a: Rows, b: Rows, like: Tensor) -> Rows:
 
 
 class Grouped(Rows):
-    """Groups of several sizes. What is linear in a row is the sum of its samples' values."""
+    """The rows of groups of several sizes, held as their samples' rows."""
 
     def __init__(self, samples: Rows, grouping: Grouping) -> None:
         self.samples, self.grouping = samples, grouping
@@ -154,11 +148,8 @@ class Grouped(Rows):
     def squares(self) -> Tensor:
         return self.grouping.in_order([rows.squares() for rows in self.buckets()])
 
-    def dot(self, matrix: Tensor) -> Tensor:
-        return self.grouping.added(self.samples.dot(matrix))
-
-    def sketch(self, sketch: Sketch) -> Tensor:
-        return self.grouping.in_order([rows.sketch(sketch) for rows in self.buckets()])
+    def linear(self, measure: Linear, start: int = 0) -> Tensor:
+        return self.grouping.in_order([rows.linear(measure, start) for rows in self.buckets()])
 
     def weighted(self, weights: Tensor) -> Tensor:
         return self.samples.weighted(weights[self.grouping.group_of.to(weights.device)])

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -57,12 +56,10 @@ class Leaf:
         return zero.expand(count, self.height, self.width)
 
 
-def _only(parts: list[Any]) -> Any:
-    return parts[0]
-
-
 @dataclass(frozen=True)
 class Layout:
+    """How many rows a call has, which leaves each row has, and the trees that the user sees."""
+
     leaves: Sequence[Leaf]
     template: Any
     """The differentiated arguments: the tree that a row has."""
@@ -70,7 +67,7 @@ class Layout:
     """Puts one value for each leaf into that tree."""
     shapes: Sequence[torch.Size]
     """The rows' shape for each of the function's outputs. Rows are numbered through them all."""
-    by_output: Callable[[list[Any]], Any] = field(default=_only)
+    by_output: Callable[[list[Any]], Any] = itemgetter(0)
     """Puts one value for each output into the outputs' tree."""
     offset: int | None = None
     """Where these rows start, if they are one batch of many."""
@@ -94,7 +91,7 @@ class Layout:
 
     def flat(self, count: int) -> Layout:
         """The layout of `count` rows on one axis."""
-        return replace(self, shapes=[torch.Size([count])], by_output=_only)
+        return replace(self, shapes=[torch.Size([count])], by_output=itemgetter(0))
 
     def groups(self) -> Iterator[tuple[slice, torch.Size]]:
         """Each output's rows and their shape."""
@@ -140,11 +137,10 @@ class Layout:
         return [value for _, value in found]
 
 
-# A call's rows, sorted into blocks whose members differ only along one axis of their shape.
-
-
 class Partition:
-    """Blocks are numbered like the elements of the rows' shape without that axis.
+    """A call's rows, sorted into blocks whose members differ only along one axis of their shape.
+
+    Blocks are numbered like the elements of the rows' shape without that axis.
 
     Args:
         name: What to call the axis in a message.
@@ -200,15 +196,14 @@ class Partition:
         return places[:: self.size] // self.size, own[order].view(-1, self.size)
 
 
-# The layout of rows that belong to elements of a function's outputs.
-
-
 Picks = Tensor | list[Tensor] | None
 """The chosen elements of a flattened output: some, a list of each sample's own, or all."""
 
 
 @dataclass(frozen=True)
 class PixelLayout(Layout):
+    """The layout of rows that belong to elements of a function's outputs."""
+
     outputs: Sequence[torch.Size] = ()
     """For each output that has rows, its shape in one evaluation."""
     picks: Sequence[Picks] = ()
@@ -226,32 +221,3 @@ class PixelLayout(Layout):
         if picks is None:
             return torch.arange(self.outputs[output].numel(), device="cpu")
         return (picks[sample] if isinstance(picks, list) else picks).cpu()
-
-
-# Memory for large results. Writing full rows on a CPU is mostly the cost of fresh pages.
-
-
-_HUGE_PAGE = 2**21
-
-
-def empty_result(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, in huge pages where Linux gives them on request, as NumPy asks too."""
-    out = torch.empty(shape, dtype=dtype, device=device)
-    large = out.is_cpu and out.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
-    if (
-        large
-        and torch_private.transform_level() is None
-        and not torch_private.dispatch_mode_active()
-    ):
-        skipped = -out.data_ptr() % mmap.PAGESIZE
-        _madvise()(
-            out.data_ptr() + skipped, (out.nbytes - skipped) & -mmap.PAGESIZE, mmap.MADV_HUGEPAGE
-        )
-    return out
-
-
-@cache
-def _madvise() -> Any:
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    return madvise

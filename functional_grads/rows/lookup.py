@@ -1,13 +1,13 @@
-"""The gradients of an embedding table, of which each row touches a few entries."""
+"""Rows that are zero but for a few lines, as an embedding's are, or for a few elements."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from .arithmetic import widened
+from .dense import Rows, widened
+from .layout import Leaf
 from .outer import OverTokens
-from .sketch import Sketch
 
 
 class Lookup(OverTokens):
@@ -48,8 +48,8 @@ class Lookup(OverTokens):
         _add_at(out, merged.index, merged.right.to(out.dtype))
 
     def merged(self) -> Lookup:
-        """The same rows with each entry's tokens summed. Spare places repeat the first entry, with
-        zeros."""
+        """The same rows with one token for each line that they touch, in rising order. The places
+        that this frees repeat the first line, with zeros."""
         entries, order = self.index.sort(1)
         ranks = (entries.diff(dim=1, prepend=entries[:, :1]) != 0).cumsum(1)
         places = torch.empty_like(ranks).scatter_(1, order, ranks)
@@ -58,15 +58,18 @@ class Lookup(OverTokens):
         return Lookup(index, _add_at(right.new_zeros(right.shape), places, right), self.height)
 
     def spare(self) -> Tensor:
-        """`(count, T)`, of merged rows. Their entries rise, and a spare place's does not."""
+        """`(count, T)`: which places of `merged` rows hold no line of their own."""
         return self.index.diff(dim=1, prepend=self.index[:, :1] - 1) <= 0
 
     def squares(self) -> Tensor:
         return self.merged().right.square_().sum((1, 2))
 
-    def dot(self, matrix: Tensor) -> Tensor:
-        right = widened(self.right)
-        return (matrix[self.index].to(right.dtype) * right).sum((1, 2))
+    def dots(self, matrices: Tensor) -> Tensor:
+        def of(part: Lookup) -> Tensor:
+            index, right = part.factors()
+            return (matrices[:, index].to(right.dtype) * right).sum((2, 3)).T
+
+        return self.per_row(of, 2 * len(matrices) * self.tokens * self.width)
 
     def weighted(self, weights: Tensor) -> Tensor:
         right = widened(self.right)
@@ -81,12 +84,31 @@ class Lookup(OverTokens):
         spread = mean.square().mul_((self.count - touched).unsqueeze(1))
         return spread.index_add_(0, index, (right - mean[index]).square_() * real.unsqueeze(1))
 
-    def sketch(self, sketch: Sketch) -> Tensor:
-        def of(part: Lookup) -> Tensor:
-            return sketch.of_entries(part.index, widened(part.right))
-
-        return self.per_row(of, 4 * self.tokens * self.width)  # type: ignore[arg-type]
-
 
 def _add_at(out: Tensor, index: Tensor, values: Tensor) -> Tensor:
     return out.scatter_add_(1, index.unsqueeze(-1).expand_as(values), values)
+
+
+class Scattered(Rows):
+    """Row `n` of the flattened leaf has `values[n]` at `columns[n]`; both are `(count, entries)`.
+
+    Among the values that are not zero, a row's columns rise.
+    """
+
+    def __init__(self, values: Tensor, columns: Tensor, leaf: Leaf) -> None:
+        self.values, self.columns, self.leaf = values, columns, leaf
+        self.count, self.height, self.width = len(values), leaf.height, leaf.width
+
+    def __getitem__(self, rows: slice | Tensor) -> Scattered:
+        return Scattered(self.values[rows], self.columns[rows], self.leaf)
+
+    def tensors(self) -> list[Tensor]:
+        return [self.columns, self.values]
+
+    def dense(self) -> Tensor:
+        values = widened(self.values)
+        flat = values.new_zeros(self.count, self.size).scatter_add(1, self.columns, values)
+        return flat.view(self.count, self.height, self.width)
+
+    def squares(self) -> Tensor:
+        return widened(self.values).square().sum(1)

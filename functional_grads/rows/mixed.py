@@ -7,10 +7,9 @@ from torch import Tensor
 
 from .combined import Bands, Sum
 from .conv import Convolved
-from .dense import Dense, Rows
+from .dense import Dense, Linear, Rows
 from .lookup import Lookup
 from .outer import Outer
-from .sketch import Sketch
 
 CANCELLATION = 64.0
 """A squared norm this many times smaller than its terms' is computed again, from its own row."""
@@ -37,13 +36,12 @@ class Mixed(Rows):
         return self
 
     def formed(self) -> Rows:
-        """In the form that the few have: their layer's input is one, so only gradients mix."""
+        """These rows in the form of `few`, which share their layer's input: only gradients mix."""
         few = self.few
         if isinstance(few, Sum):
             return Sum([Mixed(term, self.mix).formed() for term in few.terms])
         if isinstance(few, Bands):
-            bands = [(span, Mixed(band, self.mix).formed()) for span, band in few.bands]
-            return Bands(bands, few.like[:1].expand(self.count, -1, -1))
+            return few.mapped(lambda band: Mixed(band, self.mix).formed(), self.count)
         if isinstance(few, Outer) and len(few.right) == 1:
             return Outer(self.of(few.left), few.right)
         if isinstance(few, Convolved) and len(few.input) == 1:
@@ -53,7 +51,7 @@ class Mixed(Rows):
         return Dense(self.of(few.dense()))
 
     def of(self, values: Tensor) -> Tensor:
-        """Values that are linear in a row, from those of the few."""
+        """Values that are linear in a row, from the same values of `few`."""
         dtype = torch.promote_types(values.dtype, torch.float32)
         return torch.tensordot(self.mix.to(values.device, dtype), values.to(dtype), 1)
 
@@ -65,11 +63,8 @@ class Mixed(Rows):
     def dense(self) -> Tensor:
         return self.formed().dense()
 
-    def dot(self, matrix: Tensor) -> Tensor:
-        return self.of(self.few.dot(matrix))
-
-    def sketch(self, sketch: Sketch) -> Tensor:
-        return self.of(self.few.sketch(sketch))
+    def linear(self, measure: Linear, start: int = 0) -> Tensor:
+        return self.of(self.few.linear(measure, start))
 
     def weighted(self, weights: Tensor) -> Tensor:
         return self.few.weighted(weights.to(self.mix) @ self.mix)

@@ -15,10 +15,15 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from .arithmetic import spans, total
+from .conv import Convolved
+from .dense import Rows, spans, total
+from .lookup import Lookup
+from .outer import Outer
 
 
 class Hash(NamedTuple):
+    """A bucket and a sign for each place along one side of a leaf's matrix."""
+
     buckets: Tensor
     signs: Tensor
 
@@ -39,6 +44,8 @@ class Hash(NamedTuple):
 
 @dataclass(frozen=True)
 class Sketch:
+    """The map from one leaf's `(height, width)` matrices to vectors of length `dim`."""
+
     dim: int
     down: Hash
     across: Hash
@@ -52,24 +59,41 @@ class Sketch:
             moved = (Hash(h.buckets.to(device), h.signs.to(device, torch.float32)) for h in hashes)
             return Sketch(dim, *moved)
 
-    def band(self, span: slice) -> Sketch:
-        return Sketch(self.dim, Hash(self.down.buckets[span], self.down.signs[span]), self.across)
+    def __call__(self, rows: Rows) -> Tensor:
+        """`(count, dim)`: each row's sketch."""
 
-    def prefers_factors(self, tokens: int, shares_right: bool = False) -> bool:
+        def of_band(band: Rows, span: slice) -> Tensor:
+            down = Hash(self.down.buckets[span], self.down.signs[span])
+            return Sketch(self.dim, down, self.across)._of_one_use(band)
+
+        return rows.linear(of_band)
+
+    def _of_one_use(self, rows: Rows) -> Tensor:
+        if isinstance(rows, Lookup):
+            return rows.per_row(self._of_entries, 4 * rows.tokens * rows.width)
+        if isinstance(rows, Outer) and self._prefers_factors(rows.tokens, rows.shares):
+            return rows.per_row(self._of_factors, 5 * rows.tokens * self.dim)
+        if (
+            isinstance(rows, Convolved)
+            and rows.geometry.groups == 1
+            and self._prefers_factors(rows.tokens, rows.shares)
+        ):
+            return rows.per_row(lambda part: self(part.unfolded()), rows.unfolded_size + 1)
+        return rows.per_row(lambda part: self._of_dense(part.dense()), rows.scratch + rows.size)
+
+    def _prefers_factors(self, tokens: int, shares_right: bool) -> bool:
         """Whether transforming each token costs less than making and scattering a dense row."""
         size = len(self.down.buckets) * len(self.across.buckets)
         per_token = (1 if shares_right else 2) * 8 * self.dim * math.log2(self.dim + 1)
         return tokens * per_token < size * (tokens + 40)
 
-    def of_factors(self, left: Tensor, right: Tensor) -> Tensor:
-        """`Σ_t left_t right_tᵀ`, from `(n, T, height)` and `(n or 1, T, width)`."""
+    def _of_factors(self, rows: Outer) -> Tensor:
+        left, right = rows.wide()
         spectra = torch.fft.rfft(self.down.apply(left, self.dim))
         spectra *= torch.fft.rfft(self.across.apply(right, self.dim))
         return torch.fft.irfft(spectra.sum(1), self.dim)
 
-    def of_dense(self, rows: Tensor) -> Tensor:
-        """From `(n, height, width)`."""
-
+    def _of_dense(self, rows: Tensor) -> Tensor:
         def of_band(span: slice) -> Tensor:
             buckets = self.down.buckets[span, None] + self.across.buckets
             values = rows[:, span] * (self.down.signs[span, None] * self.across.signs)
@@ -79,8 +103,8 @@ class Sketch:
             return rows.new_zeros(len(rows), self.dim)
         return total(map(of_band, spans(rows.shape[1], (len(rows) + 3) * rows.shape[2])))
 
-    def of_entries(self, index: Tensor, values: Tensor) -> Tensor:
-        """`Σ_t onehot(index_t) values_tᵀ`, from `(n, T)` and `(n, T, width)`."""
+    def _of_entries(self, rows: Lookup) -> Tensor:
+        index, values = rows.factors()
         buckets = self.down.buckets[index].unsqueeze(-1) + self.across.buckets
         signed = values * self.down.signs[index].unsqueeze(-1) * self.across.signs
         return self._scatter(buckets.flatten(1), signed.flatten(1))

@@ -13,17 +13,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .arithmetic import root
 from .combined import Bands, Sum, as_outer, tokens_of, unfolded_size
-from .dense import Dense, Rows
-from .lookup import Lookup
+from .dense import Dense, Rows, root
+from .lookup import Lookup, Scattered
 from .mixed import Mixed
 from .outer import Outer
-from .scattered import Scattered
 
 
 @dataclass(frozen=True)
 class Metric:
+    """One leaf's metric, as its eigenvalues `d` and the two sides of its eigenvectors."""
+
     diagonal: Callable[[], list[Tensor]]
     """Matrices that broadcast to the leaf's, whose product is `d`. They are made when they are
     needed, so that only one leaf's exist at a time."""

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.profiler import ProfilerActivity, profile
 
 import functional_grads as fg
-from functional_grads.ops import attention
 from tests.support import assert_matches
+from tests.support.kernels import kernels_of
 
 BLIND = torch.tensor([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 0, 1]], dtype=torch.bool)
 OPTIONS = {
@@ -71,19 +72,23 @@ def test_dropout_runs_side_by_side_with_the_masks_of_the_loop(name, device):
         found.append(fg.per_sample_grad(fn)(w, x))
     assert_matches(*found)
     fast, slow = (fg.explain(fg.per_sample_grad(fn))(w, x) for fn in (loss, looped))
-    assert slow.route == "loop" != fast.route and "in turn" not in fast.why
+    assert slow.route == "loop" != fast.route
+    transform = fg.per_sample_grad(loss)
+    few, more = (kernels_of(transform, w, own).count for own in (x, torch.cat([x, x])))
+    assert few == more, "the samples ran in turn"
 
 
-def test_a_long_batch_is_split(device, monkeypatch):
+def test_a_batch_longer_than_a_cuda_grid(device):
+    mask = torch.tensor([[True, False], [True, True]], device=device)
+
     def loss(w, x):
-        return attend(w, x, attn_mask=BLIND.to(device)).square().sum()
+        return F.scaled_dot_product_attention(x * w, x, x, mask).square().sum()
 
-    w, x = inputs(device)
-    lengths, fused = [], attention.Attention.fused
-    monkeypatch.setattr(attention, "_LARGEST_BATCH", 2)
-    monkeypatch.setattr(
-        attention.Attention, "fused", lambda call, ts: lengths.append(len(ts[0])) or fused(call, ts)
-    )
-    expected = torch.stack([jacobian(lambda w, own=own: loss(w, own[None]), w) for own in x])
-    assert_matches(fg.per_sample_grad(loss, chunk_size=3)(w, x), expected)
-    assert set(lengths) == {2, 1}
+    w = torch.randn(2, dtype=torch.float64, device=device)
+    x = torch.randn(3, 30_000, 1, 2, 2, dtype=torch.float64, device=device)
+    expected = torch.stack([jacobian(lambda w, own=own: loss(w, own), w) for own in x])
+    transform = fg.per_sample_grad(lambda w, x: loss(w, x[0]), chunk_size=3)
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as seen:
+        assert_matches(transform(w, x), expected)
+    calls = [e for e in seen.events() if e.name == "aten::scaled_dot_product_attention"]
+    assert sorted(call.input_shapes[0][0] for call in calls) == [90_000 - 65_535, 65_535]

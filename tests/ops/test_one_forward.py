@@ -60,4 +60,4 @@ def test_they_run(monkeypatch):
     monkeypatch.setattr(one_forward.WithBackward, "backward", staticmethod(noting))
     f, params = fg.make_pure(Attends(nn.GELU()))
     fg.pixel_jacobian(f)(params, torch.randn(2, 5, 4))
-    assert pulls == {"activation", "with_shared_forward", "FewTokens"}
+    assert pulls == {"activation", "with_shared_forward"}

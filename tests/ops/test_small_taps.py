@@ -109,8 +109,12 @@ def test_an_input_that_is_overwritten_is_refused_as_autograd_refuses_it():
 
 @pytest.mark.parametrize("reduce", [fg.reduce.norm(), fg.reduce.clipped_sum(1.0)], ids=repr)
 def test_a_further_layer_costs_about_the_operations_of_its_pass(reduce):
-    def count(depth):
-        f, params = fg.make_pure(Stack(lambda _: nn.Linear(4, 4), lambda m, h: F.relu(m(h)), depth))
-        return kernels_of(fg.per_sample_grad(f, reduce=reduce), params, torch.randn(3, 2, 4)).count
+    def counts(depth):
+        model = Stack(lambda _: nn.Linear(4, 4), lambda m, h: F.relu(m(h)), depth)
+        (f, params), x = fg.make_pure(model), torch.randn(3, 2, 4)
+        ours = kernels_of(fg.per_sample_grad(f, reduce=reduce), params, x)
+        plain = kernels_of(lambda: torch.autograd.grad(model(x), list(model.parameters())))
+        return torch.tensor([ours.count, plain.count])
 
-    assert count(24) - count(4) <= 20 * 22
+    ours, plain = counts(24) - counts(4)
+    assert ours <= 1.2 * plain

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
+from tests.reduce.test_reductions import leaves_from_autograd
 from tests.support import assert_matches, flat_rows, loop_jacobian
 from tests.support.classifier import classifier
 
@@ -52,7 +53,7 @@ def test_rules_come_from_one_pass_over_factors(rule, bounds, device):
     assert len(calls) == 2
     transform = fg.per_sample_grad(loss, reduce=reduce)
     assert_matches(transform(*task.args), expected)
-    assert "6 of 6 leaves come from factors" in fg.explain(transform)(*task.args).why
+    assert leaves_from_autograd(transform, *task.args) == 0
 
 
 def test_pixels_are_clipped_by_pattern():

@@ -1,11 +1,14 @@
 """Every reduction, on every form that rows take, against the loop."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
+from functional_grads.rows import Leaf
 from tests.support import assert_matches, flat_rows, loop_jacobian, loop_rows
 from tests.support.weights import USES
 
@@ -61,6 +64,13 @@ def projected(rows, axes, dim):
     )
 
 
+def leaves_from_autograd(transform, *args):
+    """How many leaves get dense rows from autograd, and so not from factors alone."""
+    with mock.patch.object(Leaf, "rows", autospec=True, side_effect=Leaf.rows) as rows:
+        transform(*args)
+    return len({id(call.args[0]) for call in rows.call_args_list})
+
+
 def score(out):
     return out.sin().sum()
 
@@ -83,9 +93,8 @@ def test_per_sample(use, chunk_size, device):
     found = transform(params, x)
     for key in expected:
         assert_matches({key: found[key]}, {key: expected[key]})
-    plan = fg.explain(transform)(params, x)
-    assert plan.route == "factored"
-    assert f"{len(params) - USES[use].dense} of {len(params)} leaves" in plan.why
+    assert fg.explain(transform)(params, x).route == "factored"
+    assert leaves_from_autograd(transform, params, x) == USES[use].dense - (use == "unused")
 
 
 @pytest.mark.parametrize("use", USES)

@@ -1,16 +1,13 @@
 """Norms from factors keep the dense row's digits where the tokens' terms cancel."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.rows import outer
 from tests.support import assert_matches, flat_rows, loop_rows
-from tests.support.kernels import PRODUCTS, Kernels, Rounding
+from tests.support.kernels import Kernels
 
 
 def twins(gap, tokens=6, width=1024):
@@ -20,30 +17,20 @@ def twins(gap, tokens=6, width=1024):
     return torch.stack([a, a + gaps * a * torch.randn_like(a)], 1)
 
 
-@pytest.mark.parametrize("sliced", [False, True], ids=["as on a CPU", "as on a GPU"])
+@pytest.mark.parametrize("as_on_a_gpu", [False, True], ids=["as on a CPU", "as on a GPU"])
 @pytest.mark.parametrize("gap", [1e-2, 1e-3, 1e-4])
-def test_pairs_that_cancel(gap, sliced, monkeypatch, device):
-    if sliced:
-        monkeypatch.setattr(outer, "_is_sliced", lambda factor: True)
+def test_pairs_that_cancel(gap, as_on_a_gpu, monkeypatch, device):
     f, params = fg.make_pure(nn.Linear(1024, 1024, bias=False).to(device))
     x, v = twins(gap).to(device), torch.randn(6, 1024, device=device)
     norm = fg.per_sample_grad(lambda p, x: (f(p, x).diff(dim=1) * v).sum(), reduce=fg.reduce.norm())
+    if as_on_a_gpu:
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
     with Kernels() as kernels:
         found = norm(params, x)
     exact = (v.double().T @ x.double().diff(dim=1)[:, 0]).norm(dim=(1, 2))
     assert (found / exact - 1).abs().max() < 1e-3
-    assert not kernels.doubles and not kernels.waits
-
-
-@pytest.mark.parametrize("tf32", [False, True])
-def test_a_sliced_gram_matrix_has_more_digits_than_float32(tf32):
-    factor = torch.randn(3, 8, 700) * torch.logspace(-8, 8, 8)[:, None]
-    factor[0, 0] = 0
-    with Rounding(PRODUCTS) if tf32 else nullcontext():
-        found = outer.sliced_gram(factor)
-    lengths = factor.double().norm(dim=2, keepdim=True)
-    error = (found - factor.double() @ factor.double().mT).abs()
-    assert (error <= (1e-7 if tf32 else 1e-10) * lengths * lengths.mT).all()
+    assert not kernels.waits
+    assert as_on_a_gpu or device.type != "cpu" or not kernels.doubles
 
 
 class Tied(nn.Module):

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ... import torch_private, trees
 from ...rows import Rows, Window
-from ...rows.small_leaves import Member, SmallTap, SmallTaps, rows_of
 from ..rule_context import Context, at_own_level
 from .function import Function
+from .small import SmallTap, SmallTaps, rows_of
 
 Factors = Callable[..., Rows]
 """`(output gradient, *saved) -> rows` of the weight as the operation saw it. Every tensor has a
@@ -25,6 +25,8 @@ leading axis: the rows, or 1 for what they share."""
 
 
 class Weight(NamedTuple):
+    """An operation's weight: a tensor that all the samples share."""
+
     leaf: int | None
     """Which leaf it is, or is a view of; None for a tensor that is not differentiated."""
     value: Any
@@ -33,6 +35,8 @@ class Weight(NamedTuple):
 
 
 class Tape:
+    """One forward pass's record of which tensors are weights, and how often each is tapped."""
+
     def __init__(
         self, leaves: Sequence[tuple[int, Tensor]], anchor: Tensor, small: SmallTaps | None
     ) -> None:
@@ -118,7 +122,7 @@ class Listener:
         self.waiting[leaf] -= 1
         if window is None and not self.waiting[leaf] and leaf not in self.terms:
             return self.hand_on(leaf, [(rows, None)])
-        self.terms[leaf].append((rows.plain if isinstance(rows, Member) else rows, window))
+        self.terms[leaf].append((rows.plain, window))
         if not self.waiting[leaf]:
             self.hand_on(leaf, self.terms.pop(leaf))
 
@@ -162,7 +166,7 @@ class Site:
             self._down.__exit__()
 
     def takes(self, input: Tensor) -> bool:
-        """False where the samples share the input and nothing is tapped: once is enough then."""
+        """Whether to run here. With a shared input and no tap, torch's one evaluation will do."""
         return self.tapped or (self.batch is not None and self.batch.holds(input))
 
     def enter(self, input: Tensor) -> Tensor:
@@ -198,6 +202,8 @@ class Site:
 
 
 class _Tap(Function):
+    """The identity. Its backward pass tells the tape's listener the output's gradient."""
+
     @staticmethod
     def forward(ctx: Any, out: Tensor, anchor: Tensor, note: Any) -> Tensor:
         ctx.tape, ctx.uses, saved = note

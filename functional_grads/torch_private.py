@@ -470,15 +470,24 @@ def stance_slot() -> tuple[Any, str]:
     return sys.modules["torch._dynamo.eval_frame"], "_stance"
 
 
+# TorchScript is deprecated. Where it is gone, nothing is a script.
+
+ScriptModule: Any = getattr(torch.jit, "ScriptModule", type("NoScript", (), {}))
+ScriptFunction: Any = getattr(torch.jit, "ScriptFunction", type("NoScript", (), {"__call__": id}))
+is_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", bool)
+_last_graph = getattr(_C, "_last_executed_optimized_graph", lambda: None)
+
+
 def scripts_run() -> int:
     """A number that has grown if this thread ran TorchScript since it last asked.
 
-    The executor remembers each thread's last graph. We leave one of our own there.
+    The executor remembers each thread's last graph. Once the user's has been there, we leave one
+    of our own, or a second run of the same script would not show.
     """
-    if _C._last_executed_optimized_graph() is not _thread.last_graph or not _thread.scripts_run:
+    if (graph := _last_graph()) is not None and graph is not _thread.last_graph:
         _thread.scripts_run += 1
         _empty_script()()
-        _thread.last_graph = _C._last_executed_optimized_graph()
+        _thread.last_graph = _last_graph()
     return _thread.scripts_run
 
 

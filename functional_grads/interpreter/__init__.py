@@ -3,16 +3,16 @@
 Start at `context`, which runs the function, and `mode`, which sees each of its operations.
 """
 
-from . import autograd, storage  # noqa: F401 (they register their rules)
-from .autograd_state import AutogradState, DefaultAutogradMode
+from . import autograd  # noqa: F401 (it registers its rules)
+from . import journal as locks  # noqa: F401
 from .batch import Batch
-from .context import Context, current, innermost
+from .cautions import KeyWatch
+from .context import AutogradState, Context, DefaultAutogradMode, RetryFlags, current, innermost
 from .graph import GraphDependencies
-from .journal import restoring
-from .locks import forward_ad_lock
-from .module_state import ModuleState
-from .random.rng import RNGState
-from .retry_flags import RetryFlags
+from .journal import forward_ad_lock, restoring
+from .mode import without_tangents
+from .random.draws import RNGState
+from .snapshot import ModuleState
 from .stand_ins import substituted, substitutes_of
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Context",
     "DefaultAutogradMode",
     "GraphDependencies",
+    "KeyWatch",
     "ModuleState",
     "RNGState",
     "RetryFlags",
@@ -30,4 +31,5 @@ __all__ = [
     "restoring",
     "substituted",
     "substitutes_of",
+    "without_tangents",
 ]

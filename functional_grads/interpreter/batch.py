@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from .. import torch_private, trees
 from ..errors import Disagreement, Unsupported
-from .random.draws import PassDraws
-from .random.rng import RNGState
+from ..ops.registry import spellings
+from .random.draws import PassDraws, RNGState
+
+_NAMES = "new_ones new_zeros new_full new_empty new_tensor new ones_like zeros_like full_like "
+FACTORIES = frozenset(spellings(_NAMES + "empty_like"))
 
 
 class Batch:
@@ -29,7 +33,7 @@ class Batch:
         level = torch_private.transform_level()
         assert level is not None
         self.level = level
-        self.replay: PassDraws | None = None
+        self.draws: PassDraws | None = None
         """The draws of the pass that is running."""
 
     def is_innermost(self) -> bool:
@@ -63,10 +67,10 @@ class Batch:
             return trees.flatten(work(place, spec.unflatten([own[place] for own in columns])))
 
         with torch_private.OneLevelDown():
-            if self.replay is None:
+            if self.draws is None:
                 results = list(map(one, range(self.count)))
             else:
-                results = self.replay.for_each(self.samples, one)
+                results = self.draws.for_each(self.samples, one)
             self.agree(name, [(str(form), *map(_key, parts)) for parts, form in results])
             across = list(zip(*(parts for parts, _ in results), strict=True))
             joined = [torch.stack(c) if isinstance(c[0], Tensor) else c[0] for c in across]
@@ -92,3 +96,39 @@ def _key(part: Any) -> Hashable:
     if part is None or isinstance(part, (bool, int, float, complex, str, torch.Size)):
         return repr(part)
     raise Unsupported(f"a value of each sample leaves torch as a {type(part).__name__}")
+
+
+class Constants:
+    """Constants that the function makes under `vmap` and keeps, such as a table of positions.
+
+    `x.new_ones(4)` has a value for each sample, so it would be unusable once `vmap` ends. Those
+    that outlive the function, and that all samples agree on, become plain tensors.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._candidates: dict[int, weakref.ref[Tensor]] = {}
+        """With no callbacks, inside which Python would swallow an interrupt."""
+
+    def note(self, func: Any, args: Any, result: Any) -> None:
+        """Note an operation's result, which may be constant if its positional arguments are."""
+        holds, known = self._batch.holds, self._candidates
+        operands = args[0] if args and type(args[0]) in (list, tuple) else args
+        if func in FACTORIES or all(map(self._is_candidate, filter(holds, operands))):
+            for tensor in result if type(result) in (list, tuple) else (result,):
+                if holds(tensor):
+                    known[id(tensor)] = weakref.ref(tensor)
+
+    def _is_candidate(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._candidates and self._candidates[id(tensor)]() is tensor
+
+    def make_plain(self) -> None:
+        with torch_private.without_function_modes():
+            alive = [reference() for reference in self._candidates.values()]
+            for tensor in (tensor for tensor in alive if tensor is not None):
+                physical = self._batch.unwrap(tensor)
+                plain = torch_private.level_of(physical) == -1 and physical.layout == torch.strided
+                if plain and not physical.requires_grad and not physical.is_meta:
+                    with torch_private.outside_transforms():
+                        if torch.equal(physical, physical[:1].expand_as(physical)):
+                            torch_private.become(tensor, physical[0].clone())

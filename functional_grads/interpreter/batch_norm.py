@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
@@ -11,12 +13,12 @@ from .batch import Batch
 from .modules import Modules
 
 
+@dataclass
 class Statistics:
     """The whole batch's mean and variance at each use of each BatchNorm, for `"batch"`."""
 
-    def __init__(self) -> None:
-        self.recorded: dict[tuple[int, int], tuple[Tensor, Tensor]] | None = None
-        self.recording = False
+    recorded: dict[tuple[int, int], tuple[Tensor, Tensor]] | None = None
+    recording: bool = False
 
 
 def constant_statistics(

@@ -3,37 +3,28 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
-from ..errors import Retry, Signal, Unsupported, is_out_of_memory, raise_any_interrupt
+from ..errors import Retry, Signal, Unsupported, is_out_of_memory, raise_any_interrupt, warn
 from ..ops import Tape
-from . import batch_norm, graph, journal, locks, monkeypatches
-from .autograd_state import AutogradState, DefaultAutogradMode
+from . import batch_norm, graph, journal, monkeypatches, scripts, wrappers
 from .batch import Batch
-from .cautions import Cautions
-from .interception import Interceptor
+from .cautions import Cautions, KeyWatch
 from .mode import Mode, Watching, run
-from .module_state import bring_back
-from .modules import Modules
-from .mutation import Mutation
-from .random.draws import PassDraws
-from .random.rng import RNGState
-from .retry_flags import RetryFlags
+from .modules import Modules, Scope, TrainingModes, members_of
+from .random.draws import PassDraws, RNGState
+from .snapshot import bring_back
 from .stand_ins import StandIns
 
-
-class Recording(Protocol):
-    """A trace of the function, which runs its operations later or never."""
-
-    def before_write(self, target: Tensor) -> None: ...
-
-    def give_up(self, reason: str) -> NoReturn: ...
+_MOST_WRAPPERS = 64
+"""A function that builds a new wrapper at every run would never stop starting over."""
 
 
 class Context:
@@ -70,17 +61,19 @@ class Context:
 
         # Its parts.
         self.stand_ins = StandIns(self.flags)
-        self.mutation = Mutation(self.flags, self.stand_ins)
-        self.modules = Modules(self.stand_ins, autograd_state, split=statistics is not None)
+        training = None if autograd_state is None else autograd_state.training
+        self.modules = Modules(self.stand_ins, training, split=statistics is not None)
         self.cautions = Cautions(self.flags)
-        self.replay: PassDraws | None = None
+        self.draws: PassDraws | None = None
         self._mode: Mode | None = None
         self._signal: Signal | None = None
 
         # What a route may set.
         self.batch: Batch | None = None
         self.tape: Tape | None = None
-        self.trace: Recording | None = None
+        self.trace: Any = None
+        self.on_write: Callable[[Tensor], None] | None = None
+        """Called with each tensor that the function is about to write to."""
         self.around_function: Callable[..., Any] | None = None
         """Called as `(function, apply, args, kwargs)` in place of each custom Function."""
 
@@ -135,12 +128,12 @@ class Context:
                     journal.Block(),
                 ):
                     if outer is None:
-                        locks.may_start_over()
+                        journal.may_start_over()
                     if wanted:
-                        locks.claim(wanted)
+                        journal.claim(wanted)
                     result = self._attempt(fn, args, kwargs or {}, outer)
                 break
-            except locks.Contended as contended:
+            except journal.Contended as contended:
                 if outer is not None:
                     raise
                 wanted |= contended.wanted
@@ -155,19 +148,19 @@ class Context:
         self, fn: Callable[..., Any], args: Any, kwargs: Any, outer: Context | None
     ) -> Any:
         flags, mode = self.flags, self._begin(outer)
-        scripts, patched = torch_private.scripts_run(), flags.patches
+        before, patched = torch_private.scripts_run(), flags.patches
         if self.tape is not None and (patched or flags.hooks_tensors):
             self.tape.small = None  # the user's backward code must see each gradient first
-        monkeypatches.listen(
-            Interceptor(self), modules=self.autograd_state is not None, patched=patched
-        )
+        monkeypatches.listen(self, modules=self.autograd_state is not None, patched=patched)
         leaves, spec = trees.flatten((args, kwargs))
-        own = [self.mutation.protect(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        own = [
+            self.stand_ins.protect(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves
+        ]
         if any(new is not old for new, old in zip(own, leaves, strict=True)):
             args, kwargs = spec.unflatten(own)
         try:
             mode.nodes = torch_private.visible_nodes()
-            with mode:
+            with mode, flags.key_watch.watching(flags) if flags.key_watch else nullcontext():
                 for module in (getattr(fn, "__self__", fn), *flags.wrappers):
                     if isinstance(module, nn.Module):
                         self.meet(module)
@@ -190,40 +183,38 @@ class Context:
                 flags.require("patches")
             raise
         finally:
-            if self.mutation.undo_unseen_writes():
+            if self.stand_ins.undo_unseen_writes():
                 raise Retry
-        if ran_scripts := torch_private.scripts_run() != scripts:
+        if ran_scripts := torch_private.scripts_run() != before:
             flags.require("patches")
         self.failed_at, self.missed_nodes = mode.failed_at, mode.missed_nodes
         if self.batch is not None and mode.failed_at is not None:
             raise Unsupported(f"`fn` caught an error from `{mode.failed_at}`")
         self.modules.finish(self.has_backward_code())
-        if self.replay is not None:
-            self.replay.finish(ran_scripts or mode.missed_nodes)
+        if self.draws is not None:
+            self.draws.finish(ran_scripts or mode.missed_nodes)
         self.cautions.after_the_function(result, self.stand_ins.parameters)
         return result
 
     def _begin(self, outer: Context | None) -> Mode:
         journal.record(self._end)
         self._mode = Mode(self, self._under_jvp)
-        self.stand_ins.reset(outer.stand_ins.aliases if outer else None)
-        self.mutation.reset(self.batch)
+        self.stand_ins.reset(outer.stand_ins.aliases if outer else None, self.batch)
         self.modules.begin()
         if self.rng is not None:
-            self.replay = PassDraws(self.rng, self.sample, self.batch is not None)
+            self.draws = PassDraws(self.rng, self.sample, self.batch is not None)
         if self.batch is not None:
-            self.batch.replay = self.replay
+            self.batch.draws = self.draws
         return self._mode
 
     def _end(self) -> None:
         self.modules.end()
-        self.mutation.undo_unseen_writes()
-        self.mutation.reset(None)
-        self.stand_ins.reset({})
+        self.stand_ins.undo_unseen_writes()
+        self.stand_ins.reset({}, None)
         self.cautions.reset()
-        mode, self._mode, self.replay, self._signal = self._mode, None, None, None
+        mode, self._mode, self.draws, self._signal = self._mode, None, None, None
         if self.batch is not None:
-            self.batch.replay = None
+            self.batch.draws = None
         if mode is not None and mode.constants is not None:
             mode.constants.make_plain()
 
@@ -231,18 +222,60 @@ class Context:
         if self.modules.left:
             bring_back(self.modules.met, self.modules.left)
 
-    # For routes.
+    # Module calls
 
-    def meet(self, module: nn.Module) -> None:
-        """Take charge of a module that the function closes over, until the function returns."""
-        Interceptor(self).meet(module)
+    def open(self, scope: Scope, fills_parameters: bool = True) -> None:
+        """Start a module's call."""
+        self.modules.open(scope, fills_parameters)
+        given = map(torch_private.innermost, scope.own.values())
+        if self.vmap_safe and any(type(t).__name__ == "DTensor" for t in given):
+            raise Unsupported("its weights are DTensors, whose layers cannot run under `vmap`")
+        for script in scope.scripts:
+            self.scripted = self.flags.patches = True
+            self.flags.require("writes_anywhere")  # its writes cannot be seen
+            if self.statistics and "BatchNorm" in script.original_name:
+                scripts.use_running_statistics(script, self.modules)
+            scripts.check_calls(self, script, script.original_name)
+
+    def meet(self, module: nn.Module) -> Scope | None:
+        """Take charge of a module that the function closes over, unless it is being called."""
+        modules = self.modules
+        modules.last = module
+        if id(module) in modules.inside:
+            return None
+        self.open(
+            scope := Scope(module, members_of(module), None, modules.batch_norm, self.stand_ins)
+        )
+        return scope
+
+    def before_direct_call(self, module: nn.Module, inputs: list[Any]) -> None:
+        """Take charge of a module for the length of a call that does not go through `f`."""
+        if not self.modules.scopes:
+            self.stand_ins.protect_inputs(inputs)
+        if wrappers.has_forward_replaced(module, self.statistics is not None):
+            known = self.flags.wrappers
+            if len(known) < _MOST_WRAPPERS and module not in known:
+                known.append(module)
+                raise Retry  # torch has already looked its `forward` up
+        scope = self.meet(module)
+        assert scope is not None
+
+        def after(called: nn.Module, *_: Any) -> None:
+            if called is module:  # and not a copy of it
+                handle.remove()
+                self.modules.close(scope, self.has_backward_code())
+
+        # A global hook would run before the module's own. A script's class refuses hooks.
+        handle = nn.Module.register_forward_hook(module, after, always_call=True)
+
+    # For routes
 
     def resolve(self, values: Any) -> Any:
         """An operation's arguments, with stand-ins for the tensors that have them."""
         return self.stand_ins.resolve(values)
 
-    def passing(self, signal: BaseException) -> None:
-        """This is about to unwind the user's code, which must not keep a `Signal` from us."""
+    def passing(self, signal: BaseException | None) -> None:
+        """Remember a `Signal` that is about to unwind the user's code, which may swallow it."""
         if isinstance(signal, Signal) and self._signal is None and self._mode is not None:
             self._signal = signal
 
@@ -261,7 +294,7 @@ class Context:
             found.closed += self.modules.trainable.values()  # backward code may read any of them
         return found
 
-    # For rules: see `ops.context.Context`.
+    # For rules: see `ops.rule_context.Context`
 
     @property
     def create_graph(self) -> bool:
@@ -275,6 +308,10 @@ class Context:
         batch = self.batch
         return batch if batch is not None and batch.is_innermost() else None
 
+    def at_own_level(self) -> bool:
+        ours = self.tape if self.batch is None else self.batch
+        return torch_private.transform_level() == (None if ours is None else ours.level)
+
     def run(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return run(self, func, args, kwargs)
 
@@ -283,12 +320,14 @@ class Context:
         return Watching(self._mode)
 
     def before_write(self, target: Tensor) -> None:
-        self.mutation.before_write(target)
+        self.stand_ins.before_write(target)
         if self.trace is not None:
             self.trace.before_write(target)
+        if self.on_write is not None:
+            self.on_write(target)
 
     def freeze(self, tensors: Iterable[Tensor], what: str) -> None:
-        self.mutation.freeze(tensors, what)
+        self.stand_ins.freeze(tensors, what)
 
     def redirect(self, old: Tensor, new: Tensor) -> None:
         self.stand_ins.redirect(old, new)
@@ -300,15 +339,15 @@ class Context:
         bits: torch.dtype,
         shaped: Callable[[Tensor], Tensor],
     ) -> Tensor | None:
-        replay, batch = self.replay, self.own_batch()
-        if replay is None or not replay.is_own_level() or 0 in shape:
+        draws, batch = self.draws, self.own_batch()
+        if draws is None or not draws.is_own_level() or 0 in shape:
             return None
         if batch is not None:
-            drawn = replay.from_bits(batch.samples, shape, like.device, bits, shaped)
+            drawn = draws.from_bits(batch.samples, shape, like.device, bits, shaped)
             return None if drawn is None else batch.wrap(drawn)
-        if (sample := replay.sample) is None:
+        if (sample := draws.sample) is None:
             return None
-        drawn = replay.from_bits(range(sample, sample + 1), shape, like.device, bits, shaped)
+        drawn = draws.from_bits(range(sample, sample + 1), shape, like.device, bits, shaped)
         return None if drawn is None else drawn[0]
 
     def batch_statistics(
@@ -325,6 +364,103 @@ class Context:
         self.flags.only_plainly = True
         if self.create_graph and self.vmap_safe and self.batch is None:
             raise Unsupported(f"only plain autograd differentiates the gradient of `{operation}`")
+
+
+@dataclass
+class RetryFlags:
+    """What a function has shown that it needs. It is run again with each flag that it earns.
+
+    The passes of one call share these, so they learn each need only once.
+    """
+
+    written: set[int] = field(default_factory=set)
+    """The user's tensors that it writes to and gets copies of, numbered as they are met."""
+    retries_for_writes: int = 0
+    writes_anywhere: bool = False
+    writes_inputs: bool = False
+    """Whether a module writes to its input, which may be a tensor that the function closes over."""
+    spread: set[torch.dtype] = field(default_factory=set)
+    """The dtypes of new tensors that it fills with each sample's values."""
+    differentiates: bool = False
+    """Whether it takes gradients itself, whose use of a weight no tap would see."""
+    hooks_tensors: bool = False
+    """Whether it registers hooks on tensors. A small tap would miss their effect."""
+    only_plainly: bool = False
+    """Whether it has a kernel whose gradient only plain double backward differentiates rightly."""
+    inference: bool = False
+    """Whether it uses tensors made in inference mode, which autograd may save only as copies."""
+    patches: bool = False
+    """Whether it makes calls that only `monkeypatches` can see."""
+    plain_autograd: bool = False
+    """Whether it cannot run under `torch.func.vjp`."""
+    wrappers: list[nn.Module] = field(default_factory=list)
+    """Modules that it calls directly, and whose `forward` must be replaced before the call."""
+    key_watch: KeyWatch | None = None
+    """What is to look, in its next run, for dicts that are keyed by weights."""
+    cautions: list[str] = field(default_factory=list)
+    """The ways in which its gradients may not be what the user means."""
+
+    def require(self, flag: str) -> None:
+        """Start over with a flag set, unless it already is."""
+        if not getattr(self, flag):
+            setattr(self, flag, True)
+            raise Retry from None
+
+    def caution(self, message: str, warned: set[str]) -> None:
+        """Record a message for `check`, and warn of it unless it is among the `warned`."""
+        if message in self.cautions:
+            return
+        self.cautions.append(message)
+        if message not in warned:
+            warn(message)
+            warned.add(message)
+
+
+class AutogradState:
+    """Autocast, grad mode and the modules' train/eval modes, as they were when a call began."""
+
+    def __init__(self) -> None:
+        self.grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        self.autocast = {
+            kind: torch.get_autocast_dtype(kind) for kind in torch_private.autocasting()
+        }
+        # Filled as modules are met. A pass that comes later, for a stream or for the backward
+        # pass of a result, then runs the same function whatever has been switched since.
+        self.training: TrainingModes = {}
+
+    def modules(self) -> list[nn.Module]:
+        """The modules that the call has met."""
+        return list({id(module): module for module, _ in self.training.values()}.values())
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """A block under the caller's autocast, less its cache, which would keep weights alive."""
+        with ExitStack() as stack:
+            for kind, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            yield
+
+
+class DefaultAutogradMode:
+    """A block for our own arithmetic: no autocast or inference mode, and grad mode as given."""
+
+    def __init__(self, grad: bool = True) -> None:
+        self.grad = grad
+
+    def __enter__(self) -> None:
+        self.stack = None
+        inference, autocast = torch.is_inference_mode_enabled(), torch_private.autocasting()
+        if inference or autocast or torch.is_grad_enabled() != self.grad:
+            self.stack = ExitStack()
+            if inference:
+                self.stack.enter_context(torch.inference_mode(False))
+            self.stack.enter_context(torch.set_grad_enabled(self.grad))
+            for kind in autocast:
+                self.stack.enter_context(torch.autocast(kind, enabled=False))
+
+    def __exit__(self, *_: object) -> None:
+        if self.stack is not None:
+            self.stack.close()
 
 
 class _Open(threading.local):
@@ -349,7 +485,7 @@ def innermost() -> Context | None:
 
 
 def _set_switches() -> None:
-    """For this thread alone, until the journal is undone."""
+    """Set torch's switches for a transform: in this thread alone, until the journal is undone."""
     monkeypatches.run_compiled_code_eagerly()
     # An optimised script keeps the derivative that it was first profiled with.
     journal.record(torch_private.optimise_scripts, torch_private.is_optimising_scripts())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,48 +13,19 @@ from torch.overrides import TorchFunctionMode
 from .. import torch_private, trees
 from ..errors import Unsupported, is_out_of_memory, mark
 from ..ops import RULES, name_of, writes
-from ..ops.registry import FOR_WEIGHTS, may_write
-from ..ops.rule_context import Context
+from ..ops.registry import FOR_WEIGHTS, draws, may_write, random_name
 from ..torch_private import saved_tensors_hooks, saved_tensors_packer, visible_nodes
-from .batch import Batch
-from .batch_norm import Statistics
-from .constants import FACTORIES, Constants
-from .modules import Modules
-from .mutation import Mutation
-from .random import generators
-from .random.draws import PassDraws
-from .retry_flags import RetryFlags
+from .batch import FACTORIES, Constants
 from .snapshot import PLAIN
-from .stand_ins import StandIns
-from .tangents import without_tangents
 
-
-class Interpreted(Context, Protocol):
-    """What the mode and the interceptor see of the context, beyond what a rule does."""
-
-    flags: RetryFlags
-    stand_ins: StandIns
-    mutation: Mutation
-    modules: Modules
-    replay: PassDraws | None
-    statistics: Statistics | None
-    functions: list[type[torch.autograd.Function]]
-    hooks: list[str]
-    looped: set[str]
-    scripted: bool
-    around_function: Callable[..., Any] | None
-
-    def own_batch(self) -> Batch | None: ...
-
-    def has_backward_code(self) -> bool: ...
-
-    def passing(self, signal: BaseException) -> None: ...
+if TYPE_CHECKING:
+    from .context import Context
 
 
 class Mode(TorchFunctionMode):
     """For each operation: swap in stand-ins, protect the user's tensors, and try our rules."""
 
-    def __init__(self, context: Interpreted, under_jvp: bool) -> None:
+    def __init__(self, context: Context, under_jvp: bool) -> None:
         super().__init__()
         self.context, self._under_jvp = context, under_jvp
         self.failed_at: str | None = None
@@ -136,11 +107,11 @@ class Watching:
         self._mode.__exit__(None, None, None)
 
 
-def run(context: Interpreted, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def run(context: Context, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """One operation, by the first rule that takes it or else as it stands."""
     name, writing, rules = _traits(func)
-    if name is not None and context.replay is not None and generators.draws(name, args, kwargs):
-        return context.replay.draw(partial(_dispatch, context, func, args, kwargs, True, rules))
+    if name is not None and context.draws is not None and draws(name, args, kwargs):
+        return context.draws.draw(partial(_dispatch, context, func, args, kwargs, True, rules))
     if func in FOR_WEIGHTS and not (args and context.tape and id(args[0]) in context.tape.known):
         rules = ()
     if rules or writing or kwargs or context.flags.spread:
@@ -155,12 +126,12 @@ def run(context: Interpreted, func: Callable[..., Any], args: Any, kwargs: dict[
 
 @lru_cache(maxsize=4096)
 def _traits(func: Callable[..., Any]) -> tuple[str | None, bool, Sequence[Callable[..., Any]]]:
-    """Its name if it may draw, whether it may write without a keyword's say, and its rules."""
-    return generators.random_name(func), may_write(func), RULES.get(func, ())
+    """An operation's name if it may draw, whether it writes with no keyword, and its rules."""
+    return random_name(func), may_write(func), RULES.get(func, ())
 
 
 def _dispatch(
-    context: Interpreted,
+    context: Context,
     func: Callable[..., Any],
     args: Any,
     kwargs: dict[str, Any],
@@ -203,9 +174,9 @@ def _dispatch(
 
 
 def _loop_over_samples(
-    context: Interpreted, func: Callable[..., Any], args: Any, kwargs: Any, targets: list[Tensor]
+    context: Context, func: Callable[..., Any], args: Any, kwargs: Any, targets: list[Tensor]
 ) -> Any:
-    """What `vmap` refuses: `.item()`, branches, shapes that depend on values, random draws."""
+    """Run for each sample an operation that `vmap` refuses: `.item()`, a mask, a random draw."""
     batch, name = context.own_batch(), name_of(func)
     assert batch is not None
     if isinstance(out := kwargs.get("out"), Tensor):
@@ -247,12 +218,12 @@ def _loop_over_samples(
         raise Unsupported(f"`{name}` writes its result through `out=`")
     target = targets[0]
     if not batch.holds(target):
-        context.mutation.spread(target, name)
+        context.stand_ins.spread(target, name)
     target.copy_(batch.each(name, on_a_copy, (args, kwargs)))
     return None if name == "__setitem__" else target
 
 
-def _spread_if_new(context: Interpreted, result: Any, arguments: Any) -> Any:
+def _spread_if_new(context: Context, result: Any, arguments: Any) -> Any:
     """Give each sample its own copy of a new tensor, since the function may write into it."""
     batch = context.own_batch()
     assert batch is not None
@@ -266,6 +237,32 @@ def _spread_if_new(context: Interpreted, result: Any, arguments: Any) -> Any:
     if not storage or storage in map(torch_private.storage_id, trees.tensors(arguments)):
         return result
     return batch.spread(result)
+
+
+def without_tangents(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operation under `no_grad` in forward mode, which would otherwise ignore `no_grad`.
+
+    An operation that returns its argument keeps that argument's history.
+    """
+    originals: dict[int, Tensor] = {}
+
+    def detached(tensor: Tensor) -> Tensor:
+        originals[id(own := tensor.detach())] = tensor
+        return own
+
+    args, kwargs = _mapped(detached, args), _mapped(detached, kwargs)
+    return _mapped(lambda tensor: originals.get(id(tensor), tensor), func(*args, **kwargs))
+
+
+def _mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: _mapped(change, item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)) and trees.tensors(value):
+        items = [_mapped(change, item) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
+    return value
 
 
 METADATA = frozenset(

@@ -13,39 +13,27 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import CheckpointFunction
 
-from .. import torch_private
-from . import journal, locks
+from .. import torch_private, trees
+from . import journal, scripts
+from .batch import Batch
+from .modules import Modules, Scope, Undos
+
+if TYPE_CHECKING:
+    from .context import Context
 
 Function = type[torch.autograd.Function]
-Undos = list[Callable[[], Any]]
-
-
-class Listener(Protocol):
-    """What is told of these calls while its function runs."""
-
-    def is_inside(self, module: nn.Module) -> bool: ...
-
-    def on_module(self, module: nn.Module, inputs: Callable[[], list[Any]]) -> None: ...
-
-    def on_function(
-        self, function: Function, apply: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any: ...
-
-    def on_script(self, script: Any) -> None: ...
-
-    def on_backward_hooks(self, make: Callable[[], Any]) -> Any: ...
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.listeners: list[Listener] = []
+        self.contexts: list[Context] = []
         self.applying: list[Function] = []
         self.eager: list[None] = []
 
@@ -64,23 +52,36 @@ class Shared:
     def use(self) -> None:
         """Until the journal is undone."""
         journal.record(self.remove, user := object())
-        with locks.lock:
+        with journal.lock:
             first = not self._users
             self._users.add(user)
             if first:
                 self._install(self._undos)
 
     def remove(self, user: object) -> None:
-        with locks.lock:
+        with journal.lock:
             self._users.discard(user)
             while self._undos and not self._users:
                 self._undos[-1]()
                 self._undos.pop()
 
 
-def listen(listener: Listener, *, modules: bool, patched: bool) -> None:
-    """Until the journal is undone, tell `listener` of this thread's calls."""
-    journal.append(_thread.listeners, listener)
+class _Signalling:
+    """A block that the user's code has called, and whose `Signal` that code must not swallow."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._context.passing(error)
+
+
+def listen(context: Context, *, modules: bool, patched: bool) -> None:
+    """Until the journal is undone, bring this thread's calls to `context`."""
+    journal.append(_thread.contexts, context)
     if modules:
         _MODULE_HOOK.use()
     if patched:
@@ -110,12 +111,14 @@ def _remove_values(entries: dict[Any, Any], value: Any) -> None:
 
 
 def _before_module(module: nn.Module, args: tuple[Any, ...]) -> None:
-    if is_dynamo_compiling() or not (listeners := _thread.listeners):
+    if is_dynamo_compiling() or not _thread.contexts:
         return
-    if listeners[-1].is_inside(module):
-        return
-    keywords = partial(torch_private.keywords_of_call, sys._getframe(1))
-    listeners[-1].on_module(module, lambda: [*args, *keywords().values()])
+    modules = (context := _thread.contexts[-1]).modules
+    modules.last = module
+    if id(module) not in modules.inside:
+        keywords = torch_private.keywords_of_call(sys._getframe(1))
+        with _Signalling(context):
+            context.before_direct_call(module, [*args, *keywords.values()])
 
 
 _MODULE_HOOK = Shared(_install_module_hook)
@@ -151,12 +154,11 @@ def _install_stance(undos: Undos) -> None:
 
 
 _STANCE = Shared(_install_stance)
-_Shared = Shared
 
 # The patches.
 
 _FUNCTION_APPLY = (torch.autograd.Function, "apply")
-_SCRIPT_CALL = (torch.jit.ScriptFunction, "__call__")
+_SCRIPT_CALL = (torch_private.ScriptFunction, "__call__")
 _originals: dict[tuple[Any, str], Any] = {}
 
 
@@ -167,7 +169,7 @@ def is_applying(function: Function) -> bool:
 
 def apply_function(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     apply = _originals[_FUNCTION_APPLY].__get__(None, function)
-    if not _thread.listeners or getattr(function, "is_ours", False):
+    if not _thread.contexts or getattr(function, "is_ours", False):
         return apply(*args, **kwargs)
     if function is CheckpointFunction:
         # Its second run would come after the module has its own parameters back.
@@ -176,26 +178,109 @@ def apply_function(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     depth = len(_thread.applying)
     try:
         _thread.applying.append(function)
-        return _thread.listeners[-1].on_function(function, apply, args, kwargs)
+        with _Signalling(context := _thread.contexts[-1]):
+            return _call_function(context, function, apply, args, kwargs)
     finally:
         del _thread.applying[depth:]
 
 
+def _call_function(
+    context: Context, function: Function, apply: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Run a custom Function. Under `vmap`, each sample gets a call of its own."""
+    with torch_private.without_function_modes():
+        args = context.stand_ins.resolve(args)
+    context.functions.append(function)
+    name, batch = function.__name__, context.own_batch()
+    new_style = function.setup_context is not torch.autograd.Function.setup_context
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        if not new_style and torch_private.transform_level() is not None:
+            raise RuntimeError(
+                f"`{name}` is an autograd.Function with `forward(ctx, ...)`, which cannot run "
+                "inside a torch.func transform. Give it a `setup_context`, or call our "
+                "transform on its own and differentiate its result with .backward()."
+            )
+        result = apply(*args, **kwargs)
+        if torch_private.transform_level() is None:
+            _open_again_in_backward(context.modules, result)
+        return result
+
+    if context.around_function is not None:
+        return context.around_function(function, plain, args, kwargs)
+    if batch is None:
+        return plain(*args, **kwargs)
+    # Even with a generated rule: it would be told that none of its tensors requires grad.
+    context.looped.add(name)
+    held = [tensor for scope in context.modules.scopes for tensor in scope.own.values()]
+    shared = [t for t in (*trees.tensors((args, kwargs)), *held) if not batch.holds(t)]
+    context.stand_ins.shared = name, shared
+    try:
+        return batch.each(name, lambda _, own: plain(*own[0], **own[1]), (args, kwargs))
+    finally:
+        context.stand_ins.shared = None
+
+
+def _open_again_in_backward(modules: Modules, result: Any) -> None:
+    """A backward that runs a module again (a reversible block) must find its stand-ins."""
+    with torch_private.without_function_modes():
+        outputs = result if isinstance(result, tuple) else (result,)
+        node = next((t.grad_fn for t in outputs if isinstance(t, Tensor) and t.grad_fn), None)
+    if node is None or not modules.scopes or not any(map(_runs_code, vars(node).values())):
+        return
+    models = [scope.again() for scope in modules.scopes]
+    opened: list[Scope] = []
+
+    def before(*_: Any) -> None:
+        for model in models:
+            opened.append(model.again())
+            modules.open(opened[-1])
+        modules.protect_gradients()
+
+    def after(*_: Any) -> None:
+        while opened:
+            modules.close(opened.pop())
+
+    node.register_prehook(before)
+    node.register_hook(after)
+
+
+def _runs_code(value: Any) -> bool:
+    return any(map(callable, trees.flatten(value)[0]))
+
+
 def _call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _thread.listeners:
-        _thread.listeners[-1].on_script(script)
+    if _thread.contexts:
+        with _Signalling(context := _thread.contexts[-1]):
+            scripts.check_calls(context, script, script.name)
     return _originals[_SCRIPT_CALL](script, *args, **kwargs)
 
 
 def _checkpoint_steps(*args: Any, **kwargs: Any) -> Iterator[None]:
-    if not _thread.listeners:
+    if not _thread.contexts:
         return _originals[torch_private.CHECKPOINT_STEPS](*args, **kwargs)
     return (None for _ in range(1))
 
 
 def _backward_hook(*args: Any) -> Any:
+    """Make the object that attaches a module's full backward hooks."""
     make = partial(_originals[torch_private.BACKWARD_HOOK], *args)
-    return _thread.listeners[-1].on_backward_hooks(make) if _thread.listeners else make()
+    if not _thread.contexts:
+        return make()
+    _thread.contexts[-1].hooks.append("a module's backward hook")
+    batch = _thread.contexts[-1].own_batch()
+    return make() if batch is None else _HooksForEachSample(batch, make)
+
+
+class _HooksForEachSample:
+    def __init__(self, batch: Batch, make: Callable[[], Any]) -> None:
+        self.batch, self.hooks = batch, [make() for _ in range(batch.count)]
+
+    def setup_input_hook(self, args: Any) -> Any:
+        return self.batch.each("hook", lambda i, own: self.hooks[i].setup_input_hook(own), args)
+
+    def setup_output_hook(self, args: Any) -> Any:
+        return self.batch.each("hook", lambda i, own: self.hooks[i].setup_output_hook(own), args)
 
 
 def _install_patches(undos: Undos) -> None:

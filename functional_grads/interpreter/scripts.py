@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from .. import torch_private
 from ..errors import Unsupported
-from ..ops.rule_context import Context
 from .batch_norm import refusal
 from .modules import Modules
+
+if TYPE_CHECKING:
+    from .context import Context
 
 _PADDING_IDX, _BY_FREQUENCY = 2, 3  # places among the arguments of `aten::embedding`
 _RUNNING_MEAN, _TRAINING = 3, 5  # and of `aten::batch_norm`
@@ -25,11 +27,8 @@ _NORMS = ("aten::batch_norm", "aten::instance_norm", "aten::layer_norm")
 _calls: WeakKeyDictionary[Any, list[tuple[str, list[Any]]]] = WeakKeyDictionary()
 
 
-def check_calls(context: Context, script: Any, name: str, split: bool) -> None:
-    """Refuse the kernels of a scripted module or function that would be silently wrong.
-
-    `split` says that the call splits a batch into samples.
-    """
+def check_calls(context: Context, script: Any, name: str) -> None:
+    """Refuse the kernels of a scripted module or function that would be silently wrong."""
     if script not in _calls:
         kinds = {"aten::embedding", *_NORMS, *_UNBATCHABLE}
         _calls[script] = list(torch_private.script_calls(script, tuple(sorted(kinds))))
@@ -45,7 +44,7 @@ def check_calls(context: Context, script: Any, name: str, split: bool) -> None:
         elif kind in _NORMS:
             context.require_plain_double_backward(f"{kind.partition('::')[2]} in a script")
         couples = kind == "aten::batch_norm" and arguments[_TRAINING] is True
-        if couples and arguments[_RUNNING_MEAN] is not None and split:
+        if couples and arguments[_RUNNING_MEAN] is not None and context.statistics:
             raise ValueError(
                 f"{name} was traced with a BatchNorm in training mode, so each sample's "
                 "result depends on the others. Call model.eval() and then trace it."
@@ -53,7 +52,7 @@ def check_calls(context: Context, script: Any, name: str, split: bool) -> None:
 
 
 def use_running_statistics(module: Any, modules: Modules) -> None:
-    """For a scripted BatchNorm, where a batch is split into samples."""
+    """Put a scripted BatchNorm in eval mode, if the user chose its running statistics."""
     has_running = getattr(module, "running_mean", None) is not None
     if getattr(module, "training", False) or not has_running:
         if modules.batch_norm != "running" or not has_running:

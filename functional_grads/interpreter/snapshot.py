@@ -1,4 +1,4 @@
-"""Python state that a forward pass may change, and the way back."""
+"""Copies of the Python state that a forward pass may change, and the way back to them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .. import torch_private
+from . import journal
 
 CONTAINERS = frozenset({dict, OrderedDict, defaultdict, Counter, list, set, deque})
 PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size})
@@ -36,6 +39,8 @@ def contents_of(containers: Iterable[Any]) -> Contents:
 
 
 class Snapshot:
+    """The entries of some containers as they were, and calls that undo other changes."""
+
     def __init__(self) -> None:
         self.generators: list[torch.Generator] = []
         self.modules: list[nn.Module] = []
@@ -220,3 +225,52 @@ def _is_data(value: Any) -> bool:
 
 def _is_declared_data(value: Any) -> bool:
     return type(value) is SimpleNamespace or is_dataclass(type(value))
+
+
+class ModuleState:
+    """Modules as a call left them, for the passes that its result's backward pass makes later.
+
+    An ordinary forward pass in between moves buffers, such as those of `spectral_norm`.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._contents: Contents = []
+        modules = list(modules)
+        self._ids = list(map(id, modules))
+        with journal.Block():
+            journal.claim(self._ids)  # another thread's transform may have its stand-ins in them
+            self._record(modules)
+
+    def _record(self, modules: list[nn.Module]) -> None:
+        copies: dict[int, Any] = {}
+        for module in modules:
+            parameters, buffers = torch_private.tensor_slots(module)
+            self._contents += contents_of(filter(None, (vars(module), parameters)))
+            if buffers:
+                for buffer in buffers.values():
+                    small = buffer is not None and buffer.numel() <= SMALL
+                    if small and not buffer.requires_grad and id(buffer) not in copies:
+                        copies[id(buffer)] = buffer.clone()
+                self._contents.append(
+                    (buffers, {n: copies.get(id(b), b) for n, b in buffers.items()})
+                )
+
+    def restored(self) -> journal.Block:
+        """A block in which the modules are as they were, and this thread's alone."""
+        return _Restored(self._ids, self._contents)
+
+
+class _Restored(journal.Block):
+    def __init__(self, ids: list[int], contents: Contents) -> None:
+        self._ids, self._contents = ids, contents
+
+    def start(self) -> None:
+        bring_back(self._ids, self._contents)
+
+
+def bring_back(ids: Iterable[int], contents: Contents) -> None:
+    """Fill the containers of the modules with these ids, until the journal is undone."""
+    journal.claim(ids)
+    now = Snapshot()
+    journal.record(now.restore)
+    now.bring(contents)

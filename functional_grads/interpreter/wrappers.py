@@ -7,16 +7,13 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_private, trees
 
-_PARALLEL = (nn.DataParallel, DistributedDataParallel)
-
-ADAPTERS: dict[str, Callable[[Any], list[tuple[str, Any]]]] = {}
-"""By the name of a base class: the attributes that its modules have during a call."""
+ADAPTERS: dict[str, Callable[[nn.Module], list[tuple[str, Any]]]] = {}
+"""`replacements` for further wrappers, by the name of a base class, which may be slow to import."""
 
 
 def replacements(module: Any, split: bool) -> list[tuple[str, Any]]:
@@ -25,35 +22,30 @@ def replacements(module: Any, split: bool) -> list[tuple[str, Any]]:
     `split` says that the call splits a batch into samples.
     """
     found = _without_opacus(module) if any(torch_private.backward_hooks(module)) else []
-    kind = _kind(module)
+    kind = kind_of(type(module))
     if kind == "recurrent":  # it would move the caller's storage
         found.append(("flatten_parameters", _nothing))
     elif kind == "parallel":
         found.append(("forward", partial(_on_one_device, module)))
     elif kind == "synchronised" and split:
         found.append(("forward", partial(torch_private.BatchNorm.forward, module)))
-    elif kind == "sharded":
-        found += ADAPTERS["FSDPModule"](module)
     elif kind == "flattened":
         raise _flattened(module)
+    elif kind in ADAPTERS:
+        found += ADAPTERS[kind](module)
     return found
 
 
-def is_special(module: nn.Module) -> bool:
-    """Whether any call of it needs more than other tensors in its slots."""
-    return _kind(module) is not None or any(torch_private.backward_hooks(module))
-
-
 def has_forward_replaced(module: nn.Module, split: bool) -> bool:
-    kind = _kind(module)
-    return kind in ("parallel", "sharded") or (kind == "synchronised" and split)
+    kind = kind_of(type(module))
+    return kind in ("parallel", *ADAPTERS) or (kind == "synchronised" and split)
 
 
 def require_usable(root: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, [*root.parameters(), *root.buffers()])):
         raise uninitialised(root)
     for module in root.modules():
-        if _kind(module) == "flattened":
+        if kind_of(type(module)) == "flattened":
             raise _flattened(module)
 
 
@@ -71,29 +63,23 @@ def _flattened(module: nn.Module) -> ValueError:
     )
 
 
-def _kind(module: Any) -> str | None:
-    return _kind_of_class(module.__class__)
-
-
 @lru_cache(maxsize=1024)
-def _kind_of_class(cls: Any) -> str | None:
-    if issubclass(cls, torch.jit.ScriptModule):
-        return "scripted"
+def kind_of(cls: Any) -> str | None:
+    """Which of these modules a class is; None for an ordinary one."""
     if issubclass(cls, nn.RNNBase):
         return "recurrent"
-    if issubclass(cls, _PARALLEL):
+    if issubclass(cls, (nn.DataParallel, DistributedDataParallel)):
         return "parallel"
     if issubclass(cls, nn.SyncBatchNorm):
         return "synchronised"
-    # By name, since importing these is slow and needs torch.distributed.
     names = {base.__name__ for base in cls.__mro__}
-    if "FSDPModule" in names:
-        return "sharded"
-    return "flattened" if "FullyShardedDataParallel" in names else None
+    if "FullyShardedDataParallel" in names:
+        return "flattened"
+    return next((name for name in ADAPTERS if name in names), None)
 
 
 def _without_opacus(module: nn.Module) -> list[tuple[str, Any]]:
-    """Its hooks would add our passes to the per-sample gradients that it keeps on the weights."""
+    """Opacus' hooks would add our passes to the per-sample gradients that it keeps."""
     return [
         (name, OrderedDict((key, hook) for key, hook in hooks.items() if not _is_of_opacus(hook)))
         for name, hooks in vars(module).items()

@@ -223,3 +223,41 @@ def _in_place(func: Func) -> bool:
     if name.endswith("__"):
         return name in _WRITING_OPERATORS
     return name.endswith("_") and name != "requires_grad_"
+
+
+# The operations that draw. Some do only where a rate is not zero and a switch is on; these are
+# given by their places, where they are not passed by name.
+_ALWAYS = frozenset(
+    "bernoulli binomial cauchy exponential geometric log_normal multinomial normal poisson rand "  # noqa: SIM905
+    "rand_like randint randint_like randn randn_like random randperm uniform gumbel_softmax "
+    "standard_gamma sample_dirichlet kaiming_uniform fractional_max_pool2d fractional_max_pool3d "
+    "fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices".split()
+)
+_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout "
+_DROPOUTS += "feature_dropout native_dropout"
+_CONDITIONS: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
+    **dict.fromkeys(_DROPOUTS.split(), ((1, 2), ("p", "training", "train"))),
+    "rrelu": ((3,), ("training",)),
+    "scaled_dot_product_attention": ((4,), ("dropout_p",)),
+    "multi_head_attention_forward": ((10, 13), ("dropout_p", "training")),
+}
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+@lru_cache(maxsize=4096)
+def random_name(func: Callable[..., Any]) -> str | None:
+    """The name of an operation that may draw."""
+    name = getattr(func, "__name__", "").partition(".")[0].strip("_")
+    return name if name in _ALWAYS or name in _CONDITIONS or name in _RECURRENT else None
+
+
+def draws(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this call of an operation with a `random_name` draws from a global generator."""
+    if name in _ALWAYS:
+        return kwargs.get("generator") in (None, torch.default_generator)
+    if name in _RECURRENT:  # (..., layers, dropout, train, ...), after the lengths if packed
+        first = 5 if len(args) > 3 and isinstance(args[3], (list, tuple)) else 4
+        return len(args) > first + 2 and args[first] > 1 and all(args[first + 1 : first + 3])
+    places, names = _CONDITIONS[name]
+    given = [args[p] for p in places if p < len(args)] + [kwargs[n] for n in names if n in kwargs]
+    return bool(given) and all(given)

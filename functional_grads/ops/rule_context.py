@@ -9,8 +9,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .. import torch_private
-
 
 class Batch(Protocol):
     """The samples under one `vmap`. A *physical* tensor has them on its axis 0."""
@@ -59,6 +57,10 @@ class Context(Protocol):
     def own_batch(self) -> Batch | None:
         """`batch`, unless the function has opened a transform of its own above it."""
 
+    def at_own_level(self) -> bool:
+        """Whether the innermost transform is ours. One that the function has opened above it would
+        use a weight again, unseen."""
+
     def run(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """One operation, with the rules that apply to it."""
 
@@ -95,7 +97,4 @@ class Context(Protocol):
 
 
 def at_own_level(context: Context) -> bool:
-    """Whether the innermost transform is ours. One that the function has opened above it would
-    use a weight again, unseen."""
-    ours = context.tape if context.batch is None else context.batch
-    return torch_private.transform_level() == (None if ours is None else ours.level)
+    return context.at_own_level()

@@ -14,17 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_private
-from ..errors import Retry, Signal
-from ..interpreter import Context, RetryFlags, current, journal, locks, restoring, wrappers
-from ..interpreter.keyed import code_of, keyed_by
-from ..interpreter.pure import Method, held, pure_call
-from ..interpreter.scope import members_of
-from ..interpreter.thin import ThinCall
+from ..errors import Signal
+from ..interpreter import Context, KeyWatch, RetryFlags, current, journal, restoring, wrappers
+from ..interpreter.modules import Scope, members_of
 from ..parameter_names import remember
 from ..sharding import models, sharded_call
 from ..torch_private import shares_storage, storage_id
 
 Select = str | Sequence[str] | Callable[[str], bool] | None
+Method = Callable[..., Any]
+"""`method(module, *args, **kwargs)`."""
 
 
 def make_pure(
@@ -71,7 +70,7 @@ def make_pure(
         )
     with restoring(), journal.Block():
         if current() is None:  # another thread's transform may have stand-ins in the module
-            locks.claim(map(id, module.modules()))
+            journal.claim(map(id, module.modules()))
         wrappers.require_usable(module)
         if sharded_call.is_possible():
             models.register(module)
@@ -92,8 +91,7 @@ class PureFunction:
         """What calls outside any transform have shown that the module needs."""
         self._handed_out = {name: weakref.ref(tensor) for name, tensor in params.items()}
         self._warned: set[str] = set()
-        self._keyed: str | None = None
-        """The caution, if any, of a dict outside the module that is keyed by its weights."""
+        self._key_watch = KeyWatch()
 
     def __repr__(self) -> str:
         return f"make_pure({type(self.module).__name__})"
@@ -138,51 +136,21 @@ class PureFunction:
             except Signal as signal:
                 context.passing(signal)
                 raise
-        if self._may_be_thin(params):
-            try:
-                return self._thin(params, args, kwargs)
-            except Retry:
-                self._flags.context = True
         with restoring(), Context(flags=self._flags) as context:
             return context.call(self._inside, (context, params, args, kwargs))
-
-    def _may_be_thin(self, params: Any) -> bool:
-        """Under `torch.func`, some layers need the interpreter's forms of their operations."""
-        return not (
-            self._flags.context
-            or self._method is not None
-            or type(params) is not dict
-            or torch_private.transform_level() is not None
-            or torch_private.parametrization_cache()
-            or torch.jit.is_tracing()
-        )
-
-    def _thin(self, params: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
-        mark = journal.mark()
-        try:
-            call = ThinCall(self.module, params)
-            self._caution_if_stale(self._flags, call.tensors, params)
-            args, kwargs = call.inputs(args, kwargs)
-            run = torch.func.functional_call
-            if (tripwire := call.tripwire(self._flags, (args, kwargs))) is None:
-                return run(self.module, call.slots, args, kwargs, tie_weights=False)
-            with restoring(), tripwire:
-                return run(self.module, call.slots, args, kwargs, tie_weights=False)
-        finally:
-            journal.undo_to(mark)
 
     def _compiled(self, params: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
         """What the compiler traces."""
         module = self.module
         own = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        root, slots = held(module, self._method, {**own, **params})
+        root, slots = _held(module, self._method, {**own, **params})
         return torch.func.functional_call(root, slots, args, kwargs)
 
     def _inside(
         self, context: Context, params: Mapping[str, Tensor], args: Any, kwargs: Any
     ) -> Any:
         members = members_of(self.module)
-        locks.claim(map(id, members))
+        journal.claim(map(id, members))
         own, given = self._named_tensors(members, params), {}
         with torch_private.without_function_modes():
             for name, tensor in params.items():
@@ -190,13 +158,38 @@ class PureFunction:
                 if context.autograd_state is not None:
                     context.cautions.in_pure_call(name, own[name], tensor, self._warned)
             self._caution_if_stale(context.flags, own, params)
-            if self._keyed is None:
-                self._keyed = keyed_by(map(own.__getitem__, params), code_of(members)) or ""
-            if self._keyed:
-                context.flags.caution(self._keyed, self._warned)
-        return pure_call(
-            context, self.module, members, given, self.batch_norm, self._method, args, kwargs
-        )
+        if self._key_watch.clean:
+            return self._call(context, members, given, args, kwargs)
+        self._key_watch.ids = {key for key, tensor in given.items() if key != id(tensor)}
+        with self._key_watch.watching(context.flags):
+            return self._call(context, members, given, args, kwargs)
+
+    def _call(
+        self,
+        context: Context,
+        members: Mapping[nn.Module, str],
+        given: Mapping[int, Tensor],
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
+        """`functional_call`, with `given[id(tensor)]` in the place of each of the module's."""
+        module, modules, stand_ins = self.module, context.modules, context.stand_ins
+        if not modules.scopes:
+            given = {key: stand_ins.aliases.get(id(own), own) for key, own in given.items()}
+        stand_ins.protect_inputs((*args, *kwargs.values()))
+        scope = Scope(module, members, given, self.batch_norm, stand_ins)
+        tracing = torch_private.is_tracing()  # where `functional_call` refuses to run
+        try:
+            context.open(scope, fills_parameters=tracing)
+            if context.autograd_state is None:  # no hook will report those in plain containers
+                for other in scope.snapshot.modules:
+                    context.meet(other)
+            if tracing:
+                return _Holder(module, self._method)(*args, **kwargs)
+            root, slots = _held(module, self._method, scope.parameters)
+            return torch.func.functional_call(root, slots, args, kwargs, tie_weights=False)
+        finally:
+            modules.close(scope, context.has_backward_code())
 
     def _named_tensors(
         self, members: Mapping[nn.Module, str], params: Mapping[str, Tensor]
@@ -243,6 +236,28 @@ class PureFunction:
                     self._warned,
                 )
                 return
+
+
+def _held(
+    module: nn.Module, method: Method | None, slots: dict[str, Tensor]
+) -> tuple[nn.Module, dict[str, Tensor]]:
+    """The module and the slots in a form that `functional_call` takes."""
+    if method is None and not isinstance(module, (torch_private.ScriptModule, nn.DataParallel)):
+        return module, slots
+    return _Holder(module, method), {f"module.{name}": own for name, own in slots.items()}
+
+
+class _Holder(nn.Module):
+    """`functional_call` runs only `forward`, and refuses a scripted or parallel root."""
+
+    def __init__(self, module: nn.Module, method: Method | None) -> None:
+        super().__init__()
+        self.module, self.method = module, method
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:  # no hook should see this module
+        if self.method is None:
+            return self.module(*args, **kwargs)
+        return self.method(self.module, *args, **kwargs)
 
 
 def _by_name(name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

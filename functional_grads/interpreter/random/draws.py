@@ -1,26 +1,118 @@
-"""The random draws of one pass over the function."""
+"""Random draws that repeat in every pass of one call.
+
+Every pass starts from the state that the call began with, and leaves the caller's alone until
+`commit`. Other threads use the same generators, so only those that the function is known to draw
+from are ever set.
+
+Under `randomness="different"` a draw depends on the call's seed, the sample and the draw's number,
+and so not on the chunk or the route that the sample falls in.
+"""
 
 from __future__ import annotations
 
+import ctypes
+import pickle
+import random
+import sys
 import threading
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, lru_cache, partial
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from ... import torch_private
 from ...errors import Retry, Unsupported
-from .. import journal, locks
-from . import counter_bits, generators
-from .rng import RNGState
+from .. import journal
+from . import counter_bits
+from .audit import audit
 
 T = TypeVar("T")
 
+_TWISTER_BYTES = 4 * (624 + 1)  # a Mersenne Twister's words and its place among them
+
+
+class RNGState:
+    """The random state of one call. `PassDraws` is one pass over it."""
+
+    def __init__(self, devices: Iterable[torch.device] = (), randomness: str = "same") -> None:
+        self.randomness = randomness
+        self.offset = 0
+        """Samples that came before this call's, in earlier batches."""
+        own = self.torch = TorchSource(devices)
+        self.generators = [torch.device("cpu"), *own.devices]
+        """The devices whose generators it follows."""
+        self.sources: dict[str, Source] = {
+            "torch": own,
+            "python": PythonSource(),
+            "numpy": NumPySource(),
+        }
+        self.start = self.read()
+        self.drawn: set[str] = set()
+        """The sources that the function is known to draw from."""
+        self.sets_torch = False
+        """Whether it seeds torch's generator, or draws from it where no mode sees."""
+        self.audited: dict[str, Any] | None = None
+        """Once a state has moved that another thread could have moved: the states before that."""
+        self.after: dict[str, Any] | None = None
+        """The states to leave behind. With a stream for each sample, it is empty."""
+        self._committed = False
+
+    @property
+    def under_vmap(self) -> str:
+        """With separate draws, `vmap` refuses a random operation, and `Batch.each` runs it."""
+        return "error" if self.randomness == "different" else "same"
+
+    @property
+    def used(self) -> bool:
+        return self.after is not None
+
+    @cached_property
+    def seed(self) -> Tensor:
+        """The first number that the caller's generator would have given."""
+        return _draw_one(self.start["torch"][0])
+
+    @cached_property
+    def counter(self) -> Tensor:
+        """Where this call's first sample starts in the stream of `counter_bits`."""
+        with torch_private.unobserved():
+            return self.seed + counter_bits.stretches(self.offset)
+
+    def stream_seed(self, key: int, sample: int) -> int:
+        """The seed of torch's generators for one draw of one sample."""
+        with torch_private.unobserved():
+            return counter_bits.mix(int(self.seed) + key) + self.offset + sample
+
+    def read(self) -> dict[str, Any]:
+        return {name: source.read() for name, source in self.sources.items()}
+
+    def origin(self) -> bytes:
+        """The state that the call began with, in a form that can be sent to another process."""
+        return pickle.dumps(self.start)
+
+    def follow(self, origin: bytes, offset: int) -> None:
+        """Draw as another call does for its samples from `offset` on."""
+        given, own = pickle.loads(origin), self.start["torch"]
+        self.start = {**given, "torch": given["torch"][: len(own)] + own[len(given["torch"]) :]}
+        self.offset = offset
+        for name in ("seed", "counter"):
+            vars(self).pop(name, None)
+
+    def commit(self) -> None:
+        """Move the caller's generators on, if the function drew from them."""
+        if self.after is not None and not self._committed:
+            with journal.Block():
+                journal.claim([journal.GENERATORS])
+                if self.randomness == "different":
+                    _draw_one()
+                for name, state in self.after.items():
+                    self.sources[name].write(state)
+        self._committed = self.used
+
 
 class PassDraws:
-    """It lasts until the journal is undone, which gives the caller's states back.
+    """The draws of one pass. Undoing the journal ends it, and gives the caller's states back.
 
     Where the samples draw separately, torch's draws are *numbered*. The CPU's generator ticks once
     for each, and only serves to tell the number: a function that rewinds it gets its draws again.
@@ -45,13 +137,13 @@ class PassDraws:
             raise Unsupported("`fn` seeds torch's generator")
 
         if rng.drawn:
-            locks.claim([locks.GENERATORS])
+            journal.claim([journal.GENERATORS])
         self._callers = rng.read()
         self._taken = set(rng.drawn)
         journal.record(self._give_back)
         for name in rng.drawn:
             if name == "torch" and self._numbered:
-                generators.tick()  # so that it shows if the function sets the caller's own seed
+                _draw_one()  # so that it shows if the function sets the caller's own seed
             elif sample is not None and self._separate:
                 rng.sources[name].seed(int(rng.seed) + rng.offset + sample)
             else:
@@ -59,7 +151,7 @@ class PassDraws:
         self._begin = rng.read() if rng.drawn else self._callers
         self._numbers[self._begin["torch"]] = 0
         if rng.audited is not None:
-            generators.audit(self._audit)
+            audit(self._audit)
 
     def draw(self, operation: Callable[[], T]) -> T:
         """Run an operation that draws from torch's generators."""
@@ -123,7 +215,7 @@ class PassDraws:
         return results
 
     def finish(self, ran_unseen_code: bool) -> None:
-        """After the function has returned. It starts over if it drew from a new source."""
+        """Note what the function drew. Raises `Retry` if it drew from a new source."""
         rng, end = self.rng, self.rng.read()
         if end == self._callers and not (self._taken or ran_unseen_code):  # as for most functions
             self._untouched = True
@@ -170,13 +262,13 @@ class PassDraws:
         return self._began_alone and threading.active_count() == 1
 
     def _take_torch(self) -> None:
-        """At the call's first draw. The pass goes on if it is just as a replay would have been."""
-        locks.claim([locks.GENERATORS])
+        """Take over torch's generators at the call's first draw, starting over only if need be."""
+        journal.claim([journal.GENERATORS])
         self.rng.drawn.add("torch")
         self._taken.add("torch")
         state = self._torch.read()
         if self._numbered:
-            as_replayed = not generators.is_freshly_seeded(state[0])
+            as_replayed = not _is_freshly_seeded(state[0])
         else:
             as_replayed = state == self._begin["torch"] == self.rng.start["torch"]
         if self._in_turn or not as_replayed:
@@ -194,7 +286,7 @@ class PassDraws:
         return counter_bits.mix((self._under_way[0] << 32) + self._under_way[1]) >> 1
 
     def _from_stream(self, operation: Callable[[], T]) -> T:
-        """With torch's generators seeded for this sample and this draw."""
+        """Run an operation with torch's generators seeded for this sample and this draw."""
         assert self.sample is not None
         state = self._torch.read()
         try:
@@ -212,3 +304,112 @@ class PassDraws:
                 continue  # another thread has drawn, and must not get the same numbers again
             if self.rng.sources[name].read() != self._callers[name]:
                 self.rng.sources[name].write(self._callers[name])
+
+
+# The process's generators
+
+
+class Source(Protocol):
+    """Global generators, with a state that can be compared and pickled."""
+
+    def read(self) -> Any: ...
+
+    def write(self, state: Any) -> None: ...
+
+    def seed(self, seed: int) -> None: ...
+
+
+class TorchSource:
+    """The CPU's generator, and those of the accelerators in use."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        own = [*_current_accelerator(), *devices]
+        self.devices = list(dict.fromkeys(d for d in own if d.type not in ("cpu", "meta")))
+
+    def read(self) -> tuple[bytes, ...]:
+        with torch_private.unobserved():
+            return self._state()
+
+    def around_a_tick(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+        """The states before and after one draw from the CPU's generator."""
+        with torch_private.unobserved():
+            before = self._state()
+            torch.randint(2**62, (), device="cpu")
+            return before, (_bytes_of(torch.default_generator.get_state()), *before[1:])
+
+    def _state(self) -> tuple[bytes, ...]:
+        states = [torch.get_device_module(d).get_rng_state(d) for d in self.devices]
+        return tuple(map(_bytes_of, [torch.default_generator.get_state(), *states]))
+
+    def write(self, state: tuple[bytes, ...]) -> None:
+        with torch_private.unobserved():
+            torch.default_generator.set_state(_tensor_of(state[0]))
+            for device, own in zip(self.devices, state[1:], strict=True):
+                torch.get_device_module(device).set_rng_state(_tensor_of(own), device)
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        with torch_private.unobserved():
+            for device in self.devices:
+                state = torch.Generator(device).manual_seed(seed).get_state()
+                torch.get_device_module(device).set_rng_state(state, device)
+
+
+class PythonSource:
+    read, write = staticmethod(random.getstate), staticmethod(random.setstate)
+    seed = staticmethod(random.seed)
+
+
+class NumPySource:
+    """NumPy's global generator, whose state is empty until it is imported."""
+
+    def read(self) -> bytes:
+        numpy = sys.modules.get("numpy.random")
+        if numpy is None or not hasattr(numpy, "get_bit_generator"):
+            return b""
+        source = numpy.get_bit_generator()
+        if type(source) is not numpy.MT19937:
+            return _pickled_numpy_state.__wrapped__(b"")
+        return _pickled_numpy_state(ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES))
+
+    def write(self, state: bytes) -> None:
+        if state:
+            sys.modules["numpy.random"].set_state(pickle.loads(state))
+
+    def seed(self, seed: int) -> None:
+        sys.modules["numpy.random"].seed(seed % 2**32)
+
+
+@lru_cache(maxsize=2)
+def _pickled_numpy_state(_key: bytes) -> bytes:
+    """Asking for the state is slow, so we ask only when its memory has changed."""
+    return pickle.dumps(sys.modules["numpy.random"].get_state(legacy=False))
+
+
+def _draw_one(state: bytes | None = None) -> Tensor:
+    """One draw: from the CPU's generator, or from a copy of it in some state."""
+    with torch_private.unobserved():
+        source = None if state is None else torch.Generator("cpu").set_state(_tensor_of(state))
+        return torch.randint(2**62, (), generator=source, device="cpu")
+
+
+def _is_freshly_seeded(state: bytes) -> bool:
+    with torch_private.unobserved():
+        fresh = torch.Generator("cpu").manual_seed(torch.initial_seed())
+        return state == _bytes_of(fresh.get_state())
+
+
+def _current_accelerator() -> list[torch.device]:
+    """Asking for its state must not start it."""
+    kind = torch.accelerator.current_accelerator()
+    if kind is None or not getattr(torch.get_device_module(kind), "is_initialized", bool)():
+        return []
+    return [torch.device(kind.type, torch.accelerator.current_device_index())]
+
+
+def _bytes_of(state: Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+def _tensor_of(state: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)

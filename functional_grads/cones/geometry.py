@@ -1,4 +1,4 @@
-"""Receptive fields, read off a trace."""
+"""Receptive fields: following an axis of the input through a trace."""
 
 from __future__ import annotations
 

@@ -78,14 +78,14 @@ def missing(nodes: Sequence[Node], wanted: Collection[Node]) -> list[Node]:
     return found[::-1]
 
 
-def compute(nodes: Sequence[Node], wanted: Collection[Node], *, graph: bool = False) -> None:
+def compute(nodes: Sequence[Node], wanted: Collection[Node]) -> None:
     """Give each of `wanted` its value. Every other result is dropped after its last use."""
     todo = missing(nodes, wanted)
     last = last_uses(todo)
     values = {node: node.value for node in last if node.value is not None}
     protected = list(values.values())
     for node in todo:
-        with torch.set_grad_enabled(graph and node.live):
+        with torch.no_grad():
             values[node] = node.run(values, protected)
         if values[node].shape != node.shape or values[node].dtype != node.dtype:
             raise RuntimeError(f"the footprint of `{node.name}` gave the wrong shape or dtype")

@@ -1,30 +1,38 @@
-"""What the routes of `input_patch_grad` share, and the plain one: a `vjp`, cropped."""
+"""`input_patch_grad` through cones: each operation runs on the window that the patch reaches."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import trees
 from ..engine.call import Call
 from ..engine.collect import Sink, Values
 from ..engine.driver import Run
 from ..engine.meter import measure
-from ..engine.passes import Pass
 from ..engine.recompute import has_derivatives
 from ..engine.route import Route
-from ..ops.footprints.windows import Block, dense, volume
+from ..errors import Unsupported
+from ..indexing import Patch
+from ..ops.footprints import windows as w
 from ..reduce.ragged import Item
-from .graph import Node
-from .patch import Patch
-from .patches import PatchCone, stacked, unstacked
-from .schedule import PatchTrace, Schedule
+from .cone import Windows, full_work, reach_of, step_of
+from .graph import Node, compute, missing, working_bytes
+from .tiler import PatchTile, PatchTiler
 from .trace import Trace
+
+_WORTH = 0.7
+"""Cones are used while they take at most this share of the work that they replace."""
+_LARGE = 1 / 64
+"""A tensor of this share of the input's size is not a head's, and is dear to have in a cone."""
+_FIRST_LAYERS = 4
+"""A network that is global after no more large layers than this is not worth a cone."""
+_NORMALISATIONS = ("group_norm", "instance_norm", "batch_norm")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,233 +47,217 @@ class PatchCall(Call):
 
     @abstractmethod
     def seed(self, output: Tensor, weight: Any) -> Tensor:
-        """That part in the output's shape, dtype and device."""
+        """An output's part of the cotangent, in that output's shape, dtype and device."""
+
+    def give(self, sink: Sink, number: int, grads: Sequence[Tensor]) -> None:
+        """Hand the sink one patch's gradient for each image."""
+        fold = sink.open(slice(number, number + 1))
+        for leaf, grad in enumerate(grads):
+            fold.add(leaf, Item(grad))
+        fold.close()
 
 
-class PatchRoute(Route):
-    """`open()` runs the function; `gradients(numbers)` then gives those patches of each image."""
+class PatchTrace(Trace):
+    """A trace that follows the first patch's reach, and gives up as soon as cones would not pay."""
 
     def __init__(self, call: PatchCall) -> None:
-        self.call, self._is_open = call, False
-        self.size = call.settings.fixed_size(len(call.patches))
-        self.order = list(range(len(call.patches)))
-        """The patches' numbers, so that those which share a batch are next to each other."""
+        super().__init__(call.arguments.differentiated[0])
+        self.boxes, self.budget = [patch.box for (patch,) in call.patches], call.budget
+        settings = call.settings
+        self.chunk_size = None if settings.automatic else settings.fixed_size(len(self.boxes))
+        self.is_missed = True
+        """False once the trace has given up only because one ordinary pass is cheaper."""
+        self.computed = False
+        """Whether some nodes have run at full size, after which it is too late for that."""
+        self.heads: set[Node] = set()
+        """The operands whose whole values the gradient of a global step will need."""
+        self._reach: Windows = {self.root: self.boxes[0]}
 
-    @abstractmethod
-    def open(self) -> None: ...
+    def tiler(
+        self,
+        seeds: Mapping[Node, Tensor | None],
+        sparse: Collection[Node] = (),
+        known: Collection[Node] = (),
+    ) -> PatchTiler:
+        def tile(window: w.Window) -> PatchTile:
+            within = self._reach if window == self.boxes[0] else None
+            return PatchTile(self, window, seeds, sparse, known, within)
 
-    @abstractmethod
-    def gradients(self, numbers: Sequence[int]) -> list[list[Tensor]]: ...
+        return PatchTiler(tile, self.boxes, self.chunk_size, self.budget)
+
+    def accepts(self, node: Node) -> bool:
+        if (window := reach_of(node, self._reach)) is None:
+            return True
+        if w.volume(window) == node.shape.numel():
+            if self.is_large(node) and self.budget.memory is None:  # a budget may call for tiles
+                self._give_up_if_early(node.name)
+                return False
+            if not step_of(node).linear:
+                self.heads.update(node.inputs)
+        self._reach[node] = window
+        return True
+
+    def is_large(self, node: Node) -> bool:
+        return node.shape.numel() > max(_LARGE * self.root.shape.numel(), 2**12)
+
+    def _give_up_if_early(self, operation: str) -> None:
+        steps = [step_of(node) for node in self.nodes if self.is_large(node)]
+        layers = [step for step in steps if step.linear and step.work > 1 and step.weights()]
+        if len(layers) <= _FIRST_LAYERS and not self.computed:
+            self.step_aside(f"`{operation}` needs whole tensors")
+
+    def step_aside(self, reason: str) -> NoReturn:
+        """Give up for one ordinary pass, which is cheaper."""
+        self.is_missed = False
+        self.give_up(reason)
+
+    def fill(self, wanted: Collection[Node], operation: str, ends: Collection[Node] = ()) -> None:
+        """The `heads` are kept too, to spare a second pass. Cones start from `ends` or `wanted`."""
+        kept = {*wanted, *self.heads}
+        if not (todo := missing(self.nodes, kept)):
+            return
+        if not self.computed and not self.frontier:
+            live = [node for node in ends or wanted if node.live]
+            if operation in _NORMALISATIONS and any(map(self.is_large, live)):
+                self._give_up_if_early(operation)
+            if not self.pays(self.tiler(dict.fromkeys(live), known=kept).work, passes=1):
+                self.step_aside(f"`{operation}` needs whole tensors")
+        held = sum(node.nbytes for node in kept if node.value is None)
+        passing = working_bytes(todo, lambda node: node.nbytes)
+        self.budget.require(max(held, passing), f"the forward pass up to `{operation}`")
+        compute(self.nodes, kept)
+        self.computed = True
+
+    def pays(self, work: float, passes: int) -> bool:
+        """Whether cones of this `work` beat `passes` over the whole input, or those do not fit."""
+        if work <= _WORTH * passes * full_work(self.nodes):
+            return True
+        made = [n.nbytes for n in self.nodes if n.step and not n.step.view and not n.in_place]
+        nbytes = sum(made) + 3 * max(made, default=0) + self.root.nbytes
+        return nbytes > self.budget.room_for(nbytes)
+
+
+class PatchCones(Route):
+    """Traces `fn` once. The gradients then go back through the patches' cones, in batches."""
+
+    name = "cone"
+    trace: PatchTrace | None = None
+    tiler: PatchTiler | None = None
+
+    def __init__(self, call: PatchCall) -> None:
+        self.call = call
+
+    @property
+    def is_missed(self) -> bool:
+        """Once the route has stepped down: whether cones might have been much faster."""
+        return self.trace is not None and self.trace.is_missed
 
     def notes(self) -> list[str]:
-        return ["one ordinary pass over the whole input, then indexing"]
+        assert self.trace is not None
+        notes = [f"{len(self.trace.nodes)} operations run on windows only"]
+        if frontier := self.trace.frontier:
+            notes.append(f"from `{frontier[0].operation}` on, ordinary autograd at full size")
+        return notes
 
     def prepare(self) -> None:
-        if not self._is_open:
-            self.open()
-            self._is_open = True
+        if self.tiler is not None:
+            return
+        call, (x, *others) = self.call, self.call.arguments.differentiated
+        dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
+        if others or not (dense and x.is_floating_point() and x.numel() and x.ndim):
+            raise Unsupported("the input is not one dense tensor of real numbers")
+        self.trace = trace = PatchTrace(call)
+        seeds, sparse = self._seeds(trace)
+        if not seeds:
+            call.refuse_unreached()
+        call.findings.reached = True
+        tiler, memory = trace.tiler(seeds, sparse), call.settings.memory
+        if not (trace.computed or trace.frontier or trace.pays(tiler.work, passes=2)):
+            call.findings.aux.forget([0])
+            trace.step_aside("the cones would cover much of the input")
+        if memory is not None and tiler.largest.peak_bytes > memory:
+            what = "the cone of a single element, with the forward pass that it reads,"
+            call.budget.require(tiler.largest.least_bytes(), what)
+        self.tiler = tiler
 
-    def own_size(self, run: Run) -> int:
-        self.prepare()
-        return self.size
-
-    def dearest(self, size: int) -> slice:
-        volumes = [volume(patches[0].box) for patches in self.call.patches]
-        first = max(0, min(volumes.index(max(volumes)), len(volumes) - size))
-        return slice(first, first + size)
-
-    def plan(self, run: Run) -> tuple[int, int]:
-        cost = measure(lambda: run.collect(self.fill, n := self.own_size(run), self.dearest(n)))
-        return self.own_size(run), self.call.budget.peak(cost, 0)
-
-    def compute_all(self, run: Run) -> Values:
-        size = self.own_size(run)
-        return run.collect(lambda span, sink: self._give(self.order[span], sink), size)
-
-    def fill(self, rows: slice, sink: Sink) -> None:
-        self._give(range(rows.start, rows.stop), sink)
-
-    def _give(self, numbers: Sequence[int], sink: Sink) -> None:
-        for number, grads in zip(numbers, self.gradients(numbers), strict=True):
-            fold = sink.open(slice(number, number + 1))
-            for leaf, grad in enumerate(grads):
-                fold.add(leaf, Item(grad))
-            fold.close()
-
-
-class Crop(PatchRoute):
-    """The whole gradient, then indexing. The `plain` form, by plain autograd, is the reference."""
-
-    name = "crop"
-    warning = "computes the whole gradient and crops it, which is slow for a small patch"
-
-    def __init__(self, call: PatchCall, create_graph: bool = False, plain: bool = False) -> None:
-        super().__init__(call)
-        self.create_graph, self.vjp = create_graph, None if plain else torch.func.vjp
-
-    def open(self) -> None:
-        call = self.call
-        with call.budget.limited("the pass over the whole input"):
-            forward = Pass(call, [0], vjp=self.vjp, create_graph=self.create_graph)
-            call.require_reached()
-            seeds = map(call.seed, forward.outputs, call.findings.outputs)
-            grads = forward.pull(dict(enumerate(seeds)), keep=False)
-        images = enumerate(call.arguments.differentiated)
-        self.grads = [grads[n] if n in grads else torch.zeros_like(x) for n, x in images]
-
-    def gradients(self, numbers: Sequence[int]) -> list[list[Tensor]]:
-        return [
-            [
-                picked(unstacked(dense(grad), [patch.box])[0], patch)
-                for grad, patch in zip(self.grads, self.call.patches[number], strict=True)
-            ]
-            for number in numbers
-        ]
-
-
-def picked(box: Tensor, patch: Patch, alone: bool = False) -> Tensor:
-    """Unless the box is `alone` in its memory, a copy: results neither overlap nor keep more."""
-    found = box[patch.local]
-    return found if alone and found.numel() == box.numel() else found.clone()
-
-
-def require_unchanged(call: Call, trace: Trace) -> None:
-    if not trace.constants.unchanged():
-        problem = "the input or the weights changed while the stream was being read."
-        call.refuse(RuntimeError, f"{problem} Finish it first, or start again.")
-
-
-# A patch's gradient through its cone: the `vjp` of the function of the patch alone.
-
-
-_AIM = 0.85
-"""The share of the budget that a tile's estimate may fill."""
-
-
-class Cones(PatchRoute):
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return "cone" if self.trace.whole_because is None else "crop"
-
-    def open(self) -> None:
-        call, settings = self.call, self.call.settings
-        (x,), (place,) = call.arguments.differentiated, call.arguments.wrt
-        boxes = [patch.box for (patch,) in call.patches]
-        size = None if settings.automatic else self.size
-        self.trace = trace = PatchTrace(
-            x.detach(), boxes, size, call.budget, settings.memory is None
-        )
-        self.schedule: Schedule | None = None
-        self._shared: Block | None = None
+    def _seeds(self, trace: PatchTrace) -> tuple[dict[Node, Tensor], set[Node]]:
+        """Run `fn`. The gradients on the nodes where its trace ends, and which may hold zeros."""
+        call, (place,) = self.call, self.call.arguments.wrt
         given = call.arguments.of_samples([0], detach=True)
         with call.context() as context, trace, call.budget.limited("the pass over the whole input"):
             given[place] = trace.input()
             result, aux = call.evaluate(context, given)
             trace.verify()
             pairs = call.weighed(result)
-            ends = [(trace.resolved(y), call.seed(y, w), isinstance(w, Tensor)) for y, w in pairs]
+            ends = [(trace.resolved(y), call.seed(y, own).detach()) for y, own in pairs]
+            nodes = [end for end, _ in ends if isinstance(end, Node)]
+            real = [(y, seed) for y, seed in ends if isinstance(y, Tensor) and y.requires_grad]
             extras = [trace.resolved(tensor) for tensor in trees.tensors(aux)]
-            nodes = [end for end, _, _ in ends if isinstance(end, Node)]
             if wanted := [extra for extra in extras if isinstance(extra, Node)]:
                 trace.fill(wanted, "has_aux", nodes)
-            if trace.recording:
-                trace.share_heads(nodes)
-            seeds, sparse = _by_node(ends)
-            if trace.undecided:
-                self.schedule = Schedule(trace, seeds, sparse)
-                if not trace.pays(self.schedule, passes=2):
-                    trace.go_whole(nodes, "the cones would cover much of the input")
-
-            real = [(self._value(end), seed) for end, seed, _ in ends if self._is_real(end)]
-            values = [self._value(extra) for extra in extras]
-            outputs, leaves = [out for out, _ in real], [c.leaf for c in trace.frontier]
+            if len(trace.boxes) > 1 and missing(trace.nodes, trace.heads):
+                trace.fill(nodes, "the head")  # many cones behind it then share a forward pass
+            values = [extra.value if isinstance(extra, Node) else extra for extra in extras]
             if call.autograd_state.grad:
-                used = outputs + values + trace.constants.tensors()
+                used = [y for y, _ in real] + trees.tensors(values) + trace.constants.tensors()
+                leaves = [crossing.leaf for crossing in trace.frontier]
                 call.findings.close_over(context.survey(used, leaves).closed)
             self._record(aux, values)
-            seeds = seeds if trace.recording else {}
-            self._cross(real, seeds)
-        if not seeds:
-            call.refuse_unreached()
-        call.findings.reached = True
-        if seeds.keys() == {trace.root}:
-            self.schedule, self._shared = None, dense(seeds[trace.root])
-            return
-        if self.schedule is None:
-            self.schedule = Schedule(trace, seeds, sparse)
-        self.size = self.size if size else self.schedule.size
-        self.order = [number for own in self.schedule.classes for number in own]
-        if settings.memory is not None and self.schedule.largest.peak_bytes > settings.memory:
-            what = "the cone of a single element, with the forward pass that it reads,"
-            call.budget.require(self.schedule.largest.least_bytes(), what)
+            seeds: dict[Node, Tensor] = {}
+            for end, seed in ends + self._to_frontier(trace, real):
+                if isinstance(end, Node) and end.live:
+                    seeds[end] = seeds[end] + seed if end in seeds else seed
+        weighed = zip(ends, pairs, strict=True)
+        return seeds, seeds.keys() & {end for (end, _), (_, own) in weighed if torch.is_tensor(own)}
 
-    def _record(self, aux: object, values: list[Tensor]) -> None:
-        """A value that a trace computed has no graph, though it may depend on the input."""
+    def _record(self, aux: object, values: list[Any]) -> None:
+        """Keep the aux values. One that a trace computed has no graph, but may need a gradient."""
         given, (leaves, spec) = iter(values), trees.flatten(aux)
         leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         store = self.call.findings.aux
         store.record([0], leaves, spec, create_graph=False)
         store.differentiable |= {n for n, leaf in enumerate(leaves) if has_derivatives(leaf)}
 
-    def _is_real(self, end: Node | Tensor) -> bool:
-        return not isinstance(end, Node) or not self.trace.recording
-
     @staticmethod
-    def _value(end: Node | Tensor) -> Tensor:
-        value = end.value if isinstance(end, Node) else end
-        assert value is not None
-        return value
-
-    def _cross(self, real: list[tuple[Tensor, Tensor]], seeds: dict[Node, Tensor]) -> None:
-        """Ordinary autograd from the real outputs to the frontier, whose gradients join `seeds`."""
-        real = [(output, seed) for output, seed in real if output.requires_grad]
+    def _to_frontier(trace: Trace, real: list[tuple[Tensor, Tensor]]) -> list[tuple[Any, Tensor]]:
+        """Ordinary autograd from the real outputs, with their cotangents, to the frontier."""
         outputs, cotangents = [output for output, _ in real], [seed for _, seed in real]
-        if crossings := self.trace.crossings(outputs):
-            leaves = [crossing.leaf for crossing in crossings]
-            grads = torch.autograd.grad(outputs, leaves, cotangents, materialize_grads=True)
-            for (node, _, _), grad in zip(crossings, grads, strict=True):
-                grad = grad.to_dense() if grad.is_sparse else grad
-                seeds[node] = seeds[node] + grad if node in seeds else grad
+        if not (crossings := trace.crossings(outputs)):
+            return []
+        leaves = [crossing.leaf for crossing in crossings]
+        grads = torch.autograd.grad(outputs, leaves, cotangents, materialize_grads=True)
+        return [(own.node, grad.to_dense()) for own, grad in zip(crossings, grads, strict=True)]
 
-    def gradients(self, numbers: Sequence[int]) -> list[list[Tensor]]:
-        trace, schedule = self.trace, self.schedule
-        if self._shared is None and schedule is not None and schedule.shared is not None:
-            self._shared = self._run(schedule.shared)
-        if self._shared is not None:
-            parts = unstacked(self._shared, [trace.boxes[number] for number in numbers])
-            found = dict(zip(numbers, parts, strict=True))
-        else:
-            assert schedule is not None
-            found, asked = {}, set(numbers)
-            for batch in filter(None, ([n for n in own if n in asked] for own in schedule.classes)):
-                boxes = [trace.boxes[number] for number in batch]
-                block = self._run(schedule.cone(stacked(boxes, trace.root.shape)))
-                found.update(zip(batch, unstacked(block, boxes), strict=True))
-        alone = len(self.call.patches) == 1 and schedule is not None
-        return [[picked(found[number], self.call.patches[number][0], alone)] for number in numbers]
+    def own_size(self, run: Run) -> int:
+        self.prepare()
+        assert self.trace is not None and self.tiler is not None
+        return self.trace.chunk_size or self.tiler.size
 
-    def _run(self, cone: PatchCone) -> Block:
-        require_unchanged(self.call, self.trace)
-        room = self.call.budget.room_for(0)
-        room = room if cone.fits(room) else self.call.budget.room_for(cone.peak_bytes)
-        with torch.no_grad():
-            return Block(cone.run(_AIM * room), cone.window)
+    def plan(self, run: Run) -> tuple[int, int]:
+        whole = self.call.budget.peak(measure(self.prepare), 0)
+        assert self.tiler is not None
+        peak = whole + self.tiler.peak_bytes()
+        return self.own_size(run), min(peak, self.call.settings.memory or peak)
 
-    def notes(self) -> list[str]:
-        trace = self.trace
-        if trace.whole_because is not None:
-            return [*super().notes(), f"not cone: {trace.whole_because}"]
-        notes = [f"{len(trace.nodes)} operations run on windows only"]
-        if trace.frontier:
-            notes.append(f"from `{trace.frontier[0].operation}` on, ordinary autograd at full size")
-        return notes
+    def compute_all(self, run: Run) -> Values:
+        """Patches of one size class come together, so that they share batches."""
+        size = self.own_size(run)
+        assert self.tiler is not None
+        order = [number for own in self.tiler.classes for number in own]
+        return run.collect(lambda span, sink: self.fill_some(order[span], sink), size)
+
+    def fill(self, rows: slice, sink: Sink) -> None:
+        self.fill_some(range(rows.start, rows.stop), sink)
+
+    def fill_some(self, numbers: Sequence[int], sink: Sink) -> None:
+        call = self.call
+        assert self.trace is not None and self.tiler is not None
+        require_unchanged(call, self.trace)
+        for number, box in zip(numbers, self.tiler.gradients(numbers), strict=True):
+            call.give(sink, number, [call.patches[number][0].picked(box, len(call.patches) == 1)])
 
 
-def _by_node(
-    ends: Sequence[tuple[Node | Tensor, Tensor, bool]],
-) -> tuple[dict[Node, Tensor], set[Node]]:
-    seeds: dict[Node, Tensor] = {}
-    for end, seed, _ in ends:
-        if isinstance(end, Node) and end.live:
-            seeds[end] = seeds[end] + seed.detach() if end in seeds else seed.detach()
-    return seeds, {end for end, _, sparse in ends if sparse and isinstance(end, Node)}
+def require_unchanged(call: Call, trace: Trace) -> None:
+    if not trace.constants.unchanged():
+        problem = "the input or the weights changed while the stream was being read."
+        call.refuse(RuntimeError, f"{problem} Finish it first, or start again.")

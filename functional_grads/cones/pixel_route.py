@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import trees
+from .. import torch_private, trees
 from ..engine.call import Segment
 from ..engine.collect import Fold, Sink, Values, index_of
 from ..engine.driver import Run
@@ -18,6 +18,7 @@ from ..engine.meter import measure
 from ..engine.passes import Pass
 from ..engine.route import Route
 from ..errors import NeedsStatistics, Unsupported
+from ..interpreter.graph import survey
 from ..ops import Cut
 from ..ops.footprints import windows as w
 from ..ops.footprints.step import each
@@ -25,13 +26,13 @@ from ..reduce.pairs import in_blocks
 from ..reduce.reduction import Reduction
 from ..routes.pixels import PixelCall
 from ..rows import Rows, assemble
-from .cones import Blocks, Cone, crops_of, full_work
+from .cone import Blocks, Cone, crops_of, full_work
 from .geometry import AxisField, field_along
 from .graph import Node
-from .positions import Position
-from .tiles import Tiles
+from .pattern import unravelled
+from .tiler import Position, PositionTiler
 from .trace import Trace
-from .weights import WeightTrace
+from .traced import Traced
 
 LEAST_GAIN = 4
 LEAST_WORK = 500_000
@@ -48,7 +49,39 @@ def cone_routes(
         yield PixelCones(call, reductions)
 
 
+class WeightTrace(Trace):
+    """A trace with differentiated weights: each use of one must be a step that gives its rows."""
+
+    def real(self, tensor: Traced, operation: str) -> Tensor:
+        if tensor.node.live:
+            self.give_up(f"`{operation}` is not a local operation")
+        return super().real(tensor, operation)
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        if tensor.grad_fn is not None:
+            base = torch_private.base_of(tensor)
+            if base is None or id(base) not in self.weights or not _is_reshape(tensor, base):
+                self.give_up("a layer's weight is computed from other tensors")
+            self.weights[id(tensor)] = base
+        return super().is_constant(tensor)
+
+    def accepts(self, node: Node) -> bool:
+        assert node.step is not None and node.call is not None
+        covered = [*node.step.weights(), *(operand.value for operand in node.inputs)]
+        used = {id(t) for t in trees.operands(node.call[1:])} & self.weights.keys()
+        if node.live and not used <= set(map(id, covered)):
+            self.give_up(f"`{node.name}` has no windowed gradient for its weight")
+        return True
+
+
+def _is_reshape(view: Tensor, base: Tensor) -> bool:
+    same = base.is_contiguous() and view.is_contiguous() and base.numel() == view.numel()
+    return same and not survey([view], [base], {}).functions
+
+
 class PixelCones(Route):
+    """Each pixel's row from a backward pass on its own cone, many pixels in a batch."""
+
     name = "cone"
     probe_rows = 2
     rows_per_pass = 4  # batches are made inside a chunk, so a larger one takes no more memory
@@ -58,15 +91,11 @@ class PixelCones(Route):
         self.whole_rows = not reductions or any(r.writes_rows or r.holds for r in reductions)
         self.sample: int | None = None
 
-    @staticmethod
-    def serves(call: PixelCall) -> bool:
-        return _image(call) is not None
-
     def notes(self) -> list[str]:
         return [f"each pixel's backward pass covers its own cone, 1/{self.gain:.0f} of the work"]
 
     def room_for(self, nbytes: int) -> int:
-        """The rest is for the reductions, and for the windows that the weights' rows read."""
+        """The tiler's half of the budget. The other is for the reductions and the weights' rows."""
         return self.call.budget.total() // 2
 
     def require(self, nbytes: int, what: str) -> None:
@@ -89,8 +118,8 @@ class PixelCones(Route):
         call, settings = self.call, self.call.settings
         count = call.layout.count
         size = min(count, _CHUNK) if settings.automatic else settings.fixed_size(count)
-        pixels = self.cones[0].order(self.chosen[0])[:size].tolist()
-        own = self.cones[0].peak_bytes(self._positions(0, pixels)) if pixels else 0
+        pixels = self.tilers[0].order(self.chosen[0])[:size].tolist()
+        own = self.tilers[0].peak_bytes(self._positions(0, pixels)) if pixels else 0
         return size, max(call.budget.peak(measure(partial(self._require_finite, 0)), 0), own)
 
     def _open(self, sample: int) -> None:
@@ -98,7 +127,7 @@ class PixelCones(Route):
         outputs = self._trace(sample)
         if call.layout.count < _FEWEST_ROWS * len(call.samples):
             raise Unsupported("there are few pixels")
-        self.cones = [self._cones(output) for output in outputs]
+        self.tilers = [self._tiler(output) for output in outputs]
         self.chosen = [call.layout.elements(n, sample) for n in range(len(outputs))]
         if call.settings.memory is None:
             self._require_finite(sample)
@@ -129,7 +158,7 @@ class PixelCones(Route):
         self.leaf_of = {key: self.leaf_of[id(leaf)] for key, leaf in trace.weights.items()}
         return outputs
 
-    def _cones(self, output: Node) -> Tiles:
+    def _tiler(self, output: Node) -> PositionTiler:
         trace = self.trace
         if len(output.shape) < 3:
             raise Unsupported("an output is not a map of the input")
@@ -141,12 +170,16 @@ class PixelCones(Route):
             raise Unsupported(f"`{next(f for f in found if isinstance(f, str))}` is global")
         dense = self.whole_rows or self.input_leaf is not None
         extra = self.call.layout.row_bytes if dense else 0
-        cones = Tiles(trace, output, fields, self, self._has_weights, extra)
+        cones = PositionTiler(trace, output, fields, self, self._has_weights, extra)
         work = full_work([node for node in trace.nodes if node.live])
         self.gain = work / max(cones.row_work, 1)
-        if work < LEAST_WORK or self.gain < LEAST_GAIN:
+        if not self.pays(work):
             raise Unsupported("a pixel's cone is not much cheaper than the whole image")
         return cones
+
+    def pays(self, work: float) -> bool:
+        """Whether cones beat backward passes over the whole image, of `work` each."""
+        return work >= LEAST_WORK and self.gain >= LEAST_GAIN
 
     def _leaves(self, node: Node) -> list[int | None]:
         """For each of a step's weights, the leaf that it is."""
@@ -157,10 +190,9 @@ class PixelCones(Route):
         return any(leaf is not None for leaf in self._leaves(node))
 
     def _positions(self, output: int, pixels: Sequence[int]) -> list[Position]:
-        shape, chosen = self.cones[output].output.shape, self.chosen[output]
-        flat = chosen[list(pixels)].tolist()
-        strides = [(shape[axis + 1 :].numel(), extent) for axis, extent in enumerate(shape)]
-        return [tuple([number // stride % extent for stride, extent in strides]) for number in flat]
+        shape, chosen = self.tilers[output].output.shape, self.chosen[output]
+        along = unravelled(chosen[list(pixels)], shape)
+        return list(zip(*[places.tolist() for places in along], strict=True))
 
     def compute_all(self, run: Run) -> Values | None:
         """Tile by tile: chunks of consecutive rows would part a tile's channels and lines."""
@@ -177,7 +209,7 @@ class PixelCones(Route):
                     self._reopen(sample)
                     if (key := (sample, output := segment.output)) not in orders:
                         orders.clear()
-                        orders[key] = self.cones[output].order(self.chosen[output])
+                        orders[key] = self.tilers[output].order(self.chosen[output])
                     pixels = orders[key][segment.pixels.start : segment.pixels.stop]
                     own = segment._replace(samples=range(sample, sample + 1))
                     self._fill(own, sorted(pixels.tolist()), sink)
@@ -202,7 +234,7 @@ class PixelCones(Route):
             if not self.trace.constants.unchanged():
                 raise Unsupported("the weights or the input have changed")
             positions = self._positions(segment.output, pixels)
-            for (numbers, cone), seeds, values in self.cones[segment.output].passes(positions):
+            for (numbers, cone), seeds, values in self.tilers[segment.output].passes(positions):
                 rows = [segment.number(sample, pixels[n]) for n in numbers]
                 fold = sink.open(
                     index_of(rows) if rows == sorted(rows) else torch.tensor(rows, device="cpu")

@@ -1,26 +1,29 @@
 """Recording a function's operations without running them, for as long as that is exact.
 
-An operation with a footprint becomes a node. Any other gets real tensors, from `real_values.py`.
+An operation with a footprint becomes a node. Any other gets real tensors: the nodes so far are
+computed, and what the function does with the results is ordinary autograd, from leaves that we
+call the frontier. Where that would change the function's meaning, as when it writes to a copy and
+reads the original, the trace gives up.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..interpreter import innermost
+from ..errors import Unsupported, mark
+from ..interpreter import DefaultAutogradMode, innermost
+from ..interpreter.graph import survey
 from ..ops import FOOTPRINTS, Step, functions, name_of, writes
-from ..ops.footprints.windows import Window
-from .cones import Windows, reach_of
-from .graph import Node
-from .real_values import RealValues
-from .traced import Memory, Traced
+from .graph import Node, call, compute
+from .traced import Constants, Storage, Traced
 
+_EXPORTS = frozenset(functions("numpy __array__ __dlpack__ data_ptr untyped_storage"))
 _ABOUT_AUTOGRAD = frozenset(
     [
         *functions("register_hook retain_grad backward detach_ requires_grad_ is_leaf grad"),
@@ -35,7 +38,15 @@ DECLINED = (TypeError, IndexError, ValueError, RuntimeError)
 is not there, an option that it rejects, or torch's refusal of a stand-in."""
 
 
-class Trace(RealValues):
+class Crossing(NamedTuple):
+    """Where gradients pass from ordinary autograd to the trace."""
+
+    node: Node
+    leaf: Tensor
+    operation: str
+
+
+class Trace:
     """`with Trace(x) as trace: out = fn(trace.input())`.
 
     Args:
@@ -45,10 +56,17 @@ class Trace(RealValues):
     """
 
     def __init__(self, x: Tensor, weights: Collection[Tensor] = (), live: bool = True) -> None:
-        super().__init__(x)
+        self.nodes: list[Node] = []
+        self.frontier: list[Crossing] = []
+        self.failure: str | None = None
+        self.constants = Constants(x)
+        self._made: list[weakref.ref[Traced]] = []
+        self._exported: list[tuple[Tensor, Tensor]] = []
+        self._exposed: list[Tensor] = []
         self.root = Node.of(x.detach(), live)
         self.weights = {id(weight): weight for weight in weights}
-        self.open, self.recording = True, True
+        self.open = True
+        """Whether the function is still running."""
         self._level = torch_private.transform_level()
         self._autocast_kind = "cpu" if x.device.type == "meta" else x.device.type
 
@@ -63,19 +81,20 @@ class Trace(RealValues):
             context.trace = None
 
     def input(self) -> Tensor:
-        return self._new(self.root, Memory())
-
-    def reach(self, window: Window) -> Windows:
-        """For each node, the window outside which no gradient gets to `window` of the input."""
-        found = {self.root: window}
-        for node in self.nodes:
-            if (reached := reach_of(node, found)) is not None:
-                found[node] = reached
-        return found
+        return self._new(self.root, Storage())
 
     # What a subclass may decide
 
+    def met_function(self, name: str) -> None:
+        """Called when a custom `autograd.Function` has taken a traced tensor."""
+        self.give_up(f"`{name}` has a backward of its own")
+
+    def fill(self, wanted: Collection[Node], operation: str) -> None:
+        """Compute the `wanted` nodes at full size, since `operation` needs real values."""
+        compute(self.nodes, wanted)
+
     def bypassed(self, func: Any, args: Any) -> Any:
+        """Called for a kernel that met a traced tensor without passing through Python."""
         self.give_up(f"`{func}` is called from outside Python, by a script, a hook or a transform")
 
     def check_context(self, func: Callable[..., Any]) -> None:
@@ -87,16 +106,18 @@ class Trace(RealValues):
             self.give_up(f"the function uses autograd itself, through `{name_of(func)}`")
 
     def step_for(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        rule = FOOTPRINTS.get(func) if self.recording else None
+        rule = FOOTPRINTS.get(func)
         try:
             return None if rule is None else rule(func, *args, **kwargs)
         except DECLINED:  # the real operation will raise the real error, if there is one
             return None
-        except (KeyError, ArithmeticError):
+        except (KeyError, ArithmeticError) as error:
             self.run_real(func, args, kwargs)  # If torch takes these arguments, the bug is ours.
+            mark(error, "final")
             raise
 
     def unknown_step(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Step | None:
+        """A step for an operation with no footprint; None runs it on real values."""
         return None
 
     def tracks_gradients(self) -> bool:
@@ -106,9 +127,10 @@ class Trace(RealValues):
         return dtype.is_floating_point
 
     def accepts(self, node: Node) -> bool:
+        """Whether to record a node. If not, its operation runs on real values."""
         return True
 
-    # Operations
+    # Recording operations
 
     def apply(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         asks_for_grad = func is Tensor.requires_grad_ and all([*args[1:], *kwargs.values()])
@@ -129,7 +151,7 @@ class Trace(RealValues):
             return step
         written = set(map(id, writes(func, args, kwargs)))
         fixed = [t for t in traced if not t.requires_grad and id(t) not in written]
-        if func in FOOTPRINTS and self.recording and 0 < len(fixed) < len(traced):
+        if func in FOOTPRINTS and 0 < len(fixed) < len(traced):
             # Statistics or weights that the function detached from its input are just constants.
             real = {id(tensor): self.real(tensor, name_of(func)) for tensor in fixed}
             args, kwargs = trees.map_operands(lambda t: real.get(id(t), t), (args, kwargs), Traced)
@@ -177,7 +199,7 @@ class Trace(RealValues):
         for tensor in constants:
             self.constants.add(tensor)
         if not in_place:
-            return self._new(node, traced[0].memory if step.view else Memory())
+            return self._new(node, traced[0].memory if step.view else Storage())
         target = traced[0]
         target.memory.writes += 1
         target.memory.copies.clear()
@@ -189,7 +211,120 @@ class Trace(RealValues):
             return False
         return tensor.grad_fn is None or not self.crossings([tensor])
 
-    def _new(self, node: Node, memory: Memory) -> Traced:
+    def _new(self, node: Node, memory: Storage) -> Traced:
         tensor = Traced(self, node, memory)
         self._made.append(weakref.ref(tensor))
         return tensor
+
+    # Real values, and the copies of them that the function is given
+
+    def before_write(self, target: Tensor) -> None:
+        """Autograd does not see a write through `.data`, and its backward pass reads the result."""
+        if type(target) is Traced:
+            if target.memory.raw:
+                self.give_up("the function writes to an activation through `.data`")
+            return
+        self.constants.before_write(target)
+        for copy in self._exposed:
+            if torch_private.storage_id(copy) == torch_private.storage_id(target):
+                torch.autograd.graph.increment_version(copy)
+
+    def give_up(self, reason: str) -> NoReturn:
+        self.failure = self.failure or reason  # remembered, since the function may catch anything
+        raise Unsupported(self.failure)
+
+    def verify(self) -> None:
+        """Once the function has returned: check that nothing went behind the trace's back."""
+        if self.failure is not None:
+            self.give_up(self.failure)
+        if not self.constants.unchanged():
+            self.give_up("the function writes to a tensor that it has already used")
+        if not all(torch.equal(copy, value) for copy, value in self._exported):
+            self.give_up("the function writes to an activation from outside torch")
+
+    def node_of(self, tensor: Tensor) -> Node | None:
+        """The node that holds a tensor's present value; None if it has real values of its own."""
+        if type(tensor) is not Traced or tensor.owner is not self:
+            return None
+        if (function := tensor.grad_fn) is not None:
+            self.met_function(function.name().removesuffix("Backward"))
+        if not tensor.memory.copies and tensor.writes == tensor.memory.writes:
+            return tensor.node
+        written = [copy for copy in tensor.memory.copies if torch_private.version_of(copy)]
+        if tensor.writes != tensor.memory.writes or any(c is not tensor.copy for c in written):
+            self.give_up("the function reads a tensor after writing to a view of it")
+        return None if written else tensor.node
+
+    def resolved(self, tensor: Tensor) -> Node | Tensor:
+        """One of the function's results: a node, or a real tensor."""
+        node = self.node_of(tensor)
+        if node is not None:
+            return node
+        return tensor.copy if type(tensor) is Traced and tensor.copy is not None else tensor
+
+    def crossings(self, tensors: Iterable[Tensor]) -> list[Crossing]:
+        """The part of the frontier that some real tensors depend on."""
+        leaves = [crossing.leaf for crossing in self.frontier]
+        found = survey(tensors, leaves)
+        if any(type(end) is Traced and end.owner is self for end in found.closed):
+            name = found.functions[-1].__name__ if found.functions else "a custom function"
+            self.give_up(f"`{name}` has a backward of its own")
+        return [crossing for crossing in self.frontier if id(crossing.leaf) in found.reached]
+
+    def held(self) -> list[Traced]:
+        """The traced tensors that the function still holds."""
+        tensors = [tensor for ref in self._made if (tensor := ref()) is not None]
+        self._made = [weakref.ref(tensor) for tensor in tensors]
+        return [tensor for tensor in tensors if tensor.writes == tensor.memory.writes]
+
+    def real(self, tensor: Traced, operation: str) -> Tensor:
+        """A copy of a traced tensor's values, for the function to do with as it likes."""
+        if tensor.copy is None:
+            with DefaultAutogradMode():
+                if tensor.node.value is None:
+                    self.verify()
+                    self.fill({other.node for other in self.held()}, operation)
+                value = tensor.node.value
+                assert value is not None
+                if tensor.node.live and value.is_floating_point() and not value.requires_grad:
+                    value = value.detach().requires_grad_()
+                    self.frontier.append(Crossing(tensor.node, value, operation))
+                tensor.copy = (value if tensor.node.live else value.detach()).clone()
+            tensor.memory.copies.append(tensor.copy)
+        return tensor.copy
+
+    def run_real(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operation on real values, and note which of them it lets the function hold."""
+        name = name_of(func)
+        traced = [tensor for tensor in trees.operands((args, kwargs)) if type(tensor) is Traced]
+        args, kwargs = trees.map_operands(lambda t: self.real(t, name), (args, kwargs), Traced)
+        result = call(func, args, kwargs)
+        storages = [torch_private.storage_id(output) for output in trees.operands(result)]
+        for tensor in traced:
+            copy = self.real(tensor, name)
+            if copy.shape != tensor.shape:
+                self.give_up(f"`{name}` changes a tensor's shape in place")
+            if func in _EXPORTS and tensor.node.value is not None:
+                self._exported.append((copy, tensor.node.value))
+            if result is copy:  # so that hooks and later writes still come through us
+                return tensor
+            if func in _EXPORTS or torch_private.storage_id(copy) in storages:
+                tensor.memory.exposed = True
+                self._exposed.append(copy)
+        return result
+
+    def afterwards(self, tensor: Traced) -> Tensor:
+        """The values of a traced tensor that outlived the call."""
+        if tensor.copy is None:
+            if tensor.writes != tensor.memory.writes or not self.constants.unchanged():
+                raise RuntimeError(
+                    "This activation was kept from inside a patch or receptive-field transform, "
+                    "which never computed it, and its inputs have changed since. Return it with "
+                    "has_aux=True, or take it from an ordinary call of the model."
+                )
+            with DefaultAutogradMode():
+                compute(self.nodes, [tensor.node])
+            tensor.copy = tensor.node.value
+        assert tensor.copy is not None
+        tensor.copy = tensor.copy.detach()
+        return tensor.copy

@@ -1,34 +1,25 @@
-"""A tensor that has a shape and no values, and hands every operation to its trace."""
+"""The tensors of a trace: stand-ins with a shape and no values, and the real ones beside them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import torch_private, trees
+from ..ops import functions
 from .graph import Node
 
-
-class Owner(Protocol):
-    """What a traced tensor asks of its trace."""
-
-    open: bool
-    """Whether the function is still running."""
-
-    def apply(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any: ...
-
-    def bypassed(self, func: Any, args: Any) -> Any: ...
-
-    def afterwards(self, tensor: Traced) -> Tensor: ...
+if TYPE_CHECKING:
+    from .trace import Trace
 
 
 @dataclass(eq=False)
-class Memory:
-    """What a traced tensor shares with its views."""
+class Storage:
+    """The memory that a traced tensor would share with its views."""
 
     writes: int = 0
     copies: list[Tensor] = field(default_factory=list)
@@ -48,14 +39,14 @@ class Traced(Tensor):
     """
 
     is_traced = True
-    owner: Owner
+    owner: Trace
     node: Node
-    memory: Memory
+    memory: Storage
     writes: int
     """The writes to `memory` that `node` accounts for."""
     copy: Tensor | None
 
-    def __new__(cls, owner: Owner, node: Node, memory: Memory) -> Traced:
+    def __new__(cls, owner: Trace, node: Node, memory: Storage) -> Traced:
         self = torch_private.without_storage(cls, node.shape, node.dtype, node.device)
         self.owner, self.node, self.memory = owner, node, memory
         self.writes, self.copy = memory.writes, None
@@ -129,28 +120,50 @@ def _afterwards(tensor: Traced) -> Tensor:
 
 _GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _METADATA = frozenset(
-    [
-        getattr(Tensor, name).__get__
-        for name in [
-            "shape",
-            "dtype",
-            "device",
-            "ndim",
-            "layout",
-            "grad_fn",
-            "output_nr",
-            "itemsize",
-            "is_cuda",
-            "is_cpu",
-            "is_mps",
-            "is_meta",
-            "is_nested",
-            "is_sparse",
-            "is_quantized",
-            "is_mkldnn",
-        ]
-    ]
-    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.nelement, Tensor.__len__, Tensor.__hash__]
-    + [Tensor.is_floating_point, Tensor.is_complex, Tensor.element_size, Tensor.get_device]
-    + [Tensor.is_inference, torch.numel, torch.is_floating_point, torch.is_complex]
+    functions(
+        "shape dtype device ndim layout grad_fn output_nr itemsize is_cuda is_cpu is_mps is_meta "
+        "is_nested is_sparse is_quantized is_mkldnn size dim numel nelement __len__ __hash__ "
+        "is_floating_point is_complex element_size get_device is_inference"
+    )
 )
+
+
+class Constants:
+    """The real tensors that a trace has used. Nodes read them later, so they must not change."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._versions = {id(x): (x, torch_private.version_of(x))}
+        self._storages = {torch_private.storage_id(x)}
+        self._copies: dict[int, Tensor | None] = {}
+        """NumPy writes without a trace, so memory that it can reach is compared."""
+        self._changed = False
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._versions.values()]
+
+    def add(self, tensor: Tensor) -> None:
+        if id(tensor) in self._copies:
+            self._changed |= not self._as_copied(id(tensor))
+        elif id(tensor) not in self._versions:
+            self._versions[id(tensor)] = tensor, torch_private.version_of(tensor)
+            self._storages.add(torch_private.storage_id(tensor))
+            if tensor.is_cpu and not isinstance(tensor, nn.Parameter):
+                self._copies[id(tensor)] = (
+                    tensor.detach().clone() if torch_private.is_lent(tensor) else None
+                )
+
+    def before_write(self, target: Tensor) -> None:
+        """A write through `.data` moves no version counter of ours."""
+        storage = torch_private.storage_id(target)
+        self._changed |= bool(storage) and storage in self._storages
+
+    def unchanged(self) -> bool:
+        with torch_private.without_function_modes():
+            same = all(torch_private.version_of(t) == seen for t, seen in self._versions.values())
+            return same and not self._changed and all(map(self._as_copied, self._copies))
+
+    def _as_copied(self, key: int) -> bool:
+        tensor, copy = self._versions[key][0], self._copies[key]
+        if copy is None:
+            return not torch_private.is_lent(tensor)
+        return torch.allclose(tensor, copy, rtol=0, atol=0, equal_nan=True)

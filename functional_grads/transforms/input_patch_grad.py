@@ -1,32 +1,37 @@
-"""The gradient for a patch of the input, at the patch's cost: the `vjp` of the function of the
-patch alone (`locality/patch_function.py`), or of the whole function (`routes/patches.py`).
-"""
+"""The gradient for a patch of the input: `torch.func.vjp` of the function of the patch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import trees
-from ..cones.patch import is_several, locate
-from ..cones.patch_route import Cones, Crop, PatchCall
+from ..cones.patch_route import PatchCall, PatchCones
 from ..engine.binding import Argnums, checked_argnums, flattened, refuse_parameters
 from ..engine.call import Call
-from ..engine.meter import Cost
+from ..engine.collect import Sink
+from ..engine.driver import Run
+from ..engine.meter import Cost, measure
 from ..engine.options import ChunkSize, Memory, Settings
+from ..engine.passes import Pass, Result
 from ..engine.recompute import has_derivatives
 from ..engine.route import Route
+from ..indexing import is_several, locate
+from ..ops.footprints import windows as w
 from ..reduce.ragged import Ragged
 from ..reduce.reduction import Reduction
 from ..rows import Layout
 from .transform import Args, Kwargs, P, Transform
 
 _NAME = "input_patch_grad"
+
+ACCELERATORS = [PatchCones]
+"""The routes that are tried before `PatchVjp`. Without them the numbers are the same."""
 
 
 def input_patch_grad(
@@ -93,8 +98,76 @@ class InputPatchGrad(Transform[P, Any]):
         return Patches.of(self._fn, arguments, settings=self._settings, **options)
 
 
+class FunctionOfPatch(Pass):
+    """`fn` as a function of one box of each input, with the rest of that input as a constant."""
+
+    def __init__(self, call: Call, boxes: Sequence[w.Window], **options: Any) -> None:
+        self.boxes = dict(zip(call.arguments.wrt, map(w.slices, boxes), strict=True))
+        super().__init__(call, [0], **options)
+
+    def primal(self, place: int) -> Tensor:
+        return self.values[place][self.boxes[place]]
+
+    def run(self, values: Sequence[Any], leaves: Sequence[Tensor]) -> Result:
+        images = [values[place].clone() for place in self.boxes]
+        for image, box, patch in zip(images, self.boxes.values(), leaves, strict=True):
+            image[box] = patch
+        return super().run(values, images)
+
+
+class PatchVjp(Route):
+    """The general route: one `torch.func.vjp`, for the box around all the patches.
+
+    With `plain` it is the reference: the whole gradient by `torch.autograd.grad`, then indexing.
+    """
+
+    name = "crop"
+    grads: list[w.Block] | None = None
+
+    def __init__(self, call: Patches, plain: bool = False, create_graph: bool = False) -> None:
+        self.call, self.plain, self.create_graph = call, plain, create_graph
+
+    def notes(self) -> list[str]:
+        return ["one ordinary pass over the whole input"]
+
+    def prepare(self) -> None:
+        if self.grads is not None:
+            return
+        call, images = self.call, self.call.arguments.differentiated
+        with call.budget.limited("the pass over the whole input"):
+            if self.plain or any(x.layout != torch.strided for x in images):
+                boxes = [w.whole(x.shape) for x in images]
+                forward = Pass(call, [0], create_graph=self.create_graph)
+            else:
+                boxes = [w.around([p.box for p in own]) for own in zip(*call.patches, strict=True)]
+                forward = FunctionOfPatch(call, boxes, vjp=torch.func.vjp)
+            call.require_reached()
+            seeds = map(call.seed, forward.outputs, call.findings.outputs)
+            grads = forward.pull(dict(enumerate(seeds)), keep=False)
+        self.grads = [
+            w.Block((grads[n] if n in grads else x.new_zeros(w.sizes(box)))[None], box)
+            for n, (x, box) in enumerate(zip(images, boxes, strict=True))
+        ]
+
+    def own_size(self, run: Run) -> int:
+        self.prepare()
+        return self.call.settings.fixed_size(len(self.call.patches))
+
+    def plan(self, run: Run) -> tuple[int, int]:
+        peak = self.call.budget.peak(measure(self.prepare), 0)
+        return self.own_size(run), peak
+
+    def fill(self, rows: slice, sink: Sink) -> None:
+        assert self.grads is not None
+        for number in range(rows.start, rows.stop):
+            pairs = zip(self.call.patches[number], self.grads, strict=True)
+            self.call.give(sink, number, [p.picked(w.move(grad, p.box)[0]) for p, grad in pairs])
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Patches(PatchCall):
+    """One call of `input_patch_grad`. `several` says whether `patch` was a list."""
+
     cotangent: Any
     several: bool
 
@@ -102,15 +175,15 @@ class Patches(PatchCall):
     unreached = "Check `argnums`, and look for a detach() or no_grad on the way."
 
     def reference(self) -> Route:
-        return Crop(self, plain=True)
+        return PatchVjp(self, plain=True)
 
-    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> list[Route]:
-        if create_graph:
-            return [Crop(self, create_graph, plain=True)]
-        x, *others = self.arguments.differentiated
-        dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
-        local = dense and not others and x.is_floating_point() and x.numel() and x.ndim
-        return [Cones(self), Crop(self)] if local else [Crop(self)]
+    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
+        general = PatchVjp(self, plain=create_graph, create_graph=create_graph)
+        for accelerator in () if create_graph else ACCELERATORS:
+            yield (route := accelerator(self))
+            if route.is_missed:
+                general.warning = "computes the whole gradient and crops it, which is slow"
+        yield general
 
     @cached_property
     def layout(self) -> Layout:

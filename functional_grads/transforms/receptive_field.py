@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..cones.field_grid import look
+from ..cones.field_route import trace_fields
 from ..cones.geometry import AxisField, ReceptiveField
 from ..engine.options import Settings
 from ..interpreter import DefaultAutogradMode, restoring
-from .receptive_field_grad import of_an_image, require_one
+from .receptive_field_grad import bind_image, require_one_argnum
 from .transform import P
 
 _NAME = "receptive_field"
@@ -38,14 +38,14 @@ def receptive_field(fn: Callable[P, object], argnums: int = 0) -> Callable[P, Re
         fn: A function or a module that returns one tensor.
         argnums: Which positional argument is the input.
     """
-    require_one(_NAME, argnums)
+    require_one_argnum(_NAME, argnums)
     if not callable(fn):
         raise TypeError(f"{_NAME}: `fn` is a {type(fn).__name__}. Call {_NAME}(model)(image).")
 
     def geometry(*args: P.args, **kwargs: P.kwargs) -> ReceptiveField:
-        call = of_an_image(fn, Settings(_NAME), argnums, args, kwargs)
+        call = bind_image(fn, Settings(_NAME), argnums, args, kwargs)
         with restoring(), DefaultAutogradMode():
-            fields = look(call).fields
+            fields = trace_fields(call).fields
         axes = map(_reported, fields[2:], call.arguments.differentiated[0].shape[2:])
         return ReceptiveField(*zip(*axes, strict=True))
 

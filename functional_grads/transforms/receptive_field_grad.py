@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,21 +12,36 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ..cones.field_grid import Grid, Sight, look
-from ..cones.fields import PASSES_IN_A_GRAPH, FieldCones, FieldLoop
+from ..cones.field_route import (
+    PASSES_IN_A_GRAPH,
+    WHOLE_PASS,
+    FieldCones,
+    FieldRoute,
+    FieldTrace,
+    Grid,
+    trace_fields,
+)
 from ..cones.geometry import AxisField
+from ..cones.tiler import Position
 from ..engine.binding import flattened, refuse_parameters
 from ..engine.call import Call
+from ..engine.collect import Sink
+from ..engine.driver import Run
+from ..engine.meter import measure
 from ..engine.options import ChunkSize, Memory, Settings
+from ..engine.passes import Pass
 from ..engine.recompute import Part, pairing
 from ..engine.route import Route
 from ..interpreter import DefaultAutogradMode
-from ..ops.footprints.windows import indices
+from ..ops.footprints.windows import dense, indices
 from ..reduce.reduction import Reduction
 from ..rows import Layout, Leaf
 from .transform import Args, Kwargs, P, Transform
 
 _NAME = "receptive_field_grad"
+
+ACCELERATORS = [FieldCones]
+"""The routes that are tried before `FieldVjp`. Without them the numbers are the same."""
 
 
 class FieldGradients(NamedTuple):
@@ -76,7 +93,7 @@ def receptive_field_grad(
         memory: A budget above inputs and result, in bytes or as in `"2GB"`.
         progress: Show a bar; by default, once the work runs long.
     """
-    require_one(_NAME, argnums)
+    require_one_argnum(_NAME, argnums)
     if channels not in ("sum", "each"):
         raise ValueError(f'{_NAME}: `channels` is {channels!r}. Pass "sum" or "each".')
     settings = Settings.checked(_NAME, chunk_size, memory, progress)
@@ -86,12 +103,78 @@ def receptive_field_grad(
 
 class ReceptiveFieldGrad(Transform[P, FieldGradients]):
     def _bind(self, args: Args, kwargs: Kwargs, shared: int | None = None) -> Call:
-        call = of_an_image(self._fn, self._settings, self._options["argnums"], args, kwargs)
+        call = bind_image(self._fn, self._settings, self._options["argnums"], args, kwargs)
         with DefaultAutogradMode():
-            sight = look(call)
-        grid = Grid(sight, _local_fields(call, sight), self._options["channels"] == "each")
-        call.findings.outputs = sight, grid
+            traced = trace_fields(call)
+        grid = Grid(traced, _local_fields(call, traced), self._options["channels"] == "each")
+        call.findings.outputs = traced, grid
         return call
+
+
+class FieldVjp(FieldRoute):
+    """The general route: `torch.func.vjp` of `fn`, pulled back from ones at chosen positions.
+
+    Args:
+        shared: Whether positions whose fields do not overlap go in one backward pass.
+        plain: Use `torch.autograd.grad`, as the reference and differentiable results do.
+    """
+
+    warning = "runs a loop of backward passes over the whole input, which is slow"
+    forward: Pass | None = None
+
+    def __init__(self, call: Fields, shared: bool, plain: bool, create_graph: bool = False) -> None:
+        super().__init__(call, call.grid)
+        self.shared, self.plain, self.create_graph = shared, plain, create_graph
+        self.name = "coloured" if shared else "loop"
+        self.most_rows = call.grid.count if shared or create_graph else 64  # so that a bar moves
+
+    def notes(self) -> list[str]:
+        return ["one backward pass for " + ("many positions" if self.shared else "each position")]
+
+    def prepare(self) -> None:
+        if self.forward is None:
+            vjp = None if self.plain else torch.func.vjp
+            with self.call.budget.limited(WHOLE_PASS):
+                self.forward = Pass(self.call, [0], vjp=vjp, create_graph=self.create_graph)
+
+    def plan(self, run: Run) -> tuple[int, int]:
+        def one_pass() -> None:
+            self.prepare()
+            self.gradients(self.grid.positions(slice(0, 1)))
+
+        peak = self.call.budget.peak(measure(one_pass), 0)
+        return self.own_size(run), peak
+
+    def groups(self, positions: Sequence[Position]) -> list[list[int]]:
+        """The numbers of the positions, in the groups that share a backward pass."""
+        if not self.shared:
+            return [[number] for number in range(len(positions))]
+        gaps = [math.ceil(field.size / abs(field.stride)) for field in self.grid.fields]
+        colours = defaultdict(list)
+        for number, (_, channel, *places) in enumerate(positions):
+            colour = [(place or 0) % gap for place, gap in zip(places, gaps, strict=True)]
+            colours[(channel, *colour)].append(number)
+        return list(colours.values())
+
+    def gradients(self, positions: Sequence[Position]) -> Tensor:
+        """The rows of one such group, from one backward pass."""
+        assert self.forward is not None
+        (output,) = self.forward.outputs
+        seed = torch.zeros(output.shape, dtype=output.dtype, device=output.device)
+        along = zip(*positions, strict=True)
+        seed[
+            tuple(slice(None) if own[0] is None else indices(own, seed.device) for own in along)
+        ] = 1
+        grad = self.forward.pull({0: seed}).get(0)
+        grad = torch.zeros_like(self.call.arguments.differentiated[0]) if grad is None else grad
+        if self.create_graph:  # one at a time: gathering uses strides, which `vmap` hides
+            return torch.cat([self.grid.cut(dense(grad), [one]) for one in positions])
+        return self.grid.cut(dense(grad), positions)
+
+    def fill(self, rows: slice, sink: Sink) -> None:
+        positions = self.grid.positions(rows)
+        for group in self.groups(positions):
+            self.give(sink, rows.start, group, self.gradients([positions[n] for n in group]))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -104,16 +187,17 @@ class Fields(Call):
     unreached = "Check `argnums`, and look for a detach() or no_grad on the way."
 
     def reference(self) -> Route:
-        return FieldLoop(self, self.grid)
+        return FieldVjp(self, shared=False, plain=True)
 
     def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> list[Route]:
-        if create_graph:
-            return [self._with_graph()]
-        return [FieldCones(self, self.grid, self.findings.outputs[0]), self.reference()]
+        traced, grid = self.findings.outputs
+        faster = [] if create_graph else [route(self, grid, traced) for route in ACCELERATORS]
+        return [*faster, self._general(create_graph)]
 
-    def _with_graph(self) -> FieldLoop:
-        sight, grid = self.findings.outputs
-        return FieldLoop(self, grid, create_graph=True, shared=sight.doubt is None)
+    def _general(self, create_graph: bool) -> FieldVjp:
+        """A backward pass that the trace cannot see may reach further than the fields."""
+        shared = self.findings.outputs[0].doubt is None
+        return FieldVjp(self, shared, plain=create_graph, create_graph=create_graph)
 
     @property
     def grid(self) -> Grid:
@@ -147,17 +231,17 @@ class Fields(Call):
         positions = self.grid.positions(span)
 
         def share(groups: list[list[int]], inputs: list[Tensor], seeds: list[Tensor]) -> Tensor:
-            route = self.with_inputs(inputs)._with_graph()
+            route = self.with_inputs(inputs)._general(create_graph=True)
             route.prepare()
             found = (route.gradients([positions[n] for n in group]) for group in groups)
             return pairing(found, [seeds[0][indices(group, self.device)] for group in groups])
 
-        groups = self._with_graph().groups(positions)
+        groups = self._general(create_graph=True).groups(positions)
         for start in range(0, len(groups), PASSES_IN_A_GRAPH):
             yield partial(share, groups[start : start + PASSES_IN_A_GRAPH])
 
 
-def require_one(owner: str, argnums: Any) -> None:
+def require_one_argnum(owner: str, argnums: Any) -> None:
     if not isinstance(argnums, int) or isinstance(argnums, bool):
         raise TypeError(
             f"{owner}: `argnums` is a {type(argnums).__name__}. Pass one int, since a field is of "
@@ -165,14 +249,14 @@ def require_one(owner: str, argnums: Any) -> None:
         )
 
 
-def of_an_image(
+def bind_image(
     fn: Callable[..., Any],
     settings: Settings,
     argnums: int,
     args: Args,
     kwargs: Kwargs,
 ) -> Fields:
-    """`fn` on these arguments, one of which is a batch of signals, images or volumes."""
+    """The call of `fn` on arguments of which one is a batch of signals, images or volumes."""
     owner = settings.owner
     arguments = flattened(owner, args, kwargs, argnums)
     refuse_parameters(owner, args, argnums)
@@ -192,8 +276,8 @@ def of_an_image(
     return Fields.of(fn, arguments, settings=settings, empty=not len(x))
 
 
-def _local_fields(call: Call, sight: Sight) -> list[AxisField]:
-    (x,), (samples, _, *spatial) = call.arguments.differentiated, sight.fields
+def _local_fields(call: Call, traced: FieldTrace) -> list[AxisField]:
+    (x,), (samples, _, *spatial) = call.arguments.differentiated, traced.fields
     fields = []
     for axis, field in enumerate(spatial, 2):
         if isinstance(field, str):
@@ -203,10 +287,10 @@ def _local_fields(call: Call, sight: Sight) -> list[AxisField]:
                 f"{axis}. Cut the network before it, or use pixel_jacobian for whole gradients.",
             )
         fields.append(field)
-    if len(sight.shape) != x.ndim or [field.axis for field in fields] != [*range(2, x.ndim)]:
-        problem = f"`fn` maps {tuple(x.shape)} to {tuple(sight.shape)}, and moves a spatial axis"
+    if len(traced.shape) != x.ndim or [field.axis for field in fields] != [*range(2, x.ndim)]:
+        problem = f"`fn` maps {tuple(x.shape)} to {tuple(traced.shape)}, and moves a spatial axis"
         call.refuse(ValueError, f"{problem}. Return a channels-first tensor.")
-    if sight.shape[0] != len(x) or (len(x) > 1 and samples[:4] != (0, 1, 1, 0)):
+    if traced.shape[0] != len(x) or (len(x) > 1 and samples[:4] != (0, 1, 1, 0)):
         cause = f"`{samples}`" if isinstance(samples, str) else "`fn`"
         problem = f"{cause} mixes or moves the samples, so a field is not one window of one sample"
         call.refuse(ValueError, f"{problem}. Pass one sample at a time.")

@@ -1,9 +1,8 @@
-import math
 import warnings
 
 import pytest
 
-from functional_grads.cones import pixel_route, schedule
+from .networks import prefer_cones
 
 
 @pytest.fixture(autouse=True)
@@ -16,8 +15,4 @@ def _no_quiet_step_down():
 
 @pytest.fixture
 def always_cone(monkeypatch):
-    """On inputs as small as a test's, one ordinary pass would be chosen as the cheaper way."""
-    monkeypatch.setattr(schedule, "WORTH", math.inf)
-    monkeypatch.setattr(schedule, "LARGE", math.inf)
-    monkeypatch.setattr(pixel_route, "LEAST_GAIN", 0)
-    monkeypatch.setattr(pixel_route, "LEAST_WORK", 0)
+    prefer_cones(monkeypatch)

@@ -6,6 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from functional_grads.cones import patch_route, pixel_route, tiler
+
+
+def prefer_cones(monkeypatch):
+    """On inputs as small as a test's, one ordinary pass would be chosen as the cheaper way."""
+    for chooser in (patch_route.PatchTrace, pixel_route.PixelCones, tiler.PatchTiler):
+        monkeypatch.setattr(chooser, "pays", lambda *_, **__: True)
+    monkeypatch.setattr(patch_route.PatchTrace, "is_large", lambda *_: False)
+
 
 def cropped(fn, x, patch, cotangent=None):
     """Compute the whole gradient, then index it."""

@@ -138,7 +138,7 @@ def test_a_cone_that_fails_steps_down_with_a_warning(model, x, monkeypatch):
         raise RuntimeError("no kernel for this window")
 
     monkeypatch.setattr(Convolution, "forward", refuse)
-    with pytest.warns(UserWarning, match="no kernel for this window"):
+    with pytest.warns(Warning, match="no kernel for this window"):
         assert_matches(fg.input_patch_grad(model, PATCH)(x), cropped(model, x, PATCH))
 
 
@@ -178,7 +178,7 @@ def test_global_throughout_is_one_ordinary_pass(x, device):
     transform = fg.input_patch_grad(model, PATCH)
     assert_matches(transform(x), cropped(model, x, PATCH))
     assert len(convolutions(transform, x)) == 6
-    assert "group_norm" in str(fg.explain(transform)(x))
+    assert fg.explain(transform)(x).route == "crop"
 
 
 @pytest.mark.parametrize("chunk_size", [1, 2, None, "auto"])

@@ -6,17 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.cones import patches
 from tests.support import assert_matches
 
 pytestmark = pytest.mark.usefixtures("always_cone")
 
 PATCH = fg.at[:, :, 11:15, 7:10]
-
-
-@pytest.fixture(autouse=True, params=[patches.VJP_WORK, 0], ids=["vjp", "step by step"])
-def _both_ways(request, monkeypatch):
-    monkeypatch.setattr(patches, "VJP_WORK", request.param)
 
 
 def randn(*shape):

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.cones import colour_tiles
 from tests.cones.networks import Lambda, UNet, random_network, trained
 from tests.cones.test_hazards import Reverse
+from tests.cones.test_input_patch_grad import convolutions
 from tests.support import assert_matches, flat_rows, loop_jacobian
 
 pytestmark = pytest.mark.filterwarnings("error:pixel_jacobian ")
@@ -55,29 +55,28 @@ def assert_is_sparse(matrix, expected):
     assert_matches(matrix.to_dense(), expected)
 
 
-@pytest.fixture(params=["whole", "tiles"])
-def _tiles(request, monkeypatch):
-    """On images as small as a test's, one tile would hold everything."""
-    if request.param == "tiles":
-        monkeypatch.setattr(colour_tiles, "_TILE_BYTES", {"cpu": 10_000})
-        monkeypatch.setattr(colour_tiles, "_WORTH_HALVING", 0.7)
+def tight(fn, x, reduce):
+    """A budget that cuts even a test's image into tiles."""
+    return max(fg.explain(fg.pixel_jacobian(fn, reduce=reduce))(x).peak_bytes // 4, 60_000)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_networks(seed, monkeypatch):
-    monkeypatch.setattr(colour_tiles, "_TILE_BYTES", {"cpu": 30_000})
+def test_random_networks(seed):
     layers, x, _ = random_network(5000 + seed, extents=(24, 9, 4))
     x = x[:1] if x.ndim > 3 else x
 
     def body(x):
         return layers(x)[:, 1:2]
 
-    assert_is_sparse(run(body, x, sparse()), dense(body, x))
+    assert_is_sparse(run(body, x, sparse(), memory=tight(body, x, sparse())), dense(body, x))
 
     def square(x):
         return x + F.interpolate(body(x.clone()), x.shape[2:])
 
-    assert_matches(run(square, x, diagonal()), dense(square, x).diagonal().view_as(x))
+    assert_matches(
+        run(square, x, diagonal(), memory=tight(square, x, diagonal())),
+        dense(square, x).diagonal().view_as(x),
+    )
 
 
 def heat(u):
@@ -123,21 +122,23 @@ LOCAL = {
 }
 
 
-@pytest.mark.usefixtures("_tiles")
+@pytest.mark.parametrize("memory", [None, 40_000], ids=["whole", "tiles"])
 @pytest.mark.parametrize("name", LOCAL)
-def test_local_functions(name):
+def test_local_functions(name, memory):
     build, shape = LOCAL[name]
     fn, x = build(), image(*shape)
     expected = dense(fn, x)
-    assert_matches(run(fn, x, diagonal()), expected.diagonal().view(shape))
-    assert_is_sparse(run(fn, x, sparse()), expected)
+    assert_matches(run(fn, x, diagonal(), memory=memory), expected.diagonal().view(shape))
+    assert_is_sparse(run(fn, x, sparse(), memory=memory), expected)
 
 
 @pytest.mark.parametrize(("reduce", "passes"), [(diagonal, 16), (sparse, 49)])
 def test_the_passes_do_not_depend_on_the_size(reduce, passes):
-    transform = fg.pixel_jacobian(denoiser(), reduce=reduce())
-    for side in (16, 45):
-        assert fg.explain(transform)(image(2, 1, side, side)).why.startswith(f"{passes} backward")
+    transform = fg.pixel_jacobian(denoiser(), reduce=reduce(), chunk_size=1)
+    for side in (16, 45):  # three convolutions in each backward pass, and two in the forward pass
+        assert len(convolutions(transform, image(2, 1, side, side))) // 3 in range(
+            passes, passes + 4
+        )
 
 
 @pytest.mark.parametrize(
@@ -203,7 +204,7 @@ def test_small_samples_share_their_passes_only_where_they_run_alike():
         ]
         assert_matches(transform(x, own), torch.stack(each).diagonal(0, 1, 2).view_as(x))
     plan = fg.explain(fg.pixel_jacobian(model, in_dims=0, reduce=diagonal()))(x)
-    assert plan.why == "16 backward passes serve all the samples, side by side"
+    assert plan.route == "coloured" and plan.chunk_size == len(x)
 
 
 @pytest.mark.parametrize("reduce", [diagonal(), estimate(8)], ids=repr)

@@ -130,11 +130,13 @@ class Step:
             crops = [grad.new_zeros(()).expand(1, *sizes(need)) for need in cut.needs]
         boxes = max(len(grad), count(cut.window), *map(len, crops))
         crops = [each(crop, boxes) for crop in crops]
-        for place in wanted:
-            crops[place] = crops[place].detach().requires_grad_()
-        with torch.enable_grad():
-            output = self.forward(crops, cut)
-        return torch.autograd.grad(output, [crops[place] for place in wanted], each(grad, boxes))
+
+        def forward(*operands: Tensor) -> Tensor:
+            given = dict(zip(wanted, operands, strict=True))
+            return self.forward([given.get(place, crop) for place, crop in enumerate(crops)], cut)
+
+        pull = torch.func.vjp(forward, *[crops[place] for place in wanted])[1]
+        return pull(each(grad, boxes), retain_graph=False)
 
     def overwrite(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]

@@ -106,6 +106,19 @@ def hull(window: Window) -> Window:
     return tuple(Span((min(starts),), max(starts) - min(starts) + size) for starts, size in window)
 
 
+def around(boxes: Sequence[Window]) -> Window:
+    """One box around several single boxes."""
+    return tuple(
+        spanning([(min(s.starts[0] for s in spans), max(s.starts[0] + s.size for s in spans))])
+        for spans in zip(*boxes, strict=True)
+    )
+
+
+def slices(box: Window) -> tuple[slice, ...]:
+    """A single box as an index."""
+    return tuple(slice(start, start + size) for (start,), size in box)
+
+
 def move(block: Block, window: Window, fill: float = 0.0) -> Tensor:
     """The block's values in another window, and `fill` wherever it has none.
 

@@ -1,23 +1,28 @@
-"""Cones: the windows that a gradient passes through, and the backward pass on them."""
+"""The backward and the forward pass of a trace, on the windows that a gradient passes through."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import torch_private
+from ..errors import Unsupported
 from ..ops import Cut, Step
 from ..ops.footprints import windows as w
+from ..ops.footprints.step import channels_last
 from ..ops.footprints.windows import Block, Window
-from .graph import Node
+from .graph import Node, last_uses, working_bytes
 
 Windows = dict[Node, Window]
 Blocks = dict[Node, Block]
 
 UNSEEN = 1.25
 """Measured peak over the blocks' bytes: kernels' own buffers, and copies between layouts."""
+_WORTH_FREEING = 2**18
 
 
 def reach_of(node: Node, found: Windows) -> Window | None:
@@ -101,11 +106,12 @@ class Cone:
     ) -> Blocks:
         """The gradients of the nodes that have no step. `visit` sees each step's, on its cover.
 
-        This is `vjp` written out, for what `PatchFunction` cannot do, or only at a price. Fields
-        and pixels pull many cones through one forward pass, and pixels need each step's gradient
-        for the weights' factors. Tiles must free each value early. A large patch skips the margin
-        that only the forward pass needs, where autograd would go back through all of it.
+        Each step's `backward` is a `vjp` on its crops. One `vjp` of them all would not do: many
+        cones share one forward pass, pixels need each step's gradient for the weights' factors,
+        and autograd would go back through the margins that only the forward pass needs.
         """
+        if torch_private.packs_saved_tensors():  # `vjp` refuses them
+            raise Unsupported("the result is read under `saved_tensors_hooks`")
         grads = _Gradients(self.windows)
         for node in self.windows.keys() & seeds.keys():
             grads.add(node, seeds[node], own=False)
@@ -148,6 +154,106 @@ class _Gradients:
         return total, own
 
 
+class Values:
+    """The forward pass that gives each node's values on a `wanted` window, and no more."""
+
+    def __init__(self, nodes: Sequence[Node], wanted: Windows, known: Container[Node] = ()) -> None:
+        """`known` are nodes that have no value yet, but will have before it runs."""
+        self.nodes, self.wanted, self.windows = nodes, wanted, dict(wanted)
+        cuts: dict[Node, Cut] = {}
+        for node in reversed(nodes):
+            if node in self.windows and node.value is None and node not in known:
+                cut = cuts[node] = cut_of(node, self.windows[node])
+                for operand, need in zip(node.inputs, cut.needs, strict=True):
+                    demand(self.windows, operand, need, need is cut.window)
+        self.cuts = dict(reversed(cuts.items()))
+
+    def work(self) -> float:
+        return sum(step_of(node).work * elements(cut.cover) for node, cut in self.cuts.items())
+
+    def kept_bytes(self) -> int:
+        kept = [(node, elements(self.windows[node])) for node in self.wanted if node in self.cuts]
+        return sum(
+            window_bytes(node, self.wanted[node])
+            if made >= _WORTH_FREEING
+            else made * node.dtype.itemsize
+            for node, made in kept
+        )
+
+    def peak_bytes(self) -> int:
+        passing = working_bytes(
+            list(self.cuts), lambda node: window_bytes(node, self.cuts[node].cover)
+        )
+        return max(passing + self.kept_bytes() // 2, self.kept_bytes())
+
+    def run_for_many(self) -> Blocks:
+        """`run`, in the layout from which many small windows are gathered fastest."""
+        blocks = self.run()
+        for node, (data, window) in blocks.items():
+            if node.value is None:
+                blocks[node] = Block(channels_last(data[0])[None], window)
+        return blocks
+
+    @torch.no_grad()
+    def run(self) -> Blocks:
+        blocks = {node: w.dense(node.value) for node in self.windows if node.value is not None}
+        kept = {node: blocks[node] for node in self.wanted if node in blocks}
+        sources, last = [block.data for block in blocks.values()], last_uses(list(self.cuts))
+        consumers = _consumers(self.nodes, self.cuts, self.wanted)
+        for node, cut in self.cuts.items():
+            step = step_of(node)
+            operands = [blocks.get(operand) or nothing(operand) for operand in node.inputs]
+            for operand in node.inputs:
+                if last[operand] is node:
+                    blocks.pop(operand, None)
+            # The function's own call is the fastest for a whole tensor. A `view` is not made again,
+            # since it may not fit the layout that a window was computed in.
+            whole = not step.view and _is_whole(node, cut.window)
+            if whole and all(map(_holds_all, node.inputs, operands)):
+                values = {n: block.data[0] for n, block in zip(node.inputs, operands, strict=True)}
+                others = [block.data for block in (*blocks.values(), *kept.values())]
+                block = w.dense(node.run(values, sources + others))
+                del values, others
+            else:
+                forward = step.consume if node in consumers else step.forward
+                data = forward(step.crops(operands, cut), cut)
+                block = Block(w.move(Block(data, cut.cover), cut.window), cut.window)
+            blocks[node] = block
+            if node in self.wanted:
+                kept[node] = _kept(block, self.wanted[node])
+        return kept
+
+
+def _consumers(nodes: Sequence[Node], order: Iterable[Node], wanted: Windows) -> set[Node]:
+    """The steps of `order` that may write over their first operand, as nothing else needs it."""
+    readers = Counter([operand for node in nodes for operand in node.inputs])
+    found, own = set[Node](), set[Node]()
+    for node in order:
+        step, first = step_of(node), node.inputs[0]
+        if first in own and readers[first] == 1 and (first not in wanted or step.idempotent):
+            found.add(node)
+        if step.fresh and not (node in found and first in wanted):
+            own.add(node)
+    return found
+
+
+def _kept(block: Block, window: Window) -> Block:
+    """The block, or a copy of a window of it if that frees most of its memory."""
+    if block.data.numel() < max(2 * elements(window), _WORTH_FREEING):
+        return block
+    data = w.move(block, window)
+    shared = torch_private.storage_id(data) == torch_private.storage_id(block.data)
+    return Block(data.clone() if shared else data, window)
+
+
+def _is_whole(node: Node, window: Window) -> bool:
+    return w.volume(window) == node.shape.numel()
+
+
+def _holds_all(node: Node, block: Block) -> bool:
+    return len(block.data) == 1 and _is_whole(node, block.window)
+
+
 def crops_of(node: Node, cut: Cut, values: Blocks) -> list[Tensor]:
     """A step's operands on the windows that it reads."""
     return step_of(node).crops([values.get(n) or nothing(n) for n in node.inputs], cut)
@@ -172,7 +278,7 @@ def demand(windows: Windows, node: Node, window: Window, fits: bool = False) -> 
 
 
 def nothing(node: Node) -> Block:
-    """For a step that reads only the padding around an operand."""
+    """An empty block, for an operand of which a step reads only the padding."""
     return w.dense(torch.empty([0] * len(node.shape), dtype=node.dtype, device=node.device))
 
 

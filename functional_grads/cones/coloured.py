@@ -23,7 +23,7 @@ from ..engine.passes import Pass
 from ..engine.recompute import Part, pairing
 from ..engine.route import AllAtOnce, Backward, Route
 from ..errors import Disagreement, Unsupported
-from ..forward.jacobian import Transposed
+from ..forward import require_linear
 from ..interpreter import DefaultAutogradMode
 from ..ops.footprints.windows import Block, dense
 from ..parameter_names import are_parameters
@@ -327,7 +327,7 @@ class Probed(AllAtOnce):
             except Disagreement as found:
                 raise Unsupported(f"the samples differ at `{found.operation}`") from None
         if (forward.context.functions or forward.context.hooks) and not create_graph:
-            Transposed(forward, lenient=False, pulls=False)  # it raises if they are not linear
+            require_linear(forward)
         return forward
 
     def _probes(self, forward: Pass, reduction: Any) -> Probes | ColourProbes:

@@ -91,6 +91,10 @@ class PixelCones(Route):
         self.whole_rows = not reductions or any(r.writes_rows or r.holds for r in reductions)
         self.sample: int | None = None
 
+    @staticmethod
+    def serves(call: PixelCall) -> bool:
+        return _image(call) is not None
+
     def notes(self) -> list[str]:
         return [f"each pixel's backward pass covers its own cone, 1/{self.gain:.0f} of the work"]
 

@@ -1,0 +1,3 @@
+from .coloured import ColouredSamples, Probed
+
+__all__ = ["ColouredSamples", "Probed"]

@@ -13,7 +13,7 @@ from .cones.geometry import ReceptiveField
 from .engine.reports import Check, Plan
 from .indexing import at
 from .reduce.estimate import Estimate
-from .reduce.kronecker_metric import Kronecker
+from .reduce.metric import Kronecker
 from .reduce.totals import Moments
 from .transforms.compile import compile
 from .transforms.cross_gram import cross_gram

@@ -14,7 +14,7 @@ import torch
 from .cones.geometry import ReceptiveField
 from .engine.reports import Check, Plan
 from .reduce.estimate import Estimate
-from .reduce.kronecker_metric import Kronecker
+from .reduce.metric import Kronecker
 from .reduce.totals import Moments
 from .transforms.receptive_field_grad import FieldGradients
 

@@ -27,12 +27,11 @@ from ..forward import require_linear
 from ..interpreter import DefaultAutogradMode
 from ..ops.footprints.windows import Block, dense
 from ..parameter_names import are_parameters
-from ..reduce.diagonal import Diagonal
-from ..reduce.diagonal_estimate import DiagonalEstimate, Probes
+from ..reduce.diagonal import Diagonal, DiagonalEstimate, Probes
 from ..reduce.reduction import Reduction
 from ..reduce.sparse import Sparse
 from ..routes.pixels import PixelCall, once_each
-from ..rows.scattered import Scattered
+from ..rows import Scattered
 from .field_route import PASSES_IN_A_GRAPH, compute_statistics, nonfinite_gradient
 from .geometry import ShapeTrace
 from .pattern import Pattern

@@ -20,7 +20,7 @@ from ..engine.route import Route
 from ..errors import Unsupported
 from ..indexing import Patch
 from ..ops.footprints import windows as w
-from ..reduce.ragged import Item
+from ..reduce.whole import Item
 from .cone import Windows, full_work, reach_of, step_of
 from .graph import Node, compute, missing, working_bytes
 from .tiler import PatchTile, PatchTiler

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..errors import mark
-from ..interpreter import AutogradState, Context, RetryFlags, RNGState
+from ..interpreter import AutogradState, Context, KeyWatch, RetryFlags, RNGState
 from ..interpreter.batch_norm import Statistics
 from ..reduce.reduction import Reduction
 from ..reduce.whole import Whole
@@ -115,6 +115,7 @@ class Call(ABC):
         with suppress(TypeError):  # not hashable, or no weak references
             memo = _memos.setdefault(weakref.ref(fn, _memos.pop), memo)
         flags = RetryFlags(patches=memo.get(_PATCHES, False))
+        flags.key_watch = KeyWatch.of(fn, arguments.differentiated)
         devices = {tensor.device for tensor in arguments.tensors()}
         rng = RNGState(devices, randomness if split else "same")
         return cls(

@@ -121,9 +121,10 @@ class Accumulator:
         self.reduction, self.layout, self.span = reduction, layout, span
         self.step = reduction.step
         self.is_total = reduction.kind == "total"
-        self.joins = create_graph or reduction.ragged
+        in_place = not (create_graph or self.is_total)
+        self.out = reduction.allocate(layout, length(span)) if in_place else None
+        self.joins = create_graph or (reduction.writes_rows and self.out is None)
         """Whether the chunks' values are kept until the end, and not written into one result."""
-        self.out = None if self.joins or self.is_total else reduction.allocate(layout, length(span))
         self.direct = self.out is not None
         self._done: list[tuple[Index, list[Tensor]]] = []
         self._pending: list[tuple[Index, list[Tensor]]] = []

@@ -271,8 +271,7 @@ class Run:
             if call.autograd_state.grad:
                 return Run.of(call, self.asked, True).differentiable_values()
             values = [[value.detach() for value in own] for own in values]
-        values = self.attached(values, slice(0, self.layout.count))
-        return self, [r.share(own) for r, own in zip(self.reductions, values, strict=True)]
+        return self, self.attached(values, slice(0, self.layout.count))
 
     def finished(self, values: Values, span: slice | None) -> Any:
         """What the user gets for a stream's `span`, or for all the rows."""

@@ -184,6 +184,7 @@ class _Sink:
 
     def open(self, index: Index) -> _Sink:
         self.chunks = [Chunk(self.layout, index, length(index)) for _ in self.reductions]
+        self.dense = [r.allocate(self.layout, 0) is not None for r in self.reductions]
         self.held: list[Rows] = []
         self.held_per_row = 0
         return self
@@ -191,13 +192,9 @@ class _Sink:
     def add(self, leaf: int, rows: Rows) -> None:
         if any(reduction.holds for reduction in self.reductions):
             self.held.append(rows)
-        for reduction, chunk in zip(self.reductions, self.chunks, strict=True):
+        for reduction, chunk, dense in zip(self.reductions, self.chunks, self.dense, strict=True):
             with self.meter.aside(counted=False):
-                out = (
-                    self.layout.leaves[leaf].zeros(rows.count).clone()
-                    if reduction.writes_rows
-                    else None
-                )
+                out = self.layout.leaves[leaf].zeros(rows.count).clone() if dense else None
                 if reduction.paired:
                     self._weigh(reduction.whitened(leaf, rows))  # type: ignore[attr-defined]
             with self.meter.aside():
@@ -216,7 +213,7 @@ class _Sink:
             for reduction, chunk in zip(self.reductions, self.chunks, strict=True):
                 if reduction.kind == "total" and not reduction.paired:
                     kept += reduction.close(chunk)
-                elif reduction.calls_the_user:
+                elif reduction.holds and reduction.kind == "rows":  # a dense row at a time
                     self.held += [rows[:1].densified() for rows in self.held for _ in range(2)]
         self.share = sum(value.nbytes for value in kept)
         self.chunks, self.held = [], []

@@ -17,7 +17,7 @@ from ..errors import Disagreement, NeedsStatistics, Unsupported, refusable, why_
 from ..interpreter import Batch, Context, RNGState
 from ..interpreter.graph import GraphDependencies, nodes_behind, survey
 from ..ops import Tape, Weight
-from ..rows.small_leaves import SmallTap, SmallTaps
+from ..ops.taps.small import SmallTap, SmallTaps
 from .budget import SURELY_FREE
 from .call import Call
 from .recompute import under_transform

@@ -18,8 +18,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..reduce.estimate import NormEstimate
-from ..reduce.gram_estimate import GramEstimate
+from ..reduce.estimate import GramEstimate, NormEstimate
 from ..rows import Leaf, Metric, spans
 from .adjoints import Tangent
 from .jacobian import Transposed

@@ -9,12 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..reduce.estimate import NormEstimate
-from ..reduce.gram_estimate import GramEstimate
-from ..reduce.measures import Dot, Norm
+from ..reduce.estimate import GramEstimate, NormEstimate
+from ..reduce.measures import Dot, Norm, Project
 from ..reduce.metric import Measured
 from ..reduce.pairs import Gram, in_blocks
-from ..reduce.projection import Project
 from ..reduce.reduction import Reduction
 from ..reduce.whole import Flat, Whole
 from ..rows import Layout, Leaf, Partition, root

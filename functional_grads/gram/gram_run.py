@@ -99,6 +99,14 @@ class GramRun(Run):
     def _in_panels(self, cost: Cost | None) -> bool:
         return not all(self._by_blocks(gram, cost) for gram in self.grams)
 
+    def differentiable_values(self) -> tuple[Run, Values]:
+        """With each trace taken, so that other calls' values add to these."""
+        run, values = super().differentiable_values()
+        pairs = zip(run.reductions, values, strict=True)
+        if run is self:
+            values = [r.share(own) if isinstance(r, Gram) else own for r, own in pairs]
+        return run, values
+
     def collect(self, fill: Fill, size: int, span: slice | None = None) -> Values:
         raise Unsupported("inner products need the rows in another order")
 

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..forward.pushforward import Pushforward
 from ..routes.pixels import PixelCall
-from ..rows import Leaf, Lookup, Rows
-from ..rows.scattered import Scattered
+from ..rows import Leaf, Lookup, Rows, Scattered
 from .cut import Cut, NumberedPass, find_cut, widen
 from .stencil import NoStencil, terms
 

@@ -4,11 +4,10 @@
 reduction as `reduce=`, or a dict of them for a dict of results from one pass.
 """
 
-from . import diagonal_estimate, gram_estimate  # isort: skip
 from .clipping import clipped_sum
 from .curvature import kronecker
-from .diagonal import diagonal, diagonal_estimate  # noqa: F811
-from .estimate import gram_estimate, norm_estimate  # noqa: F811
+from .diagonal import diagonal, diagonal_estimate
+from .estimate import gram_estimate, norm_estimate
 from .mapped import map
 from .measures import dot, norm, project
 from .pairs import gram

@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from .. import torch_private, trees
 from ..engine.arguments import is_array
 from ..interpreter.snapshot import ABSENT
-from ..reduce.kronecker_metric import Kronecker
+from ..reduce.metric import Kronecker
 from .reads import Profile, is_library, reads_by_any_name
 from .recorder import Unrecordable
 from .request import PLAIN, described, spelled

@@ -13,7 +13,7 @@ from ..engine.collect import Sink, index_of
 from ..engine.passes import Pass
 from ..errors import Disagreement
 from ..ops import Tape
-from ..rows.arithmetic import spans
+from ..rows import spans
 from .factored import Vectorised, fold_rows
 
 _FEW_TRIES, _SAMPLES_FOR_A_TRY, _LARGE_GROUP = 6, 4, 8

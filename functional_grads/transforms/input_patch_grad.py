@@ -23,8 +23,8 @@ from ..engine.recompute import has_derivatives
 from ..engine.route import Route
 from ..indexing import is_several, locate
 from ..ops.footprints import windows as w
-from ..reduce.ragged import Ragged
 from ..reduce.reduction import Reduction
+from ..reduce.whole import Ragged
 from ..rows import Layout
 from .transform import Args, Kwargs, P, Transform
 

@@ -28,8 +28,7 @@ from ..forward.summed import Summed
 from ..interpreter import DefaultAutogradMode, innermost
 from ..narrow import Narrow
 from ..parameter_names import are_parameters
-from ..reduce.diagonal import Diagonal
-from ..reduce.diagonal_estimate import DiagonalEstimate
+from ..reduce.diagonal import Diagonal, DiagonalEstimate
 from ..reduce.reduction import Reduction
 from ..reduce.sparse import Sparse
 from ..routes.loop import Loop

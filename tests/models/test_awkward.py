@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import functional_grads as fg
-from functional_grads.ops.taps.lstm import Steps
+from functional_grads.ops.recurrent import Steps
 from tests.models.awkward import AWKWARD, build
 from tests.models.routes import expected_routes
 from tests.support import assert_matches

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ... import trees
-from ...reduce.kronecker_metric import Kronecker
+from ...reduce.metric import Kronecker
 
 Node = Any
 

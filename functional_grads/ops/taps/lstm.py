@@ -1,3 +1,0 @@
-"""Moved."""
-
-from ..recurrent import Steps  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .diagonal import DiagonalEstimate, Probes  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .estimate import GramEstimate  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .metric import Kronecker  # noqa: F401

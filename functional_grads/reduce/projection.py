@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .measures import Project  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .whole import Item, Ragged  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .dense import spans  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .lookup import Scattered  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from ..ops.taps.small import SmallTap, SmallTaps  # noqa: F401

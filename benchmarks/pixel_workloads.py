@@ -164,3 +164,26 @@ def renderer(
         return _Gamma.apply(image) if custom else image
 
     return render, torch.tensor(0.3, device=device, dtype=dtype)
+
+
+def simulator(
+    device: Device = "cpu", steps: int = 300, size: int = 96, dtype: torch.dtype = torch.float32
+) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """Gray-Scott reaction-diffusion, as a function of its feed, kill and diffusion rates."""
+    noise = torch.rand(size, size, generator=torch.Generator().manual_seed(0), dtype=dtype)
+    start = 1 - 0.5 * noise.to(device), 0.25 * noise.to(device)
+
+    def laplacian(field: Tensor) -> Tensor:
+        return (
+            field.roll(1, 0) + field.roll(-1, 0) + field.roll(1, 1) + field.roll(-1, 1) - 4 * field
+        )
+
+    def simulate(rates: Tensor) -> Tensor:
+        (feed, kill, diffusion), (u, v) = rates, start
+        for _ in range(steps):
+            reaction = u * v**2
+            u = u + diffusion * laplacian(u) - reaction + feed * (1 - u)
+            v = v + 0.5 * diffusion * laplacian(v) + reaction - (feed + kill) * v
+        return v
+
+    return simulate, torch.tensor([0.035, 0.06, 0.16], device=device, dtype=dtype)

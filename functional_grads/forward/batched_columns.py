@@ -6,7 +6,6 @@ the weights' traffic would be paid again for each sample, so a group of them is 
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -22,20 +21,36 @@ from ..engine.route import Route
 from ..errors import Disagreement, NeedsStatistics, Unsupported
 from ..interpreter import Batch, Context
 from ..reduce.reduction import Reduction
-from ..reduce.totals import Sum
 from ..routes.pixels import PixelCall
 from ..rows.layout import PixelLayout
-from . import Dual, Forward, columns_needed
-from .probes import size_of
-from .summed import Summed
+from .dual import dual_routes
+from .summed import Summed, only_sums
+from .tangent_basis import columns_needed, size_of
+from .transposed import Transposed
 
 _ROW_SAVING = 4
 _GRAPHS = 8
 """The budget that a sample may take, in graphs of its forward pass. A transposed one is a few."""
 
 
+def batched_routes(
+    call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
+) -> Iterator[Route]:
+    """The forward and summed routes on groups of samples, where those share all the leaves."""
+    arguments = call.arguments
+    shared = all(arguments.axes[place] is None for place in arguments.wrt)
+    if create_graph or len(call.samples) < 2 or not shared or arguments.obstacle() is not None:
+        return
+    common = {own.name: getattr(call, own.name) for own in fields(PixelCall) if own.init}
+    passes = 1 if only_sums(reductions) else columns_needed(reductions, call.leaves)[0]
+    if passes >= size_of(call.leaves):  # whole rows, which a cone or the narrow point may beat
+        passes *= _ROW_SAVING
+    common.update(has_aux=False, mode="auto")
+    yield from SampleGroups(**common, each=call, passes=passes).routes(reductions, create_graph)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Together(PixelCall):
+class SampleGroups(PixelCall):
     """The rows of `each`, where `samples` are groups of its samples under `vmap`.
 
     The differentiated leaves are shared, so a product with a tangent keeps the samples apart.
@@ -46,31 +61,14 @@ class Together(PixelCall):
     """What the route costs, in passes. Reverse mode is better for samples with no more rows."""
     groups: list[range] = field(default_factory=list)
 
-    @staticmethod
-    def routes_of(call: PixelCall, reductions: Sequence[Reduction]) -> Iterator[Route]:
-        arguments = call.arguments
-        shared = all(arguments.axes[place] is None for place in arguments.wrt)
-        if len(call.samples) < 2 or not shared or arguments.obstacle() is not None:
-            return iter(())
-        common = {own.name: getattr(call, own.name) for own in fields(PixelCall) if own.init}
-        passes = 1 if only_sums(reductions) else columns_needed(reductions, call.leaves)[0]
-        if passes >= size_of(call.leaves):  # whole rows, which a cone or the narrow point may beat
-            passes *= _ROW_SAVING
-        common.update(has_aux=False, mode="auto")
-        together = Together(**common, each=call, passes=passes)
-        return together.routes(reductions, create_graph=False)
-
     def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
-        """Not for an estimate, whose values would depend on the groups."""
-        columns, direct = columns_needed(reductions, self.leaves)
+        """No route takes an estimate, whose values would depend on the groups."""
+        direct = columns_needed(reductions, self.leaves)[1]
         if only_sums(reductions):
             yield Summed(self, create_graph)
         elif direct and self.each.mode != "reverse" and all(r.exact for r in reductions):
-            if columns == len(reductions) == 1 and (Dual, Together) not in self.memo:
-                yield Dual(self, reductions)
-            route = Forward(self, reductions, create_graph)
-            route.opener.allows_jacfwd = False  # a recording cannot follow `vmap`
-            yield route
+            yield from dual_routes(self, reductions, create_graph)
+            yield Transposed(self, reductions, create_graph)
 
     @property
     def samples(self) -> range:
@@ -86,8 +84,8 @@ class Together(PixelCall):
         return range(len(self.groups))
 
     def _one_sample(self) -> tuple[int, int]:
-        """The bytes of its forward pass, and its rows."""
-        each, key = self.each, (Together, self.each.signature())
+        """The bytes of one sample's forward pass, and its rows."""
+        each, key = self.each, (SampleGroups, self.each.signature())
         if key not in self.memo or self.settings.memory is not None:
             nbytes = measure(partial(Pass, each, [0])).fixed
             self.memo[key] = nbytes, -(-each.layout.count // len(each.samples))
@@ -110,8 +108,9 @@ class Together(PixelCall):
     def reference(self) -> Route:
         return self.each.reference()
 
-    def evaluation(self, sample: int, taps: bool, create_graph: bool, plain: bool = False) -> Pass:
-        return super().evaluation(sample, False, create_graph, plain=True)
+    def rows_each(self, taps: bool, create_graph: bool) -> int:
+        groups = len(self.samples)
+        return self.layout.count // groups
 
     def context(self, **options: Any) -> Context:
         """Forward mode transposes backward passes, so it needs forms whose own have derivatives."""
@@ -129,10 +128,7 @@ class Together(PixelCall):
             try:
                 found.append((samples, self._side_by_side(context, values, samples)))
             except Disagreement as disagreement:
-                agreeing: dict[Hashable, list[int]] = defaultdict(list)
-                for sample, key in zip(samples, disagreement.keys, strict=True):
-                    agreeing[key].append(sample)
-                waiting += agreeing.values()
+                waiting += disagreement.groups(samples)
             except NeedsStatistics:
                 raise Unsupported("a BatchNorm takes the whole batch's statistics") from None
         numbers = [sample for samples, _ in found for sample in samples]
@@ -178,7 +174,3 @@ class Together(PixelCall):
             return output.flatten()
         starts = range(0, output.numel(), output.shape[1])
         return output.flatten()[torch.cat([picks[n] + starts[n - group.start] for n in group])]
-
-
-def only_sums(reductions: Sequence[Reduction]) -> bool:
-    return bool(reductions) and all(isinstance(reduction, Sum) for reduction in reductions)

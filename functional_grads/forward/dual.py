@@ -8,7 +8,7 @@ reverse mode, and code that no mode sees gives itself away by the autograd nodes
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,20 +19,110 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
+from ..engine.call import Call
+from ..engine.collect import Values
+from ..engine.driver import Run
+from ..engine.meter import measure
+from ..engine.passes import Pass, Result
+from ..engine.route import AllAtOnce
 from ..errors import Unsupported, is_out_of_memory
-from ..interpreter import Context
-from ..interpreter.tangents import without_tangents
+from ..interpreter import Context, forward_ad_lock, without_tangents
 from ..ops import writes
+from ..reduce.reduction import Reduction
+from ..routes.pixels import PixelCall, joined
+from .adjoints import Tangent
+from .columns import ByColumns
 from .native import NEEDS_GRAPH, family_of, is_native, is_steep
 from .pushforward import Pushforward
-from .shortcuts import shortcut
+from .tangent_basis import TangentBasis, bases_of, columns_needed
 
+_PLAIN = {"radd": "add", "rmul": "mul", "truediv": "div"}
+_SHORTCUTS = frozenset({"add", "sub", "rsub", "mul", "div", "pow", "sqrt"})
 _QUERIES = frozenset(
     "shape size dim ndim numel len dtype device is_cuda requires_grad detach".split()  # noqa: SIM905
 )
 
 
-def tangent_of(tensor: Tensor) -> Tensor | None:
+def dual_routes(
+    call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
+) -> Iterator[Dual]:
+    """Dual numbers, where one column of one evaluation is all that the reduction needs."""
+    plain = call.mode != "reverse" and not create_graph and (Dual, type(call)) not in call.memo
+    if plain and len(reductions) == 1 and columns_needed(reductions, call.leaves) == (1, True):
+        yield Dual(call, reductions)
+
+
+class Dual(ByColumns, AllAtOnce):
+    """One column, from one evaluation on dual numbers."""
+
+    def notes(self) -> list[str]:
+        return ["1 column, from one evaluation on dual numbers"]
+
+    def compute_all(self, run: Run) -> Values:
+        if self.call.settings.memory is not None:
+            self.plan(run)
+        else:
+            self._evaluate()
+        return self.values(run)
+
+    def plan(self, run: Run) -> tuple[int, int]:
+        cost, budget = measure(self._evaluate), self.call.budget
+        return budget.size(1, cost), budget.peak(cost, 1)
+
+    def _evaluate(self) -> None:
+        call = self.call
+        if self.asked[0].paired:
+            raise Unsupported("blocks need the rows' shape beforehand")
+        layout = call.layout_of([])  # the rows' shape is not known yet
+        bases = bases_of(self.asked[0].bind(layout), layout)
+        (tangents,) = [basis.tangents(slice(0, 1)) for basis in bases if basis.columns]
+        try:
+            parts = [DualPass(call, n, tangents, lenient=False).pushed for n in call.samples]
+            pushed = parts[0]
+            if len(parts) > 1:
+                pushed = pushed.new_empty(1, call.layout.count)
+                for sample, part in enumerate(parts):
+                    for rows, own in call.rows_of(sample):
+                        pushed[:, rows] = part[:, own]
+            if pushed.sum().isnan():
+                raise Unsupported("a tangent is NaN")
+        except (Exception, Unsupported):  # the fallback decides whether it steps down
+            call.findings.aux.forget(range(call.arguments.count or 1))
+            call.memo[Dual, type(call)] = "fails"
+            raise
+        self._read = [[(r, _kept(r, pushed[: r.columns].to(layout.device))) for r in bases]]
+
+
+def _kept(basis: TangentBasis, pushed: Tensor) -> Tensor:
+    pushed = pushed.to(basis.dtype)
+    return pushed.square().sum(0) if basis.squared else pushed.T.contiguous()
+
+
+class DualPass(Pass):
+    """An evaluation on dual numbers. `pushed` is `(1, count)`, for `(1, *leaf.shape)` tangents."""
+
+    def __init__(self, call: Call, sample: int, tangents: Sequence[Tangent], lenient: bool) -> None:
+        self.tangents, self.lenient = tangents, lenient
+        super().__init__(call, [sample], vmap_safe=True)
+
+    def evaluate(self, given: list[Any]) -> tuple[Any, Any]:
+        try:
+            return self.evaluate_under(Duals(self.context, self.lenient).watching, given)
+        finally:
+            self.context.around_function = None
+
+    def __call__(self, *leaves: Tensor) -> Result:
+        with forward_ad_lock(), forward_ad.dual_level():  # torch has one level for all threads
+            pairs = zip(leaves, self.tangents, strict=True)
+            duals = [x if t is None else torch_private.make_dual(x, t[0].clone()) for x, t in pairs]
+            outputs, aux = super().__call__(*duals)
+            found = [(output, _tangent_of(output)) for output in outputs]
+            parts = [torch.zeros_like(o) if t is None else t.detach() for o, t in found]
+        self.pushed = joined(parts).detach().unsqueeze(0)
+        return outputs, aux
+
+
+def _tangent_of(tensor: Tensor) -> Tensor | None:
     return forward_ad.unpack_dual(tensor).tangent if tensor.requires_grad else None
 
 
@@ -128,7 +218,7 @@ class Duals(TorchFunctionMode):
         if is_native(name, args, kwargs):
             batch = self.context.batch
             with saved_tensors_hooks(_discard, _discard):
-                result = None if kwargs or targets or batch else shortcut(name, func, args)
+                result = None if kwargs or targets or batch else _shortcut(name, func, args)
                 result = func(*args, **kwargs) if result is None else result
             if is_steep(name, args) and args and not targets:
                 with self._below_vmap():
@@ -170,7 +260,7 @@ class Duals(TorchFunctionMode):
 
         def unpacked(tensor: Tensor) -> Tensor:
             with self._below_vmap():
-                if tangent_of(physical := self._physical(tensor)) is None:
+                if _tangent_of(physical := self._physical(tensor)) is None:
                     return tensor
                 primal, tangent = forward_ad.unpack_dual(physical)
                 primals.append(primal)
@@ -205,8 +295,62 @@ class Duals(TorchFunctionMode):
 
 def _keep_zeros(x: Any, y: Tensor) -> None:
     """A zero tangent stays zero where the slope is infinite, as in `relu(x).sqrt()`."""
-    arriving, pushed = tangent_of(x) if isinstance(x, Tensor) else None, tangent_of(y)
+    arriving, pushed = _tangent_of(x) if isinstance(x, Tensor) else None, _tangent_of(y)
     if arriving is not None and pushed is not None:
         pushed = pushed.detach()
         if pushed.is_cuda or pushed.sum().isnan():  # on a GPU the question costs more than the fill
             pushed.masked_fill_(arriving == 0, 0)
+
+
+def _shortcut(name: str, func: Callable[..., Any], args: Any) -> Tensor | None:
+    """`func(*args)` with its tangent, or None to leave it to torch.
+
+    It makes one new tensor for the tangent, where torch's rules make several. On a large image the
+    time goes into passes over memory, and these operations are most of a renderer's.
+    """
+    name = _PLAIN.get(name, name)
+    if name not in _SHORTCUTS or len(args) != (1 if name == "sqrt" else 2):
+        return None
+    if not all(isinstance(arg, (int, float)) or _is_plain(arg) for arg in args):
+        return None
+    (a, da), (b, db) = map(_parts, (args[0], args[-1]))
+    if (da is None and db is None) or (name in ("div", "pow") and db is not None):
+        return None
+    if name == "pow" and (isinstance(b, Tensor) or b != 2):
+        return None
+    y = func(*(a, b)[: len(args)])
+    with torch.no_grad():
+        tangent = _tangent(name, a, da, b, db, y)
+        if tangent.shape != y.shape or tangent.dtype != y.dtype or tangent is da or tangent is db:
+            tangent = torch.empty_like(y).copy_(tangent)
+    return torch_private.make_dual(y, tangent)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_complex()
+
+
+def _parts(value: Any) -> tuple[Any, Any]:
+    if isinstance(value, Tensor) and value.requires_grad:
+        return forward_ad.unpack_dual(value)
+    return value, None
+
+
+def _tangent(name: str, a: Any, da: Any, b: Any, db: Any, y: Tensor) -> Tensor:
+    if name == "sqrt":
+        return torch.addcdiv(da.new_zeros(()), da, y, value=0.5)
+    if name == "pow":
+        return torch.addcmul(da.new_zeros(()), da, a, value=2)
+    if name == "div":
+        return da / b
+    if name == "mul":
+        if da is None or db is None:
+            return da * b if db is None else db * a
+        return (da * b).addcmul_(db, a)
+    if name == "rsub":
+        da, db = db, da
+    if db is None:
+        return da
+    if name == "add":
+        return db if da is None else da + db
+    return -db if da is None else da - db

@@ -9,6 +9,7 @@ the tests compare at their kinks, and transposes the backward pass of anything e
 # ruff: noqa: SIM905
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -49,10 +50,11 @@ LAYERS = ACTIVATIONS | frozenset(
     outer tril triu repeat_interleave rpow mse_loss l1_loss smooth_l1_loss cross_entropy nll_loss
     binary_cross_entropy_with_logits""".split()
 )
-DROPOUTS = frozenset("dropout dropout1d dropout2d dropout3d".split())
+_DROPOUTS = frozenset("dropout dropout1d dropout2d dropout3d".split())
 NEEDS_GRAPH = frozenset("grad grad_fn backward register_hook retain_grad is_leaf set".split())
 
 
+@lru_cache(maxsize=4096)
 def family_of(func: Any) -> str:
     """`add` for `torch.add`, `Tensor.add_` and `Tensor.__add__`; `set` for any assignment."""
     if getattr(func, "__name__", "") == "__set__":
@@ -60,32 +62,16 @@ def family_of(func: Any) -> str:
     return name_of(func).removeprefix("Tensor.").strip("_")
 
 
-def agrees(name: str, args: Any, kwargs: dict[str, Any], results: list[Tensor]) -> bool:
-    """Whether `jacfwd` of this call, run again as it stands, gives reverse mode's derivative."""
-    tensors = trees.operands((args, kwargs)) + results
-    if kwargs.get("out") is not None or not all(map(_is_ordinary, tensors)):
-        return False
-    if name == "scaled_dot_product_attention":
-        return not (args[4] if len(args) > 4 else kwargs.get("dropout_p"))
-    if name == "multi_head_attention_forward":
-        return not (args[10] and kwargs["training"])  # its dropout
-    if name in DROPOUTS or name == "batch_norm":
+def jacfwd_agrees(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether `jacfwd` of this call gives reverse mode's derivative."""
+    if name == "batch_norm":
         return kwargs.get("training") is False
     if name == "instance_norm":
         return kwargs.get("running_mean", ...) is None
     if name == "embedding":
-        options = ("padding_idx", "max_norm")
-        plain = all(kwargs.get(option, ...) is None for option in options)
+        plain = all(kwargs.get(option, ...) is None for option in ("padding_idx", "max_norm"))
         return plain and not kwargs["scale_grad_by_freq"]
-    return name in LAYERS or is_native(name, args, kwargs)
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    dense = tensor.layout == torch.strided and not tensor.is_nested
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_complex()
-    device = tensor.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return dense and plain and not autocast
+    return name in LAYERS or name in _DROPOUTS or is_native(name, args, kwargs)
 
 
 def is_native(name: str, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -21,8 +21,10 @@ from .. import torch_private, trees
 from ..errors import is_out_of_memory
 from ..interpreter.graph import nodes_behind
 from .adjoints import Tangent
-from .costs import Work, work_behind
-from .linearity_tracker import CotangentTracker, Escapes, NotLinear
+from .linearity import CotangentTracker, Escapes, NotLinear
+
+Work = dict[int, float]
+"""The steps of a push, by number, with their costs."""
 
 _PERIOD = 4099  # a prime, so that a repeated pattern lines up with no axis
 _LARGEST_TABLE = 2**26
@@ -94,7 +96,23 @@ class Pushforward:
 
     def work(self) -> list[Work]:
         """For each input, the steps that a tangent from it alone passes through."""
-        return work_behind(self._shadows)
+        numbers: dict[tuple[Any, int], tuple[int, float, Any]] = {}
+        found = []
+        for shadow in self._shadows:
+            work: Work = {}
+            stack: list[Any] = [] if shadow is None else [(shadow.grad_fn, shadow.output_nr)]
+            while stack:
+                node, place = edge = stack.pop()
+                if node is None:
+                    continue
+                if edge not in numbers:
+                    numbers[edge] = len(numbers), node.metadata.get(place, 0.0), node.next_functions
+                number, cost, following = numbers[edge]
+                if number not in work:
+                    work[number] = cost
+                    stack.extend(following)
+            found.append(work)
+        return found
 
     def _batch(self, tangents: Sequence[Tangent]) -> list[Tensor]:
         count = next(len(t) for t in tangents if t is not None)

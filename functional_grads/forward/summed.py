@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,27 @@ from ..engine.collect import Values
 from ..engine.driver import Run
 from ..engine.meter import measure
 from ..engine.passes import Pass
-from ..engine.recompute import Part, pairing
+from ..engine.recompute import pairing
 from ..engine.route import AllAtOnce, Backward
 from ..errors import Unsupported
 from ..interpreter import DefaultAutogradMode
+from ..reduce.reduction import Reduction
+from ..reduce.totals import Sum
 from ..routes.pixels import PixelCall
-from .jacobian import Transposed, pulled
+from .columns import pulled
+from .transposed import require_linear
+
+
+def summed_routes(
+    call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
+) -> Iterator[Summed]:
+    """One backward pass for each evaluation, where every reduction is a weighted sum of rows."""
+    if only_sums(reductions):
+        yield Summed(call, create_graph)
+
+
+def only_sums(reductions: Sequence[Reduction]) -> bool:
+    return bool(reductions) and all(isinstance(reduction, Sum) for reduction in reductions)
 
 
 class Summed(AllAtOnce):
@@ -39,7 +54,7 @@ class Summed(AllAtOnce):
             if forward.context.functions or forward.context.hooks:
                 if self.create_graph:
                     raise Unsupported("a custom backward or hook may not be linear")
-                Transposed(forward, lenient=False, pulls=False)  # it raises if they are not
+                require_linear(forward)
             shares = [_share(call, forward, reduction) for reduction in run.reductions]
             pairs = zip(totals, shares, strict=True)
             totals = [list(map(torch.add, a, b)) for a, b in pairs] if totals else shares
@@ -51,17 +66,14 @@ class Summed(AllAtOnce):
         return max(1, run.layout.count), self.call.budget.peak(cost, 1)
 
     def backward(self, run: Run, place: int, values: list[Tensor]) -> Backward:
-        call = self.call
+        call, reduction = self.call, run.reductions[place]
 
-        def share(reduction: Any, sample: int, inputs: list[Tensor], seeds: list[Tensor]) -> Tensor:
+        def share(sample: int, inputs: list[Tensor], seeds: list[Tensor]) -> Tensor:
             with DefaultAutogradMode():
                 forward = Pass(call.with_inputs(inputs), [sample], create_graph=True)
                 return pairing(_share(call, forward, reduction), seeds)
 
-        def parts(reduction: Any) -> Iterator[Part]:
-            return (partial(share, reduction, sample) for sample in call.samples)
-
-        return Backward(values, partial(parts, run.reductions[place]))
+        return Backward(values, lambda: (partial(share, sample) for sample in call.samples))
 
 
 def _share(call: PixelCall, forward: Pass, reduction: Any) -> list[Tensor]:

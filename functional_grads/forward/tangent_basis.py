@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import torch_private
 from ..reduce.estimate import GramEstimate, NormEstimate
 from ..reduce.measures import Dot, Norm, Project
 from ..reduce.metric import Measured
 from ..reduce.pairs import Gram, in_blocks
-from ..reduce.reduction import Reduction
+from ..reduce.reduction import Index, Reduction
 from ..reduce.whole import Flat, Whole
-from ..rows import Layout, Leaf, Partition, root
+from ..rows import Layout, Leaf, Metric, Partition, root, spans
 from .adjoints import Tangent
-from .probes import Signs, as_tangents, basis, size_of
-from .squares import BlockProducts, Squares
+
+ESTIMATES = (NormEstimate, GramEstimate)
 
 
 class TangentBasis(NamedTuple):
+    """The tangents `V` that one of a reduction's values needs, and how `J V` becomes it."""
+
     columns: int
     tangents: Callable[[slice], list[Tangent]]
     """Some columns of `V`."""
@@ -34,9 +39,6 @@ class TangentBasis(NamedTuple):
 
     def squares(self, rows: list[tuple[slice, slice]]) -> Squares:
         return Squares(rows) if self.blocks is None else BlockProducts(rows, self.blocks)
-
-
-ESTIMATES = (NormEstimate, GramEstimate)
 
 
 def probes_of(reduction: Reduction, leaves: Sequence[Leaf]) -> int:
@@ -131,3 +133,128 @@ def bases_of(reduction: Reduction, layout: Layout) -> list[TangentBasis]:
 
 def _shaped(leaf: Leaf, matrix: Tensor) -> Tensor:
     return leaf.restore(matrix.reshape(len(matrix), leaf.height, leaf.width)).to(leaf.device)
+
+
+def size_of(leaves: Sequence[Leaf]) -> int:
+    """How many real numbers they hold."""
+    return sum(leaf.height * leaf.width for leaf in leaves)
+
+
+def as_tangents(
+    flat: Tensor, leaves: Sequence[Leaf], which: Sequence[int], metrics: Sequence[Metric] = ()
+) -> list[Tangent]:
+    """Real `(k, size)` vectors, dealt out to some of the leaves, from a metric's coordinates."""
+    tangents: list[Tangent] = [None] * len(leaves)
+    parts = flat.split([size_of([leaves[place]]) for place in which], 1)
+    for place, part in zip(which, parts, strict=True):
+        leaf = leaves[place]
+        part = part.to(leaf.device).view(len(flat), leaf.height, leaf.width)
+        part = metrics[place].colour(part) if metrics else part
+        tangents[place] = leaf.restore(part.to(leaf.dtype.to_real()))
+    return tangents
+
+
+class Signs:
+    """Vectors of ±1. Each has its own seed, so that all chunk sizes and devices agree."""
+
+    def __init__(self, seed: int, like: Tensor) -> None:
+        self.seed, self.device = seed, like.device
+        bits = torch.arange(256, device=like.device)[:, None] >> torch.arange(8, device=like.device)
+        self._of_byte = (1 - 2 * (bits & 1)).to(like.dtype)
+
+    def __call__(self, name: str, span: slice, size: int) -> Tensor:
+        """`(len(span), size)`: some vectors of the sequence `name`."""
+        shape = span.stop - span.start, size // 64 + 1
+        with torch_private.outside_transforms():
+            words = torch.empty(shape, dtype=torch.long, device="cpu")
+            for row, number in zip(words, range(span.start, span.stop), strict=True):
+                seed = random.Random(f"{self.seed} {name} {number}").getrandbits(63)
+                row.random_(-(2**63), None, generator=torch.Generator("cpu").manual_seed(seed))
+            octets = words.view(torch.uint8).to(self.device).flatten().int()
+        return self._of_byte.index_select(0, octets).view(len(words), -1)[:, :size]
+
+
+def basis(span: slice, size: int, like: Tensor) -> Tensor:
+    """`eye(size)[span]`."""
+    rows = like.new_zeros(span.stop - span.start, size)
+    rows.diagonal(span.start).fill_(1)
+    return rows
+
+
+class Squares:
+    """Sums each row's squares over columns, for one evaluation.
+
+    `rows` pairs spans of the call's rows with the evaluation's own.
+    """
+
+    least = 1
+    """How many columns are worth adding at once."""
+
+    def __init__(self, rows: list[tuple[slice, slice]]) -> None:
+        self.shape: tuple[int, ...] = (sum(own.stop - own.start for _, own in rows),)
+        self.place: Index = rows[0][0] if len(rows) == 1 else _index(_numbers(rows))
+        """Where its sums belong among the call's."""
+
+    def of(self, columns: Tensor) -> Tensor:
+        """The sums over `(k, rows)` columns."""
+        return columns.square().sum(0)
+
+    def add(self, total: Tensor, columns: Tensor) -> None:
+        total += self.of(columns)
+
+    def put(self, out: Tensor, sums: Tensor) -> Tensor:
+        """A new `out` with the sums in their place: a transform's tensors cannot be written in."""
+        if isinstance(self.place, slice):
+            return torch.cat([out[: self.place.start], sums, out[self.place.stop :]])
+        return out.index_put((self.place.to(out.device),), sums)
+
+    @contextmanager
+    def within(self, out: Tensor) -> Iterator[Tensor]:
+        """The sums' part of `out`, to write in."""
+        yield (own := out[self.place])
+        if isinstance(self.place, Tensor):
+            out[self.place] = own
+
+    def spread(self, mean: Tensor, probes: int) -> Tensor:
+        """The standard error of a mean over that many probes."""
+        # A Gaussian's variance bounds that of signs; few probes also misjudge their own error.
+        return self._deviation(mean) * (probes**-0.5 * (1 + 4 / probes))
+
+    def _deviation(self, mean: Tensor) -> Tensor:
+        return mean * 2**0.5
+
+
+class BlockProducts(Squares):
+    """Sums the products within each block of rows over columns."""
+
+    def __init__(self, rows: list[tuple[slice, slice]], partition: Partition) -> None:
+        blocks, self.members = partition.among(rows)
+        self.shape, self.place = (*self.members.shape, partition.size), _index(blocks)
+        self.least = min(32, 2 * partition.size)
+
+    def of(self, columns: Tensor) -> Tensor:
+        rows = columns.T[self.members]
+        return rows @ rows.mT
+
+    def add(self, total: Tensor, columns: Tensor) -> None:
+        for span in spans(len(total), 8 * total.shape[1] * max(len(columns), total.shape[1])):
+            members = self.members[span].to(columns.device)
+            rows = (
+                columns.index_select(1, members.flatten()).T.contiguous().view(*members.shape, -1)
+            )
+            total[span].baddbmm_(rows, rows.mT)
+
+    def _deviation(self, mean: Tensor) -> Tensor:
+        # Var(x y) = C_xx C_yy + C_xy²
+        norms = mean.diagonal(dim1=1, dim2=2).sqrt()
+        return torch.hypot(norms.unsqueeze(2) * norms.unsqueeze(1), mean)
+
+
+def _numbers(rows: list[tuple[slice, slice]]) -> Tensor:
+    return torch.cat([torch.arange(own.start, own.stop, device="cpu") for own, _ in rows])
+
+
+def _index(numbers: Tensor) -> Index:
+    """Rising numbers, as a slice if they have no gaps."""
+    first, last = (int(numbers[0]), int(numbers[-1])) if len(numbers) else (0, -1)
+    return slice(first, last + 1) if last - first + 1 == len(numbers) else numbers

@@ -1,23 +1,39 @@
-"""The operations after the narrow point, as a sparse matrix."""
+"""The narrow point, a small tensor that the outputs are sparse combinations of, and the tail of
+operations after it, read off as a sparse matrix."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
 
+from .. import torch_private
+from ..engine.call import Call
+from ..engine.passes import Pass
 from ..forward.pushforward import Pushforward
+from ..interpreter.graph import nodes_behind
 from ..routes.pixels import PixelCall
 from ..rows import Leaf, Lookup, Rows, Scattered
-from .cut import Cut, NumberedPass, find_cut, widen
-from .stencil import NoStencil, terms
 
 _ATTEMPTS = 4
 _NOT_WIDE = "the last operations do not widen a small tensor linearly"
 _SPARSEST = 16  # elements of a line for each entry
+_LOOK_BACK = 24  # operations
+_LARGEST_BOX = 1024
+_SAMPLES = 6
+_ROWS_PER_COLOUR = 4  # what reading one colour costs
+_BASE = 16  # digits this small come through any floating-point format
+_CHECKS = 3
+_ROUNDING = {"tf32": 2.0**-10, "bf16": 2.0**-8}
 
 
 class Entries:
@@ -59,7 +75,7 @@ class Tail(NamedTuple):
 
 
 def read_tail(call: PixelCall, sample: int, norms_only: bool) -> Tail | str:
-    """From a plain pass of its own; or why there is none.
+    """A sample's tail, from a plain pass of its own; or the reason why it has none.
 
     With `norms_only`, each row of a leaf shrinks to one entry with the same norm.
 
@@ -126,3 +142,192 @@ def _read(
         for place, (leaf, box) in enumerate(cut.tail.items(), 1)
     }
     return Tail(cut.number, inputs[0], cut.box, index, weight, entries)
+
+
+# Finding the narrow point
+
+
+class Made(NamedTuple):
+    """The `number`th tensor that the function made, and its version then."""
+
+    number: int
+    tensor: Tensor
+    version: int
+
+
+class Recorder(TorchFunctionMode):
+    """Numbers the tensors that a function makes; keeps the last few, or a copy of one."""
+
+    def __init__(self, wanted: int | None) -> None:
+        super().__init__()
+        self.wanted, self.count, self.last = wanted, 0, deque[Made](maxlen=_LOOK_BACK)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.is_floating_point():
+            self.count += 1
+            with torch_private.without_function_modes(), torch.enable_grad():
+                if self.count == self.wanted:
+                    self.last.append(Made(self.count, result.clone(), 0))
+                elif self.wanted is None and result.grad_fn is not None:
+                    self.last.append(Made(self.count, result, torch_private.version_of(result)))
+        return result
+
+
+class NumberedPass(Pass):
+    """A pass with a `recorder`. Given a number, it has taps, and that tensor is its only output."""
+
+    def __init__(self, call: Call, sample: int, wanted: int | None = None) -> None:
+        self.wanted = wanted
+        super().__init__(call, [sample], taps=wanted is not None, vmap_safe=True)
+
+    def evaluate(self, given: list[Any]) -> tuple[Any, Any]:
+        def start() -> Recorder:
+            self.recorder = Recorder(self.wanted)
+            return self.recorder
+
+        return self.evaluate_under(start, given)
+
+    def outputs_of(self, result: Any) -> list[Tensor]:
+        if self.wanted is None:
+            return super().outputs_of(result)
+        return [made.tensor.reshape(-1) for made in self.recorder.last]
+
+
+@dataclass
+class Cut:
+    """Every path from the outputs to a leaf passes `tensor`, except to the leaves in `tail`."""
+
+    number: int
+    tensor: Tensor
+    box: tuple[int, ...]
+    """What one output depends on."""
+    tail: dict[int, tuple[int, ...]]
+    """The leaves after it, each with its box."""
+
+
+def find_cut(forward: Pass, recorded: Sequence[Made]) -> Cut | None:
+    """The recorded tensor that is the cheapest cut; of equals, the latest."""
+    outputs = [output for output in forward.outputs if output.grad_fn and len(output)]
+    best, least = None, math.inf
+    sizes = [made.tensor.numel() for made in recorded]
+    widest = max([*sizes[-1:], sum(map(len, outputs))])
+    leaves = {get_gradient_edge(leaf).node: n for n, leaf in enumerate(forward.leaves)}
+    for number, tensor, version in sorted(recorded, key=lambda m: (m.tensor.numel(), -m.number)):
+        if (
+            not 1 < tensor.numel() < min(widest, least)
+            or torch_private.version_of(tensor) != version
+        ):
+            continue
+        node = tensor.grad_fn
+        after = list(nodes_behind((output.grad_fn for output in outputs), [node]))
+        places = {
+            place for n in after for following, place in n.next_functions if following is node
+        }
+        tail = sorted(leaves[n] for n in after if n in leaves)
+        if places != {tensor.output_nr} or len(tail) > _LOOK_BACK:
+            continue
+        before = {leaves[n] for n in nodes_behind([node]) if n in leaves}
+        if not before or before.intersection(tail):
+            continue
+        cut = Cut(
+            number, tensor, (1,) * tensor.ndim, {n: (1,) * forward.leaves[n].ndim for n in tail}
+        )
+        if widen(cut, forward, torch.arange(sum(map(len, forward.outputs)), device="cpu")):
+            colours = sum(map(math.prod, (cut.box, *cut.tail.values())))
+            cost = tensor.numel() + _ROWS_PER_COLOUR * colours
+            if cost < least and colours < sum(map(len, outputs)):
+                best, least = cut, cost
+    return best
+
+
+def widen(cut: Cut, forward: Pass, pixels: Tensor) -> bool:
+    """Let the boxes hold what a few of `pixels` depend on, and say whether they are still small."""
+    inputs = [cut.tensor, *(forward.leaves[leaf] for leaf in cut.tail)]
+    boxes, source = [cut.box, *cut.tail.values()], torch.Generator("cpu").manual_seed(0)
+    chosen = torch.randint(len(pixels), (_SAMPLES,), generator=source, device="cpu")
+    everything = torch.cat([output.to(cut.tensor.device) for output in forward.outputs])
+    for pixel in pixels.cpu()[chosen].tolist():
+        with forward.context:
+            rows = torch.autograd.grad(
+                everything[pixel], inputs, retain_graph=True, materialize_grads=True
+            )
+        pairs = zip(boxes, rows, strict=True)
+        boxes = [tuple(map(max, box, box_of(row.to_dense()))) for box, row in pairs]
+        if any(math.prod(box) > _LARGEST_BOX for box in boxes):
+            return False
+    cut.box, cut.tail = boxes[0], dict(zip(cut.tail, boxes[1:], strict=True))
+    return True
+
+
+# Reading the tail's Jacobian. Each output depends on one small box of a tensor, so elements that
+# lie a box apart never meet in one output, and can share a tangent: they have one *colour*. A push
+# for each colour gives the weights, and a few more, with each box's number spelt in the tangent's
+# values, say whose they are. Pushes of random tangents check the result.
+
+
+class NoStencil(Exception):
+    """Some outputs depend on more than one box."""
+
+    def __init__(self, outputs: Tensor) -> None:
+        super().__init__()
+        self.outputs = outputs
+
+
+def box_of(row: Tensor) -> tuple[int, ...]:
+    """The sides of the smallest box that holds what is not zero in a row of the Jacobian."""
+    places = row.nonzero()
+    if not places.numel():
+        return (1,) * row.ndim
+    return tuple((places.amax(0) - places.amin(0) + 1).tolist())
+
+
+def terms(
+    push: Callable[[Tensor], Tensor], like: Tensor, box: Sequence[int]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each colour, `(index, weight)`: output `i` has the term `weight[i] * x.flat[index[i]]`.
+
+    `push` takes `(k, *like.shape)` tangents to `(k, outputs)`.
+
+    Raises:
+        NoStencil: After the last colour, if the terms do not add up to the Jacobian.
+    """
+    places = torch.arange(like.numel(), device=like.device).view(like.shape)
+    source = torch.Generator("cpu").manual_seed(0)
+    trial = torch.randint(1, 128, (_CHECKS, like.numel()), generator=source, device="cpu").to(like)
+    missing = push(trial.view(_CHECKS, *like.shape))
+    scale = missing.abs()
+    for colour in itertools.product(*map(range, box)):
+        cut: Any = tuple(slice(start, None, step) for start, step in zip(colour, box, strict=True))
+        members = places[cut]
+        digits = math.ceil(math.log(members.numel(), _BASE) + 1e-9)
+        powers = _BASE ** torch.arange(digits, device=like.device).unsqueeze(1)
+        numbers = torch.arange(members.numel(), device=like.device)
+        tangents = like.new_zeros(1 + digits, *like.shape)
+        tangents[(0, *cut)] = 1
+        tangents[(slice(1, None), *cut)] = (numbers // powers % _BASE).view(-1, *members.shape)
+        pushed = push(tangents)
+        weight = pushed[0].clone()
+        spelt = (pushed[1:] / weight).nan_to_num(0, 0, 0).round().clamp(0, _BASE - 1).long()
+        index = members.flatten()[(spelt * powers).sum(0).clamp(max=members.numel() - 1)]
+        term = weight * trial[:, index]
+        missing, scale = missing - term, scale + term.abs()
+        yield index, weight
+    tolerance = min(64 * torch.finfo(missing.dtype).eps + 4 * _rounding(like), 0.01)
+    if len(wrong := (missing.abs() <= tolerance * scale).all(0).logical_not().nonzero()):
+        raise NoStencil(wrong.squeeze(1))
+
+
+def _rounding(like: Tensor) -> float:
+    """The relative error of a factor in torch's kernels, where they keep less than float32.
+
+    Digits and trial tangents are small integers and lose nothing, but later operands do.
+    """
+    backends: Any = torch.backends
+    kernels = (
+        [backends.cuda.matmul, backends.cudnn.conv]
+        if like.is_cuda
+        else [backends.mkldnn.matmul, backends.mkldnn.conv]
+    )
+    precisions = [kernel.fp32_precision for kernel in kernels if like.dtype == torch.float32]
+    return max((_ROUNDING.get(precision, 0.0) for precision in precisions), default=0.0)

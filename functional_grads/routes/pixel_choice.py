@@ -16,7 +16,9 @@ _NAME = "pixel_jacobian"
 
 
 class Choice:
-    """`pixels`, applied to a first result. `count` is the number of samples, if they are split.
+    """The elements that `pixels` chooses, from the shapes of a first result.
+
+    `count` is the number of samples, if they are split.
 
     Attributes:
         picks: For each leaf that has rows, by its place: the chosen elements of one evaluation's

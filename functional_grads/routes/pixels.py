@@ -1,4 +1,4 @@
-"""Reverse mode over pixels: `jacrev`, or where chunks share a forward pass, its two halves."""
+"""A call whose rows are pixels, and the backward passes that share one forward pass of it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,18 +18,31 @@ from .. import torch_private, trees
 from ..engine.budget import keep_freed_pages
 from ..engine.call import Call, Segment
 from ..engine.collect import Fold, Sink, index_of
-from ..engine.meter import Cost
-from ..engine.passes import Evaluation, Pass, Result
-from ..engine.route import Route
+from ..engine.meter import Cost, Meter
+from ..engine.passes import Evaluation, Pass
+from ..engine.recompute import nested
+from ..errors import NeedsStatistics, Unsupported, why_not
 from ..gram.gram_run import run_class
 from ..interpreter import Batch
 from ..ops import mend_distances
 from ..ops.footprints.windows import indices
+from ..parameter_names import are_parameters
 from ..rows.layout import PixelLayout
 from .factored import Vectorised, fold_rows
 
 _CPU_CHUNK_BYTES = 3 * 2**23  # about a last-level cache
 _FEWEST_ROWS = 8
+_FEW_WEIGHTS = 1024
+
+
+class Preview(NamedTuple):
+    """What one evaluation with no graph shows of the work, before a route is chosen."""
+
+    rows: int
+    live: int
+    """The most bytes that it held at once. A tangent, or a backward pass, holds about as much."""
+    largest: int
+    operations: int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -43,10 +56,55 @@ class PixelCall(Call):
     warnings: list[str] = field(default_factory=list, init=False)
     """What it costs that an accelerator has stepped down, for the reverse route to say."""
     spare: list[Pass] = field(default_factory=list, init=False)
+    offered: set[type] = field(default_factory=set, init=False)
+    """The accelerators that have had their turn, among those that can have it at two places."""
 
     @property
     @abstractmethod
     def layout(self) -> PixelLayout: ...
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the samples have pixels of their own."""
+        return self.split and self.pixels is not None and self.layout.ragged
+
+    @cached_property
+    def of_weights(self) -> bool:
+        """Whether the rows are for a module's parameters."""
+        return are_parameters(self.arguments.tree(self.arguments.differentiated))
+
+    @cached_property
+    def preview(self) -> Preview | None:
+        """None for a function that needs its graph, and where it could decide nothing."""
+        many_weights = self.of_weights and sum(x.shape.numel() for x in self.leaves) > _FEW_WEIGHTS
+        if many_weights or self.warnings or self.arguments.count == 0 or nested():
+            return None
+        key = Preview, self.signature()
+        if key not in self.memo or self.settings.memory is not None:
+            self.memo[key] = self._previewed()
+        return self.memo[key]
+
+    def _previewed(self) -> Preview | None:
+        evaluation, steps = Evaluation(self, [0], vmap_safe=True), list[int]()
+        try:
+            with Meter(steps.append) as meter:
+                outputs, _ = evaluation(*evaluation.primals)
+        except (Exception, Unsupported, NeedsStatistics) as error:
+            if not isinstance(error, NeedsStatistics) and why_not(error) is None:
+                raise
+            return None
+        return Preview(sum(map(len, outputs)), meter.main.peak, meter.main.largest, len(steps))
+
+    def require_as_previewed(self, rows: int) -> None:
+        """Step down if the function has grown since an earlier call's preview."""
+        if self.preview is not None and rows > self.preview.rows:
+            self.memo.pop((Preview, self.signature()), None)
+            raise Unsupported("`fn` has more outputs than it had")
+
+    def cost_with_graph(self, cost: Cost | None) -> Cost:
+        if cost is None and (preview := self.memo.get((Preview, self.signature()))) is not None:
+            cost = Cost(0, preview.live + preview.operations * preview.largest)
+        return super().cost_with_graph(cost)
 
     def firsts(self, output: int) -> Sequence[int]:
         """Where each evaluation's rows of an output start, and where the last one's end."""
@@ -111,28 +169,27 @@ class PixelCall(Call):
             f"samples, `in_dims` makes the call up to {count}× cheaper"
         ]
 
-    def rows_each(self, taps: bool, create_graph: bool, plain: bool = False) -> int:
-        """How many rows one evaluation has."""
+    def rows_each(self, taps: bool, create_graph: bool) -> int:
+        """How many rows one evaluation has. Any pass that it takes is kept for the next route."""
         if self.findings.outputs is None:
-            self.keep(self.evaluation(0, taps, create_graph, plain))
+            if self.preview is not None:
+                return self.preview.rows
+            self.keep(self.evaluation(0, taps, create_graph))
         return self.layout.count // len(self.samples)
 
-    def evaluation(self, sample: int, taps: bool, create_graph: bool, plain: bool = False) -> Pass:
-        """A sample's forward pass: the `vjp` half of `jacrev`, unless it is to be `plain`."""
+    def evaluation(self, sample: int, taps: bool, create_graph: bool) -> Pass:
+        """A sample's forward pass: the one that an earlier route left, if it will do."""
         spare = self.spare.pop() if self.spare else None
-        budgeted = self.settings.memory is not None
-        metered = budgeted and torch_private.dispatch_mode_active()
+        metered = self.settings.memory is not None and torch_private.dispatch_mode_active()
         if spare is not None and spare.samples[0] == sample and not metered:
             factors = any(len(leaf.shape) > 1 for leaf in self.leaves)
             tapped = spare.tape is not None and bool(spare.tape.uses)
             fits = spare.taps == taps or not (factors if taps else tapped)
-            if fits and spare.create_graph == create_graph and not (plain and spare.pullback):
+            if fits and spare.create_graph == create_graph:
                 return spare
         del spare
         self.findings.aux.forget([sample])  # they belong to the evaluation that has the rows
-        # For a weight that only taps reach, `vjp` makes a row of zeros, which a budget would feel.
-        vjp = None if plain or create_graph or (taps and budgeted) else torch.func.vjp
-        return Pass(self, [sample], vjp=vjp, taps=taps, vmap_safe=True, create_graph=create_graph)
+        return Pass(self, [sample], taps=taps, vmap_safe=True, create_graph=create_graph)
 
     def keep(self, forward: Pass) -> None:
         """Leave an evaluation for the next route."""
@@ -142,6 +199,11 @@ class PixelCall(Call):
         self.spare.clear()
 
 
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """The outputs' pixels in one tensor, along the last axis."""
+    return parts[0] if len(parts) == 1 else torch.cat([p.to(parts[0].device) for p in parts], -1)
+
+
 def once_each(elements: Tensor, like: Tensor) -> Tensor:
     """Weights for some chosen elements, so that one which `pixels` picks twice counts once."""
     _, places, counts = elements.unique(return_inverse=True, return_counts=True)
@@ -149,7 +211,7 @@ def once_each(elements: Tensor, like: Tensor) -> Tensor:
 
 
 def pull_rows(forward: Pass, output: int, seeds: Tensor, fold: Fold) -> None:
-    """Give `fold` a row for each of `seeds`, `(rows, pixels)`: the `vmap` half of `jacrev`."""
+    """Give `fold` a row for each of `seeds`, `(rows, pixels)`, by a `vmap` of the backward pass."""
     rng, tape = forward.call.rng, forward.tape
     while forward.found.distances:
         mend_distances(forward.found.distances.pop())
@@ -214,37 +276,3 @@ class AcrossPixels(Vectorised):
                 fold = sink.open(index_of([first + pixel for pixel in own]))
                 pull_rows(self._forward(sample), segment.output, seeds, fold)
                 del output
-
-
-class Jacrev(Route):
-    """Dense rows, where one chunk has the forward pass to itself."""
-
-    name = "vectorised"
-
-    def __init__(self, call: PixelCall, create_graph: bool) -> None:
-        self.call, self.create_graph = call, create_graph
-
-    def notes(self) -> list[str]:
-        return ["dense rows, all at once, from jacrev", *self.call.advice()]
-
-    def fill(self, rows: slice, sink: Sink) -> None:
-        call = self.call
-        call.forget_evaluations()
-        call.findings.aux.forget([0])
-        evaluation = Evaluation(call, [0], vmap_safe=True, create_graph=self.create_graph)
-
-        def pixels(*leaves: Tensor) -> tuple[Tensor, Result]:
-            outputs, aux = evaluation(*leaves)
-            for node in evaluation.survey(outputs, leaves).distances:
-                mend_distances(node)
-            return torch.cat([out.to(call.device) for out in outputs])[rows], (outputs, aux)
-
-        every_leaf = tuple(range(len(call.leaves)))
-        jacobian, (outputs, aux) = torch.func.jacrev(pixels, every_leaf, has_aux=True)(
-            *evaluation.primals_for_func()
-        )
-        evaluation.note(outputs, aux)
-        fold = sink.open(rows)
-        for leaf, (spec, part) in enumerate(zip(call.leaves, jacobian, strict=True)):
-            fold.add(leaf, spec.rows(part if self.create_graph else part.detach()))
-        fold.close()

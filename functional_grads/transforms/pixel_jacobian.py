@@ -1,47 +1,56 @@
-"""One gradient for each output element: `jacrev` (`routes/pixels.py`) or `jacfwd`
-(`routes/forward/jacfwd.py`).
+"""One gradient for each output element: `torch.func.jacrev` or `jacfwd` of the user's function.
+
+Top to bottom: the options, the order of the routes, the two general routes, and the accelerators.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from .. import trees
-from ..cones.coloured import Coloured
-from ..cones.pixel_route import PixelCones
-from ..cones.probed import ColouredSamples, Probed
+from ..cones import cone_routes, structure_routes
 from ..engine.binding import Argnums, checked_argnums, flattened
 from ..engine.call import Call
+from ..engine.chunks import chunks
+from ..engine.collect import Sink
+from ..engine.driver import Run
+from ..engine.meter import Cost
 from ..engine.options import ChunkSize, Memory, Reduce, Settings, unpack
-from ..engine.passes import Pass
+from ..engine.passes import Evaluation, Pass, Result
 from ..engine.recompute import nested
 from ..engine.route import Route
-from ..forward import Dual, Forward, columns_needed
-from ..forward.batched_columns import Together, only_sums
-from ..forward.summed import Summed
+from ..errors import Disagreement, NeedsStatistics, Unsupported, refusable
+from ..forward.adjoints import Tangent
+from ..forward.batched_columns import batched_routes
+from ..forward.columns import Forward
+from ..forward.dual import dual_routes
+from ..forward.jacfwd_guard import GuardedEvaluation, forward_level
+from ..forward.summed import summed_routes
+from ..forward.tangent_basis import as_tangents, basis, columns_needed, size_of
+from ..forward.transposed import Transposed
 from ..interpreter import DefaultAutogradMode, innermost
-from ..narrow import Narrow
-from ..parameter_names import are_parameters
-from ..reduce.diagonal import Diagonal, DiagonalEstimate
+from ..narrow import narrow_routes
+from ..ops import mend_distances
 from ..reduce.reduction import Reduction
-from ..reduce.sparse import Sparse
 from ..routes.loop import Loop
 from ..routes.pixel_choice import Choice
-from ..routes.pixels import AcrossPixels, Jacrev, PixelCall
+from ..routes.pixels import AcrossPixels, PixelCall, joined
 from ..routes.samples import AcrossSamples
 from ..rows.layout import PixelLayout
-from .per_sample_grad import SamplesPass
+from .per_sample_grad import SamplesEvaluation, SamplesPass
 from .transform import Args, Kwargs, P, Transform
 
 _NAME = "pixel_jacobian"
-_FEW_INPUTS = 64
-_SMALL_IMAGE = 2**12
+_ONE_JACREV = 2**27  # bytes; more rows than fill this are faster in chunks that stay in the cache
+_FEW_CHUNKS = 3  # each chunk of `jacfwd` evaluates `fn` again
+
+Reductions = Sequence[Reduction]
 
 
 def pixel_jacobian(
@@ -119,78 +128,26 @@ class Pixels(PixelCall):
     def reference(self) -> Route:
         return Loop(self)
 
-    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
-        structural = any(isinstance(reduction, (Diagonal, Sparse)) for reduction in reductions)
-        if structural and self.mode != "forward" and self._has_one_image():
-            return self._by_structure(reductions, create_graph)
-        return self._by_any_means(reductions, create_graph)
+    def routes(self, reductions: Reductions, create_graph: bool) -> Iterator[Route]:
+        """Forward mode, reverse mode and the loop, each after the accelerators that precede it."""
 
-    def _has_one_image(self) -> bool:
-        """Many samples of a few numbers each are faster side by side, an element at a time."""
-        x, *others = self.arguments.differentiated
-        few = self.leaves[0].shape.numel() <= min(_FEW_INPUTS, self.arguments.count or 1)
-        plain = x.layout == torch.strided and x.is_floating_point() and not (others or few)
-        return plain and not are_parameters(self.layout_of([]).template)
+        def before(general: type[Route]) -> Iterator[Route]:
+            for accelerator, precedes in ACCELERATORS:
+                if precedes is general:
+                    yield from accelerator(self, reductions, create_graph)
 
-    def _by_structure(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
-        warning, together = None, len(self.samples) > 1 and self.arguments.obstacle() is None
-        if all(isinstance(reduction, DiagonalEstimate) for reduction in reductions):
-            if together:
-                yield Probed(self, create_graph, together=True)
-                self.findings.aux.forget(self.samples)
-            yield (probed := Probed(self, create_graph, together=False))
-            if not probed.too_few:
-                warning = "takes a backward pass for each element, and not for each probe"
-        else:
-            small = self.leaves[0].shape.numel() <= _SMALL_IMAGE and self.pixels is None
-            if together and small and all(type(r) is Diagonal for r in reductions):
-                yield ColouredSamples(self, create_graph, together)
-                self.findings.aux.forget(self.samples)
-            yield Coloured(self, reductions, create_graph)
-            if self.layout.count // len(self.samples) > self.leaves[0].shape.numel():
-                yield Forward(self, reductions, create_graph)
-            warning = (
-                "takes a backward pass for each element, where fg.reduce.diagonal_estimate() "
-                "would take a few for the diagonal"
-            )
-        for route in self._in_reverse(create_graph, taps=False):
-            route.warning = warning if self.pixels is None else None
-            yield route
-
-    def _by_any_means(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
-        if not create_graph:
-            yield from Together.routes_of(self, reductions)
-        if only_sums(reductions):
-            yield Summed(self, create_graph)
-        if self.mode != "reverse":
-            columns, direct = columns_needed(reductions, self.leaves)
-            one = direct and columns == len(reductions) == 1 and not create_graph
-            if one and len(self.samples) == 1 and (Dual, Pixels) not in self.memo:
-                yield Dual(self, reductions)
-            yield Forward(self, reductions, create_graph)
-        if PixelCones.serves(self) and not create_graph:
-            yield PixelCones(self, reductions)
-        if Narrow.serves(reductions) and not (create_graph or self._is_ragged()):
-            yield Narrow(self, reductions)
-        yield from self._in_reverse(create_graph, taps=not create_graph)
-
-    def _in_reverse(self, create_graph: bool, taps: bool) -> Iterator[Route]:
-        one_chunk = self.settings.chunk_size is None and not self.split
-        if one_chunk and (create_graph or not are_parameters(self.layout_of([]).template)):
+        self.offered.clear()
+        self.warnings.clear()
+        yield from before(Jacfwd)
+        if self.mode != "reverse" and not create_graph and Transposed not in self.offered:
+            yield Jacfwd(self, reductions)
+        yield from before(Jacrev)
+        if AcrossPixels not in self.offered:  # what has stopped that `vmap` would stop this one
             yield Jacrev(self, create_graph)
-        across: type[AcrossPixels] | type[AcrossSamples] = AcrossPixels
-        if self.split and self.arguments.obstacle() is None and not self._is_ragged():
-            most = max(shape[1:].numel() for shape in self.layout.shapes)
-            across = AcrossSamples if most <= (self.arguments.count or 0) else AcrossPixels
-        if taps:
-            yield across(self, taps=True)
-        yield across(self, taps=False, create_graph=create_graph)
+        yield from before(Loop)
         self.findings.aux.forget([0])
         self.forget_evaluations()
         yield Loop(self, create_graph, warns=not self.findings.warned)
-
-    def _is_ragged(self) -> bool:
-        return self.split and self.pixels is not None and self.layout.ragged
 
     @cached_property
     def layout(self) -> PixelLayout:
@@ -211,3 +168,252 @@ class Pixels(PixelCall):
 
     def signature(self) -> Hashable:
         return super().signature(), _NAME, repr(trees.map_tensors(Tensor.size, self.pixels))
+
+
+# The general routes
+
+
+class Jacrev(Route):
+    """Reverse mode: `jacrev` of a chunk's pixels, or of all of them where they are few."""
+
+    name = "vectorised"
+
+    def __init__(self, call: Pixels, create_graph: bool) -> None:
+        self.call, self.create_graph = call, create_graph
+        self._all: list[Tensor] | None = None
+
+    def jacrev(self, samples: range, chosen: slice, chunk_size: int | None = None) -> list[Tensor]:
+        """Each leaf's `(samples, pixels, *leaf.shape)` rows, for the `chosen` pixels.
+
+        Several samples run under `vmap`. They cannot mix there, so the Jacobian of their sum holds
+        each one's own.
+        """
+        call, several = self.call, len(samples) > 1
+        call.forget_evaluations()
+        call.findings.aux.forget(samples)
+        kind = SamplesEvaluation if several else Evaluation
+        evaluation = kind(call, samples, vmap_safe=True, create_graph=self.create_graph)
+
+        def pixels(*leaves: Tensor) -> tuple[Tensor, Result]:
+            outputs, aux = evaluation(*leaves)
+            for node in evaluation.survey(outputs, leaves).distances:
+                mend_distances(node)
+            own = joined(outputs)[..., chosen]
+            call.require_as_previewed(own.shape[-1])
+            return own.sum(0) if several else own, (outputs, aux)
+
+        every_leaf = tuple(range(len(call.leaves)))
+        jacobian = torch.func.jacrev(pixels, every_leaf, has_aux=True, chunk_size=chunk_size)
+        try:
+            with refusable():
+                parts, (outputs, aux) = jacobian(*evaluation.primals_for_func())
+        except (Disagreement, NeedsStatistics):
+            raise Unsupported("the samples take different branches, or share statistics") from None
+        evaluation.note(outputs, aux)
+        parts = parts if self.create_graph else map(Tensor.detach, parts)
+        return [part.transpose(0, 1) if several else part.unsqueeze(0) for part in parts]
+
+    def prepare(self) -> None:
+        """Few rows take one evaluation, and `fill` then hands them on."""
+        if self._all is None and _fits_one_jacrev(self.call):
+            size = self.call.settings.chunk_size
+            size = size if isinstance(size, int) and not self.call.split else None
+            self._all = self.jacrev(self.call.samples, slice(None), size)
+
+    def own_size(self, run: Run) -> int | None:
+        self.prepare()
+        return None if self._all is None else max(1, run.layout.count)
+
+    def fill(self, rows: slice, sink: Sink) -> None:
+        call = self.call
+        apart = call.is_ragged or (call.split and call.arguments.obstacle() is not None)
+        for segment in call.segments(rows):
+            for own in [range(n, n + 1) for n in segment.samples] if apart else [segment.samples]:
+                start = list(call.rows_of(own.start))[segment.output][1].start
+                chosen = slice(start + segment.pixels.start, start + segment.pixels.stop)
+                if self._all is None:
+                    parts = self.jacrev(own, chosen)
+                else:
+                    parts = [part[own.start : own.stop, chosen] for part in self._all]
+                first = segment.number(own.start, segment.pixels.start)
+                fold = sink.open(slice(first, first + len(own) * len(segment.pixels)))
+                for leaf, part in enumerate(parts):
+                    fold.add(leaf, call.leaves[leaf].rows(part.flatten(0, 1)))
+                fold.close()
+
+    def notes(self) -> list[str]:
+        return ["dense rows, from `torch.func.jacrev`", *self.call.advice()]
+
+
+class Jacfwd(Forward):
+    """Forward mode: `jacfwd` of a chunk of the inputs, under guards that keep it to reverse mode's
+    meaning. The reductions take their columns from the Jacobian that it gives."""
+
+    def __init__(self, call: Pixels, reductions: Reductions) -> None:
+        super().__init__(call, reductions, create_graph=False)
+        self._open: tuple[int, Tensor] | None = None
+
+    def jacfwd(self, sample: int, inputs: slice) -> tuple[Tensor, Tensor]:
+        """A sample's `(inputs, pixels)` columns for some elements of the leaves, and its pixels."""
+        call, leaves = self.call, self.call.leaves
+        like = torch.empty((), dtype=call.layout_of([]).wide, device=call.device)
+        tangents = as_tangents(basis(inputs, size_of(leaves), like), leaves, range(len(leaves)))
+        call.findings.aux.forget([sample])
+        evaluation = GuardedEvaluation(call, [sample], vmap_safe=True)
+
+        def pixels(step: Tensor) -> tuple[Tensor, Result]:
+            pairs: Any = zip(evaluation.primals, tangents, strict=True)
+            outputs, aux = evaluation(*(x + torch.tensordot(step.to(v), v, 1) for x, v in pairs))
+            call.require_as_previewed(len(own := joined(outputs)))
+            return own, (outputs, aux)
+
+        jacobian = torch.func.jacfwd(pixels, has_aux=True, randomness="same")
+        with forward_level(), refusable():
+            columns, (outputs, aux) = jacobian(like.new_zeros(inputs.stop - inputs.start))
+        evaluation.note([], aux)
+        if not columns.sum().isfinite():
+            raise Unsupported("a tangent meets a slope that reverse mode may mask")
+        return columns.detach().T, joined(outputs).detach()
+
+    def jacobian(self, sample: int) -> Tensor:
+        """All of a sample's columns."""
+        if self._open is None or self._open[0] != sample:
+            call, self._open, parts = self.call, None, []
+            work, size = partial(self.jacfwd, sample), _columns_at_once(call)
+            try:
+                for _, part in chunks(range(self.columns), size, work, call.settings, "column"):
+                    if parts and not torch.equal(part[1], parts[0][1]):
+                        raise Unsupported("`fn` gives another result each time")
+                    parts.append(part)
+            except Unsupported as refusal:
+                call.memo[Jacfwd] = str(refusal)
+                raise
+            self._open = sample, joined([columns.T for columns, _ in parts]).T
+        return self._open[1]
+
+    def begin(self) -> None:
+        super().begin()
+        if reason := _why_not_jacfwd(self.call, self.asked):
+            raise Unsupported(reason)
+        if self.call.findings.outputs is None:  # this evaluation shows the layout too
+            self.jacobian(0)
+
+    def push(self, sample: int, tangents: Sequence[Tangent]) -> Tensor:
+        leaves, jacobian = self.call.leaves, self.jacobian(sample)
+        parts = zip(leaves, tangents, jacobian.split([size_of([x]) for x in leaves]), strict=True)
+        terms = [x.matrices(v).flatten(1).to(own) @ own for x, v, own in parts if v is not None]
+        return sum(terms[1:], terms[0])
+
+    def column_cost(self, afresh: bool) -> Cost:
+        cost = _cost_of_jacfwd(self.call)
+        fixed = cost.fixed + _columns_at_once(self.call) * cost.per_row
+        return Cost(fixed, 2 * self.call.layout.wide.itemsize * self.rows)
+
+    def notes(self) -> list[str]:
+        return [f"{self.columns} column{'s' * (self.columns != 1)}, from `torch.func.jacfwd`"]
+
+
+def _fits_one_jacrev(call: PixelCall) -> bool:
+    """Whether one call of `jacrev` can take all the rows, for all the samples."""
+    size, preview = call.settings.chunk_size, call.preview
+    if preview is None or call.settings.memory is not None or call.is_ragged:
+        return False
+    rows = preview.rows * len(call.samples)
+    if call.split and (call.arguments.obstacle() or (isinstance(size, int) and size < rows)):
+        return False
+    row_bytes = sum(leaf.nbytes for leaf in call.leaves)
+    return 0 < rows * (2 * preview.live + 4 * row_bytes) <= _ONE_JACREV
+
+
+def _cost_of_jacfwd(call: PixelCall) -> Cost:
+    """The memory for the evaluation and the whole Jacobian, and for each column of a chunk."""
+    assert call.preview is not None
+    rows, live, largest, _ = call.preview
+    jacobian = rows * sum(leaf.nbytes for leaf in call.leaves)
+    return Cost(live + 2 * jacobian, live + 3 * largest)
+
+
+def _columns_at_once(call: PixelCall) -> int:
+    return call.budget.size(size_of(call.leaves), _cost_of_jacfwd(call))
+
+
+def _why_not_jacfwd(call: PixelCall, reductions: Reductions) -> str | None:
+    if columns_needed(reductions, call.leaves)[0] < size_of(call.leaves):
+        return "the reductions need only some directions"
+    if call.preview is None or any(leaf.dtype.is_complex for leaf in call.leaves):
+        return "`jacfwd` takes a few real inputs, of a function that needs no graph"
+    peak = call.budget.peak(_cost_of_jacfwd(call), 1)
+    return (
+        "the Jacobian is too large" if peak > call.budget.room_for(peak) else call.memo.get(Jacfwd)
+    )
+
+
+# The accelerators
+
+
+def _dual_numbers(call: Pixels, reductions: Reductions, create_graph: bool) -> Iterator[Route]:
+    """One column takes 2.6 evaluations on dual numbers, and 3.5 under `jacfwd`."""
+    if len(call.samples) == 1:
+        yield from dual_routes(call, reductions, create_graph)
+
+
+def _transposed_pass(call: Pixels, reductions: Reductions, create_graph: bool) -> Iterator[Route]:
+    """Columns of any function whose backward pass is linear."""
+    if call.mode != "reverse" and Transposed not in call.offered:
+        call.offered.add(Transposed)
+        yield Transposed(call, reductions, create_graph)
+
+
+def _transposed_for_many_chunks(
+    call: Pixels, reductions: Reductions, create_graph: bool
+) -> Iterator[Route]:
+    """One graph serves every chunk of columns, if it fits: a long simulation's may not."""
+    if call.mode == "reverse" or create_graph or _why_not_jacfwd(call, reductions):
+        return
+    assert call.preview is not None
+    graph = call.preview.operations * call.preview.largest
+    many = size_of(call.leaves) > _FEW_CHUNKS * _columns_at_once(call)
+    if many and graph <= call.budget.room_for(graph):
+        yield from _transposed_pass(call, reductions, create_graph)
+
+
+def _shared_forward_pass(
+    call: Pixels, reductions: Reductions, create_graph: bool
+) -> Iterator[Route]:
+    """Backward passes under `vmap` from one graph of plain autograd, with weights as factors."""
+    if AcrossPixels in call.offered:
+        return
+    call.offered.add(AcrossPixels)
+    across: type[AcrossPixels] | type[AcrossSamples] = AcrossPixels
+    if call.split and call.arguments.obstacle() is None and not call.is_ragged:
+        most = max(shape[1:].numel() for shape in call.layout.shapes)
+        across = AcrossSamples if most <= (call.arguments.count or 0) else AcrossPixels
+    if not (create_graph or call.warnings):
+        yield across(call, taps=True)
+    route = across(call, taps=False, create_graph=create_graph)
+    route.warning = call.warnings[-1] if call.warnings and call.pixels is None else None
+    yield route
+
+
+def _shared_for_weights_or_many_chunks(
+    call: Pixels, reductions: Reductions, create_graph: bool
+) -> Iterator[Route]:
+    """`jacrev` makes dense rows, and evaluates `fn` again for each chunk."""
+    one_chunk = call.settings.chunk_size is None and not (call.warnings or call.is_ragged)
+    if (call.of_weights and not create_graph) or not (one_chunk or _fits_one_jacrev(call)):
+        yield from _shared_forward_pass(call, reductions, create_graph)
+
+
+ACCELERATORS: list[tuple[Callable[..., Iterator[Route]], type[Route]]] = [
+    (structure_routes, Jacfwd),  # `diagonal` and `sparse`, by colouring or probes
+    (batched_routes, Jacfwd),  # columns and sums of many samples, side by side
+    (summed_routes, Jacfwd),  # `sum`, by one backward pass
+    (_dual_numbers, Jacfwd),
+    (_transposed_for_many_chunks, Jacfwd),
+    (_transposed_pass, Jacrev),  # where the guards of `jacfwd` refuse
+    (cone_routes, Jacrev),  # a pixel's backward pass covers only its receptive field
+    (narrow_routes, Jacrev),  # pixels that are combinations of a small tensor's elements
+    (_shared_for_weights_or_many_chunks, Jacrev),
+    (_shared_forward_pass, Loop),  # where `torch.func` cannot follow `fn`
+]
+"""Each yields its routes for a call, if it has any, and has the general route that it precedes."""

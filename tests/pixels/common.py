@@ -1,17 +1,26 @@
 """What the pixel tests share."""
 
+from unittest import mock
+
 import torch
 
-import functional_grads as fg
+from functional_grads.engine.driver import Run
 
 jacobian = torch.autograd.functional.jacobian
 
 
-def why(transform, *args) -> str:
-    """The forward route's account of itself; it fails if another route would run."""
-    plan = fg.explain(transform)(*args)
-    assert plan.route == "forward", plan
-    return plan.why.splitlines()[0]
+def route_of(transform, *args):
+    """The route that gives a call's result."""
+    with mock.patch.object(Run, "finished", autospec=True, side_effect=Run.finished) as finished:
+        transform(*args)
+    return finished.call_args.args[0].route
+
+
+def method_of(transform, *args) -> str:
+    """How forward mode runs: "dual", "jacfwd" or "transposed". It fails on any other route."""
+    route = route_of(transform, *args)
+    assert route.name == "forward", route
+    return type(route).__name__.lower()
 
 
 def norms_of(rows: dict, axes: int) -> torch.Tensor:

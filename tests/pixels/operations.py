@@ -218,7 +218,8 @@ ALL = {**NATIVE, **LAYERS, **TRANSPOSED_ALONE, **NEED_THE_GRAPH}
 BY_JACFWD = (NATIVE.keys() | LAYERS.keys()) - {
     "clamp by tensors",
     "written without grad",
-    "written through a view",
+    "slice written",
+    "mask written",
     "root of a clamp",
 } | {
     "layer norm",
@@ -229,5 +230,4 @@ BY_JACFWD = (NATIVE.keys() | LAYERS.keys()) - {
     "pooling",
     "resizing",
     "transposed convolution",
-    "attention",
 }

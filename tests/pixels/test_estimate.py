@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.forward.probe_groups import probe_groups
-from tests.pixels.common import norms_of, why
+from functional_grads.forward.estimator import probe_groups
+from tests.pixels.common import method_of, norms_of
 from tests.support import assert_matches, loop_jacobian
 
 pytestmark = pytest.mark.filterwarnings("error:pixel_jacobian")
@@ -42,7 +42,7 @@ def test_two_standard_errors_cover_the_norm(net, probes, in_dims):
     assert (error <= 2 * stderr).double().mean() >= 0.9
     assert stderr.median() < 4 * error.median()  # covering by a wide margin would say nothing
     assert (error / exact).median() < 0.75 * (2 * probes) ** -0.5
-    assert why(fg.pixel_jacobian(f, reduce=fg.reduce.norm_estimate(probes)), params, x)
+    assert method_of(fg.pixel_jacobian(f, reduce=fg.reduce.norm_estimate(probes)), params, x)
 
 
 def test_the_seed_alone_decides(net):

@@ -7,7 +7,7 @@ import torch
 
 import functional_grads as fg
 from tests.pixels import backwards
-from tests.pixels.common import jacobian, why
+from tests.pixels.common import jacobian, method_of
 from tests.support import assert_matches
 
 pytestmark = pytest.mark.filterwarnings("error:pixel_jacobian", "ignore:There is a performance")
@@ -25,7 +25,7 @@ def test_linear_backward_runs_forward(name, count, device):
     fn, x = with_inputs(backwards.LINEAR[name], count, device)
     assert_matches(fg.pixel_jacobian(fn)(x), jacobian(fn, x))
     means = "dual" if count == 1 and "hook" not in name else "transposed"
-    assert means in why(fg.pixel_jacobian(fn), x)
+    assert method_of(fg.pixel_jacobian(fn), x) == means
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -50,7 +50,7 @@ def test_forced_forward_tabulates_an_opaque_backward(name, device):
     transform = fg.pixel_jacobian(fn, mode="forward")
     with pytest.warns(UserWarning, match="may differ"):
         assert_matches(transform(x), jacobian(fn, x))
-    assert why(transform, x)
+    assert method_of(transform, x)
 
 
 def test_forced_forward_takes_a_clip_where_it_does_not_bite(device):

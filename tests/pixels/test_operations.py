@@ -7,7 +7,7 @@ import torch
 
 import functional_grads as fg
 from tests.pixels import operations
-from tests.pixels.common import jacobian, why
+from tests.pixels.common import jacobian, method_of
 from tests.support import assert_matches
 
 pytestmark = pytest.mark.filterwarnings("error:pixel_jacobian")
@@ -18,7 +18,7 @@ def test_every_column(name, device):
     fn, x = operations.ALL[name], operations.kinked(device)
     transform = fg.pixel_jacobian(fn, mode="forward", chunk_size=7)
     assert_matches(transform(x), jacobian(fn, x))
-    assert ("jacfwd" if name in operations.BY_JACFWD else "transposed") in why(transform, x)
+    assert method_of(transform, x) == ("jacfwd" if name in operations.BY_JACFWD else "transposed")
 
 
 @pytest.mark.parametrize("name", sorted(operations.BY_JACFWD))
@@ -30,7 +30,7 @@ def test_every_column_behind_a_hook(name, device):
 
     x, transform = operations.kinked(device), fg.pixel_jacobian(fn, mode="forward")
     assert_matches(transform(x), jacobian(fn, x))
-    assert "transposed" in why(transform, x)
+    assert method_of(transform, x) == "transposed"
 
 
 @pytest.mark.parametrize("name", operations.ALL)
@@ -39,7 +39,9 @@ def test_one_direction(name, device):
     along = torch.randn_like(x)
     transform = fg.pixel_jacobian(fn, reduce=fg.reduce.dot(along))
     assert_matches(transform(x), (jacobian(fn, x) * along).sum((-2, -1)))
-    assert ("transposed" if name in operations.NEED_THE_GRAPH else "dual") in why(transform, x)
+    assert method_of(transform, x) == (
+        "transposed" if name in operations.NEED_THE_GRAPH else "dual"
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -82,7 +84,7 @@ def test_layers_with_fused_kernels(layer, device):
     for reduce in ({"a": dot}, {"a": dot, "b": dot}):
         transform = fg.pixel_jacobian(lambda p: first(f(p, x)), reduce=reduce)
         assert_matches(transform(params)["a"], expected)
-        assert why(transform, params)
+        assert method_of(transform, params)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -98,4 +100,4 @@ def test_scripted_code_with_no_grad(inputs, device):
     transform = fg.pixel_jacobian(lambda x: scripted(x.sum() * ramp))
     for _ in range(4):  # a script is optimised once it is warm
         assert_matches(transform(x), jacobian(lambda x: shade(x.sum() * ramp), x))
-    assert "transposed" in why(transform, x)
+    assert method_of(transform, x) == "transposed"

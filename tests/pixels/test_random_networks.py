@@ -8,7 +8,7 @@ from torch import nn
 
 import functional_grads as fg
 from functional_grads.cones import pixel_route
-from functional_grads.narrow import analysis
+from functional_grads.narrow import route as analysis
 from tests.cones.networks import Lambda, trained
 from tests.support import assert_matches, loop_jacobian
 from tests.support.metrics import KINDS, every_reduction

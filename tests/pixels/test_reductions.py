@@ -6,7 +6,7 @@ from torch import nn
 
 import functional_grads as fg
 from tests.pixels import backwards
-from tests.pixels.common import jacobian, why
+from tests.pixels.common import jacobian, method_of, route_of
 from tests.support import assert_matches, flat_rows, loop_jacobian
 
 pytestmark = pytest.mark.filterwarnings("error:pixel_jacobian")
@@ -45,7 +45,7 @@ def test_reductions(net, in_dims, chunk_size):
     for reduce, expected in cases:
         transform = fg.pixel_jacobian(f, in_dims=in_dims, reduce=reduce, chunk_size=chunk_size)
         assert_matches(transform(params, x), expected)
-        assert why(transform, params, x)
+        assert method_of(transform, params, x)
 
 
 def test_samples_have_their_own_inputs_draws_and_aux(device):
@@ -60,7 +60,7 @@ def test_samples_have_their_own_inputs_draws_and_aux(device):
     found, gains = transform(poses)
     assert_matches(found, torch.stack([gains * ramp, gains], -1))
     assert not torch.equal(gains[0], gains[1])
-    assert why(transform, poses)
+    assert method_of(transform, poses)
     assert transform(poses[:0])[0].shape == (0, 60, 2)
 
 
@@ -76,7 +76,7 @@ def test_projection_is_the_same_in_both_modes(net, dim):
     expected = fg.per_sample_grad(linear, in_dims=(None, 0), reduce=reduce)(params, as_samples)
     transform = fg.pixel_jacobian(f, reduce=reduce, chunk_size=3)
     assert_matches(transform(params, x).flatten(0, 3), expected)
-    assert why(transform, params, x).startswith(f"{min(dim, 34)} column")
+    assert route_of(transform, params, x).columns == min(dim, 34)
 
 
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
@@ -120,7 +120,7 @@ def test_trees_unused_and_complex_leaves(device):
     for name in ("image", "phase"):
         assert_matches(found[name], loop_jacobian(fn(own)[name], own))
     assert found["count"] is None and not found["fixed"]["a"].any()
-    assert why(fg.pixel_jacobian(fn), p)
+    assert method_of(fg.pixel_jacobian(fn), p)
 
 
 @pytest.mark.parametrize("inputs", [1, 3])

@@ -8,6 +8,7 @@ from torch import nn
 import functional_grads as fg
 from tests.cones.networks import Lambda, UNet, trained
 from tests.cones.test_hazards import Reverse
+from tests.pixels.common import method_of
 from tests.support import assert_matches, flat_rows, loop_jacobian
 
 pytestmark = pytest.mark.filterwarnings("error:pixel_jacobian ")
@@ -76,8 +77,8 @@ def test_scores_of_all_samples_come_from_one_evaluation(extra, masked, batch):
     (one, along), (three, stacked) = direction(params), direction(params, 3)
     transform = tokens(f, fg.reduce.dot(one), pixels=pixels)
     assert_matches(transform(params, *batch), rows @ along)
-    means = "transposed" if extra == "custom Function" else "dual numbers"
-    assert fg.explain(transform)(params, *batch).why.splitlines()[0].endswith(means)
+    means = "transposed" if extra == "custom Function" else "dual"
+    assert method_of(transform, params, *batch) == means
     transform = tokens(f, fg.reduce.dot(three, stacked=True), pixels=pixels)
     assert_matches(transform(params, *batch), rows @ stacked.T)
     assert fg.explain(transform)(params, *batch).route == "forward"

@@ -10,74 +10,35 @@ share most are taken out first and counted exactly, as in Hutch++ and XDiag:
 
 from __future__ import annotations
 
-import random
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from .. import torch_private
 from ..reduce.estimate import GramEstimate, NormEstimate
-from ..rows import Leaf, Metric, spans
+from ..rows import spans
 from .adjoints import Tangent
-from .jacobian import Transposed
-from .probe_groups import ProbeGroup, probe_groups
-from .squares import Squares
+from .columns import gathered
+from .pushforward import Work
+from .tangent_basis import Signs, Squares, as_tangents, basis, size_of
+
+if TYPE_CHECKING:
+    from .transposed import TransposedPass
 
 _PILOTS = 3  # backward passes that show which leaves matter
 _PROBES_PER_DIRECTION = 16
 _MOST_DIRECTIONS = 24
-
+_FEWEST = 16  # below this a group's own error estimate is unreliable
+_MOST = 4  # times the number of probes asked for
+_GROUPS = 4
+_WORTHWHILE = 0.9
 
 Pushes = Callable[[int, Callable[[slice], Tensor]], Iterator[Tensor]]
 """`pushes(count, push)` calls `push` on chunks of `range(count)`."""
-
-
-def size_of(leaves: Sequence[Leaf]) -> int:
-    """How many real numbers they hold."""
-    return sum(leaf.height * leaf.width for leaf in leaves)
-
-
-def as_tangents(
-    flat: Tensor, leaves: Sequence[Leaf], which: Sequence[int], metrics: Sequence[Metric] = ()
-) -> list[Tangent]:
-    """Real `(k, size)` vectors, dealt out to some of the leaves, from a metric's coordinates."""
-    tangents: list[Tangent] = [None] * len(leaves)
-    parts = flat.split([size_of([leaves[place]]) for place in which], 1)
-    for place, part in zip(which, parts, strict=True):
-        leaf = leaves[place]
-        part = part.to(leaf.device).view(len(flat), leaf.height, leaf.width)
-        part = metrics[place].colour(part) if metrics else part
-        tangents[place] = leaf.restore(part.to(leaf.dtype.to_real()))
-    return tangents
-
-
-class Signs:
-    """Vectors of ±1. Each has its own seed, so that all chunk sizes and devices agree."""
-
-    def __init__(self, seed: int, like: Tensor) -> None:
-        self.seed, self.device = seed, like.device
-        bits = torch.arange(256, device=like.device)[:, None] >> torch.arange(8, device=like.device)
-        self._of_byte = (1 - 2 * (bits & 1)).to(like.dtype)
-
-    def __call__(self, name: str, span: slice, size: int) -> Tensor:
-        """`(len(span), size)`: some vectors of the sequence `name`."""
-        shape = span.stop - span.start, size // 64 + 1
-        with torch_private.outside_transforms():
-            words = torch.empty(shape, dtype=torch.long, device="cpu")
-            for row, number in zip(words, range(span.start, span.stop), strict=True):
-                seed = random.Random(f"{self.seed} {name} {number}").getrandbits(63)
-                row.random_(-(2**63), None, generator=torch.Generator("cpu").manual_seed(seed))
-            octets = words.view(torch.uint8).to(self.device).flatten().int()
-        return self._of_byte.index_select(0, octets).view(len(words), -1)[:, :size]
-
-
-def basis(span: slice, size: int, like: Tensor) -> Tensor:
-    """`eye(size)[span]`."""
-    rows = like.new_zeros(span.stop - span.start, size)
-    rows.diagonal(span.start).fill_(1)
-    return rows
 
 
 class Estimator:
@@ -90,7 +51,7 @@ class Estimator:
 
     def __init__(
         self,
-        jacobian: Transposed,
+        jacobian: TransposedPass,
         asked: NormEstimate | GramEstimate,
         squares: Squares,
         like: Tensor,
@@ -100,7 +61,7 @@ class Estimator:
         probes, seed, self.metrics = asked.probes, asked.seed, asked.metrics
         self.jacobian, self.like, self.pushes = jacobian, like, pushes
         self.most_directions = min(_MOST_DIRECTIONS, room // 4)
-        self.squares, self.block = squares, _block(room, squares.least)
+        self.squares, self.block = squares, max(1, min(max(8, squares.least), room // 8))
         self._signs = Signs(seed, like)
         everything = range(len(jacobian.leaves))
         energies = torch.zeros(len(everything), dtype=torch.float64, device="cpu")
@@ -110,13 +71,7 @@ class Estimator:
             norms = [like.new_zeros(()) if g is None else g.abs().to(like).norm() for g in pulled]
             energies += torch.stack(norms).cpu().double().square()
         fixed = 20_000 + 8 * jacobian.count
-        self.groups = probe_groups(energies.tolist(), jacobian.work(), fixed, probes)
-
-    @staticmethod
-    def vectors_held(probes: int, room: int) -> int:
-        """About how many vectors of outputs it holds beside a push."""
-        directions = min(probes // _PROBES_PER_DIRECTION, _MOST_DIRECTIONS, room // 4)
-        return 2 * directions + 2 * _block(room) + 4
+        self.groups = probe_groups(energies.tolist(), jacobian.pushforward.work(), fixed, probes)
 
     def _pull(self, cotangent: Tensor, leaves: Sequence[int], power: float) -> list[Tangent]:
         """`M^power Jᵀ cotangent`, as one tangent."""
@@ -144,7 +99,7 @@ class Estimator:
         def pushed(make: Callable[[slice], Tensor], count: int) -> Iterator[Tensor]:
             def push(span: slice) -> Tensor:
                 tangents = as_tangents(make(span), self.jacobian.leaves, group.leaves, self.metrics)
-                return self.jacobian.push(tangents).to(self.like)
+                return self.jacobian(tangents).to(self.like)
 
             return self.pushes(count, push)
 
@@ -179,14 +134,10 @@ class Estimator:
         span = _whitener(span @ span.T) @ span
         images = torch.empty_like(span)
         for row, cotangent in enumerate(span):
-            images[row] = self.jacobian.push(self._pull(cotangent, group.leaves, 1))[0]
+            images[row] = self.jacobian(self._pull(cotangent, group.leaves, 1))[0]
         mix = _whitener(span @ images.T)
         span = mix @ span
         return span, mix @ images
-
-
-def _block(room: int, wanted: int = 1) -> int:
-    return max(1, min(max(8, wanted), room // 8))
 
 
 def _whitener(gram: Tensor) -> Tensor:
@@ -199,13 +150,85 @@ def _whitener(gram: Tensor) -> Tensor:
     return (vectors[:, kept] * values[kept].rsqrt()).T.to(gram)
 
 
-def gathered(chunks: Iterator[Tensor], least: int) -> Iterator[Tensor]:
-    """Chunks joined into blocks, so that the dominant directions are read once for several."""
-    waiting: list[Tensor] = []
-    for chunk in chunks:
-        waiting.append(chunk)
-        if sum(map(len, waiting)) >= least:
-            block, waiting = torch.cat(waiting) if len(waiting) > 1 else chunk, []
-            yield block
-    if waiting:
-        yield torch.cat(waiting)
+@dataclass(frozen=True)
+class ProbeGroup:
+    leaves: list[int]
+    probes: int
+
+
+def probe_groups(
+    energies: Sequence[float], work: Sequence[Work], fixed: float, probes: int
+) -> list[ProbeGroup]:
+    """Groups that cost as much in all as `probes` tangents for every leaf would.
+
+    A squared norm is a sum over leaves, so each group can have probes of its own. Group `b`, with
+    a share `e_b` of the squared norm and `m_b` probes of cost `c_b`, adds `2 e_b² / m_b` to the
+    relative variance, which for a given total cost is least at `m_b ∝ e_b / √c_b`. That pays
+    twice: a tangent from the last layers passes through little, and one that leaves out the
+    weights which hardly matter skips half of the products.
+
+    Args:
+        energies: Each leaf's part of the squared norms, roughly.
+        work: The steps that each leaf's tangent passes through.
+        fixed: What a probe costs besides.
+        probes: The budget.
+    """
+    leaves = [leaf for leaf, steps in enumerate(work) if steps]
+    if not leaves or not 0 < sum(energies[leaf] for leaf in leaves) < math.inf:
+        return [ProbeGroup(leaves, probes)] if leaves else []
+
+    def running_costs(order: Sequence[int]) -> list[float]:
+        seen: set[int] = set()
+        costs = [fixed]
+        for leaf in order:
+            new = work[leaf].keys() - seen
+            seen |= new
+            costs.append(costs[-1] + sum(work[leaf][step] for step in new))
+        return costs
+
+    budget = probes * running_costs(leaves)[-1]
+
+    def variance(shares: list[float], costs: list[float]) -> float:
+        counts = _allocate(shares, costs, budget, probes)
+        return sum(e * e / m for e, m in zip(shares, counts, strict=True)) if counts else math.inf
+
+    def summary(groups: list[list[int]]) -> tuple[list[float], list[float]]:
+        shares = [sum(energies[leaf] for leaf in group) for group in groups]
+        return shares, [running_costs(group)[-1] for group in groups]
+
+    depths = [sum(steps.values()) for steps in work]
+    groups = [leaves]
+    while len(groups) < _GROUPS:
+        least, best = _WORTHWHILE * variance(*summary(groups)), None
+        for group in groups:
+            others = [other for other in groups if other is not group]
+            shares, costs = summary(others)
+            for key in (depths, energies):
+                order = sorted(group, key=key.__getitem__)
+                heads, tails = running_costs(order), running_costs(order[::-1])
+                head, total = 0.0, sum(energies[leaf] for leaf in order)
+                for cut in range(1, len(order)):
+                    head += energies[order[cut - 1]]
+                    parts = [head, max(total - head, 0.0)]
+                    found = variance(shares + parts, [*costs, heads[cut], tails[len(order) - cut]])
+                    if found < least:
+                        least, best = found, [*others, sorted(order[:cut]), sorted(order[cut:])]
+        if best is None:
+            break
+        groups = best
+    if len(groups) == 1:
+        return [ProbeGroup(leaves, probes)]
+    counts = _allocate(*summary(groups), budget, probes)
+    return [ProbeGroup(group, int(count)) for group, count in zip(groups, counts, strict=True)]
+
+
+def _allocate(shares: list[float], costs: list[float], budget: float, probes: int) -> list[float]:
+    """Probes for each group, or nothing if the budget cannot give each its fewest."""
+    spare = budget - _FEWEST * sum(costs)
+    if spare < 0:
+        return []
+    scale = spare / sum(e * math.sqrt(c) for e, c in zip(shares, costs, strict=True))
+    return [
+        min(_FEWEST + scale * e / math.sqrt(c), _MOST * probes)
+        for e, c in zip(shares, costs, strict=True)
+    ]

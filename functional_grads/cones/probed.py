@@ -1,3 +1,0 @@
-from .coloured import ColouredSamples, Probed
-
-__all__ = ["ColouredSamples", "Probed"]

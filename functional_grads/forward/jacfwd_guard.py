@@ -1,0 +1,206 @@
+"""Keep a function under `torch.func.jacfwd` to the derivative that reverse mode gives it.
+
+Torch's forward mode ignores `no_grad`, hooks and a custom `backward`. So the guard admits only the
+operations of `native.py`, and anything else makes the route step down. A tensor *varies* if it
+comes from the inputs by those operations. Others stay outside the transform, for NumPy to read.
+"""
+
+# ruff: noqa: SIM905
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.overrides import TorchFunctionMode
+
+from .. import torch_private, trees
+from ..engine.passes import Evaluation
+from ..errors import Retry, Unsupported, is_out_of_memory
+from ..interpreter import Context, forward_ad_lock
+from ..interpreter.graph import nodes_behind
+from ..ops import writes
+from ..torch_private import OneLevelDown, innermost, level_of, without_function_modes
+from .native import NEEDS_GRAPH, family_of, jacfwd_agrees
+
+_METADATA = frozenset("shape size dim ndim numel len dtype device".split())
+_OF_AUTOGRAD = NEEDS_GRAPH | {"requires_grad"}
+_NO_TANGENT = frozenset(
+    """detach zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones
+    new_empty new_full""".split()
+)
+_CANVASES = _NO_TANGENT - {"detach"} | frozenset("zeros ones empty full eye clone".split())
+_SEEN = "_seen_by_jacfwd_guard"
+
+
+class GuardedEvaluation(Evaluation):
+    """An evaluation for `jacfwd` to differentiate, inside `with forward_level():`."""
+
+    def evaluate(self, given: list[Any]) -> tuple[Any, Any]:
+        context, findings, guard = self.context, self.call.findings, JacfwdGuard(self.context)
+        result, aux = self.evaluate_under(lambda: guard.starting_from(given), given)
+        if context.hooks or context.functions or context.scripted:
+            raise Unsupported("`fn` has hooks, custom Functions or TorchScript")
+        findings.reached |= guard.varies(trees.tensors(result))
+        for place, leaf in enumerate(trees.flatten(aux)[0]):
+            if isinstance(leaf, Tensor) and (guard.varies([leaf]) or leaf.requires_grad):
+                findings.aux.differentiable.add(place)
+        behind = nodes_behind(tensor.grad_fn for tensor in guard.trainable.values())
+        if any(hasattr(getattr(node, "variable", None), _SEEN) for node in behind):
+            raise Unsupported("`fn` does part of its work in another thread")
+        findings.close_over(context.survey(guard.trainable.values(), []).closed)
+        return result, trees.map_tensors(Tensor.detach, aux)
+
+    def outputs_of(self, result: Any) -> list[Tensor]:
+        with torch.no_grad():
+            return super().outputs_of(result)
+
+
+class JacfwdGuard(TorchFunctionMode):
+    """The mode that the function runs under.
+
+    No graph is kept of what varies, so memory does not grow with a simulation's steps.
+
+    Attributes:
+        trainable: The constants that require grad, by their ids.
+    """
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context, self.level = context, torch_private.transform_level()
+        self.trainable: dict[int, Tensor] = {}
+        self._fills_canvases = False
+
+    def starting_from(self, arguments: list[Any]) -> JacfwdGuard:
+        with without_function_modes():
+            _mark([t for t in self.context.resolve(trees.operands(arguments)) if level_of(t) != -1])
+        return self
+
+    def varies(self, tensors: list[Tensor]) -> bool:
+        """Whether any of these does. It notes those that are `trainable`."""
+        found = False
+        for tensor in tensors:
+            if level_of(tensor) == -1:
+                if tensor.requires_grad and torch.is_grad_enabled():
+                    self.trainable[id(tensor)] = tensor
+            elif _SEEN in vars(tensor):
+                found = True
+            elif innermost(tensor).requires_grad or unpack_dual(tensor).tangent is not None:
+                self._refuse("`fn` computes where no mode sees it")
+        return found
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = family_of(func), kwargs or {}
+        if name in _METADATA:
+            return func(*args, **kwargs)
+        if torch_private.transform_level() != self.level:
+            self._refuse("`fn` runs a transform or a custom Function of its own")
+        with without_function_modes():
+            args, values = self.context.resolve((args, tuple(kwargs.values())))
+            kwargs = dict(zip(kwargs, values, strict=True))
+            varies, targets = (
+                self.varies(trees.operands((args, values))),
+                writes(func, args, kwargs),
+            )
+            writes_varying = bool(targets) and self.varies(targets)
+        if name == "data" or (varies and name in _OF_AUTOGRAD):
+            self._refuse(f"`fn` uses `{name}`, which needs the graph")
+        if not varies or name in _NO_TANGENT or not torch.is_grad_enabled():
+            if writes_varying:
+                self._refuse(f"`{name}` writes to a tensor out of autograd's sight")
+            return self._constant(name, func, args, kwargs)
+        if targets and not writes_varying:
+            if self._fills_canvases:
+                self._refuse(f"`{name}` writes into a tensor that `jacfwd` cannot give a tangent")
+            self._fills_canvases = True  # from the next attempt on, new tensors vary
+            self.context.passing(retry := Retry())
+            raise retry
+        return self._differentiated(name, func, args, kwargs, targets)
+
+    def _differentiated(
+        self, name: str, func: Any, args: Any, kwargs: dict[str, Any], targets: list[Tensor]
+    ) -> Any:
+        try:
+            with torch.no_grad():  # which stops the graph, and not the tangents
+                result = func(*args, **kwargs)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            self._refuse(f"`{name}` fails under jacfwd")
+        with without_function_modes():
+            made = trees.operands(result)
+            inexact = [tensor for tensor in made + targets if tensor.is_floating_point()]
+            ordinary = all(map(_is_ordinary, made)) and kwargs.get("out") is None
+            ordinary = ordinary and not any(_is_autocast(tensor.device.type) for tensor in inexact)
+            if not ordinary or (inexact and not jacfwd_agrees(name, args, kwargs)):
+                self._refuse(f"torch's forward rule for `{name}` may differ from reverse mode")
+            _mark(inexact)
+            if len(inexact) >= len(made + targets):
+                return result
+            return trees.map_operands(lambda t: t if _SEEN in vars(t) else innermost(t), result)
+
+    def _constant(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operation on plain values. One that returns its argument keeps that tangent."""
+        originals: dict[int, Tensor] = {}
+
+        def plain(tensor: Tensor) -> Tensor:
+            if level_of(tensor) == -1:
+                return tensor
+            originals[id(own := innermost(tensor).detach())] = tensor
+            return own
+
+        with OneLevelDown(), OneLevelDown():  # out of `jvp`, and out of `vmap`
+            with without_function_modes():
+                args, kwargs = trees.map_operands(plain, (args, kwargs))
+            result = func(*args, **kwargs)
+        if self._fills_canvases and name in _CANVASES and torch.is_grad_enabled():
+            with without_function_modes(), torch.no_grad():
+                if result.is_floating_point() and not result.requires_grad:
+                    return _mark([result.clone()])[0]
+        return trees.map_operands(lambda tensor: originals.get(id(tensor), tensor), result)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self.context.passing(signal := Unsupported(reason))
+        raise signal from None
+
+
+def _mark(varying: list[Tensor]) -> list[Tensor]:
+    """Note tensors as made in the guard's sight, as those of TorchScript or an extension are not.
+
+    Another thread drops the wrapper and its tangent. So the value beneath requires grad, and what
+    such a thread makes of it has a graph that leads there.
+    """
+    for tensor in varying:
+        value = innermost(tensor)
+        vars(tensor)[_SEEN] = vars(value)[_SEEN] = value.requires_grad = True
+    return varying
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not tensor.is_nested
+    return dense and type(tensor) is Tensor and not tensor.is_complex()
+
+
+def _is_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+@contextmanager
+def forward_level() -> Iterator[None]:
+    """Around a call of `jacfwd`: torch has one level of dual numbers for all threads."""
+    with forward_ad_lock():
+        _load_forward_rules()
+        yield
+
+
+@cache
+def _load_forward_rules() -> None:
+    """On its first dual number torch scripts some rules, and warns that scripting is deprecated."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*torch.jit.script")
+        torch.func.jvp(torch.sin, *[(torch.zeros((), device="cpu"),)] * 2)

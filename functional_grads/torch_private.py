@@ -1,50 +1,79 @@
 """Every private torch API that the package uses, each with its reason.
 
-`tests/test_torch_private.py` pins the behaviour that we rely on, so a torch release that changes
-one fails there first. A name that only some routes need is looked up by `_optional`.
+Names are looked up once, at import, and one that is missing costs only what needs it:
+
+- a route that calls an `_optional` name steps down, and the last route refuses with that name;
+- without a `_watcher`, the interpreter cannot vouch for a fast route, so calls take the loop;
+- a `_look_up` with a default costs some speed, or the tidying up after an interrupt.
+
+Attributes of objects, such as a module's `_parameters`, are those that torch's own Python rests on.
+`tests/test_torch_private.py` pins the behaviour that we rely on, and removes each name in turn.
 """
 
 from __future__ import annotations
 
 import importlib
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial, reduce
-from types import FrameType
-from typing import Any
+from types import FrameType, SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch._C import _functorch
 from torch.autograd.graph import Node
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .errors import Unsupported
 
+NAMES: list[str] = []
+"""Each name that has been looked up, as a path from `torch`."""
 
-def _optional(path: str) -> Any:
-    """`torch.<path>`. If this torch has no such name, a route that calls it steps down."""
+MISSING_WATCHERS: list[str] = []
 
-    def missing(*_: Any, **__: Any) -> Any:
-        raise Unsupported(f"this version of torch has no `torch.{path}`")
 
+def _look_up(path: str, default: Any = None) -> Any:
+    NAMES.append(path)
     try:
         return reduce(getattr, path.split("."), torch)
     except AttributeError:
-        return missing
+        return default
+
+
+def _refuse(path: str, /, *_: Any, **__: Any) -> NoReturn:
+    raise Unsupported(f"this version of torch has no `torch.{path}`")
+
+
+def _optional(path: str) -> Any:
+    return _look_up(path, partial(_refuse, path))
+
+
+def _watcher(path: str, default: Any) -> Any:
+    """`default` is what a plain forward and backward pass can do with."""
+    if (found := _look_up(path)) is None:
+        MISSING_WATCHERS.append(path)
+    return default if found is None else found
+
+
+def require_watchers() -> None:
+    if MISSING_WATCHERS:
+        _refuse(MISSING_WATCHERS[0])
+
+
+def _nothing(*_: Any) -> None:
+    pass
 
 
 # Levels of torch.func. No public call says which transform is innermost, or reaches the tensor
 # that holds all the samples; factors and fused kernels need both.
 
-transform_level: Callable[[], int | None] = _functorch.maybe_current_level
+transform_level: Callable[[], int | None] = _watcher("_C._functorch.maybe_current_level", _nothing)
 """The depth of the innermost `torch.func` transform, or None outside them all."""
 
-level_of: Callable[[Tensor], int] = _functorch.maybe_get_level
+level_of: Callable[[Tensor], int] = _watcher("_C._functorch.maybe_get_level", lambda _: -1)
 """The level of the transform that wraps a tensor; -1 for a plain one."""
 
 add_batch_axis: Callable[[Tensor, int, int], Tensor] = _optional("_C._functorch._add_batch_dim")
@@ -52,8 +81,14 @@ add_batch_axis: Callable[[Tensor, int, int], Tensor] = _optional("_C._functorch.
 
 _unwrap_batched = _optional("_C._functorch._unwrap_batched")
 _pop_layer = _optional("_C._functorch.pop_dynamic_layer_stack")
-_push_layer = _optional("_C._functorch.push_dynamic_layer_stack")
+_push_layer = _watcher("_C._functorch.push_dynamic_layer_stack", _nothing)
 _make_dual = _optional("_make_dual")
+_unwrapped = _optional("_C._functorch.get_unwrapped")
+_no_transforms = _optional("_C._DisableFuncTorch")
+_watcher("autograd.forward_ad._current_level", -1)
+_FORWARD_AD = vars(torch.autograd.forward_ad)
+_JVP = _look_up("_functorch.eager_transforms", SimpleNamespace())
+_swap = _look_up("_C._swap_tensor_impl", _nothing)
 
 custom_function_call = _optional("_functorch.autograd_function.custom_function_call")
 """What a mode sees of an `autograd.Function` under a transform, however it was called."""
@@ -76,48 +111,50 @@ class OneLevelDown:
 
 def outside_transforms() -> AbstractContextManager[Any]:
     """Step out of every transform, for bookkeeping that is no part of the user's function."""
-    return nullcontext() if transform_level() is None else torch._C._DisableFuncTorch()
+    return nullcontext() if transform_level() is None else _no_transforms()
 
 
 def innermost(tensor: Tensor) -> Tensor:
     """The plain tensor under all of `torch.func`'s wrappers."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    while level_of(tensor) != -1:
+        tensor = _unwrapped(tensor)
     return tensor
 
 
 def forward_ad_active() -> bool:
     """Whether the caller is inside `forward_ad.dual_level`, whose tangents must pass through."""
-    return torch.autograd.forward_ad._current_level >= 0
+    return bool(_FORWARD_AD.get("_current_level", -1) >= 0)
 
 
 def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
     """`forward_ad.make_dual` first scripts decompositions that we never reach, with a warning."""
-    return _make_dual(primal, tangent, torch.autograd.forward_ad._current_level)
+    return _make_dual(primal, tangent, _FORWARD_AD["_current_level"])
 
 
 def leave_dual_level() -> None:
     """Close the level of dual numbers, if an interrupt left it open, and mend `jvp`'s count."""
-    torch._functorch.eager_transforms.JVP_NESTING = 0
+    _JVP.JVP_NESTING = 0
     if forward_ad_active():
         with suppress(RuntimeError):  # it may have fallen between the kernel's count and Python's
             torch.autograd.forward_ad.exit_dual_level()
-        torch.autograd.forward_ad._current_level = -1
+        _FORWARD_AD["_current_level"] = -1
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
     """Give a tensor another's identity. `swap_tensors` refuses one that has a weak reference."""
-    torch._C._swap_tensor_impl(tensor, other)
+    _swap(tensor, other)
 
 
 # Storage and graphs.
+
+_storage_id = _look_up("_C._storage_id", lambda tensor: id(tensor.untyped_storage()))
+"""The public way is slower, and goes through every mode and subclass."""
 
 
 def storage_id(tensor: Tensor) -> int:
     """A number shared by all tensors over one storage, empty and meta ones too; else 0."""
     try:
-        wrapped = _functorch.is_functorch_wrapped_tensor(tensor)
-        return _C._storage_id(innermost(tensor) if wrapped else tensor)
+        return _storage_id(tensor if level_of(tensor) == -1 else innermost(tensor))
     except RuntimeError:  # sparse and other layouts have no single storage
         return 0
 
@@ -125,7 +162,7 @@ def storage_id(tensor: Tensor) -> int:
 def shares_storage(a: Tensor, b: Tensor) -> bool:
     """For tensors that no transform wraps. Those with no single storage all count as sharing."""
     try:
-        return bool(_C._storage_id(a) == _C._storage_id(b))
+        return bool(_storage_id(a) == _storage_id(b))
     except RuntimeError:
         return True
 
@@ -145,13 +182,15 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+next_node_number: Callable[[], int] = _watcher(
+    "autograd._get_sequence_nr", itertools.count().__next__
+)
 """The number of the next autograd node that this thread makes. Each thread counts for itself."""
 
 
 def node_number(node: Node) -> int:
-    """See `next_node_number`."""
-    return node._sequence_nr()
+    """The `next_node_number` when a node was made. It tells a new graph from older ones."""
+    return next_node_number() if MISSING_WATCHERS else node._sequence_nr()
 
 
 will_run: Callable[[Any], bool] = _optional("_C._will_engine_execute_node")
@@ -163,7 +202,9 @@ def function_of(node: Node) -> type[torch.autograd.Function] | None:
     return getattr(node, "_forward_cls", None)
 
 
-saved_tensors_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+saved_tensors_hooks = partial(
+    _watcher("_C._autograd._top_saved_tensors_default_hooks", _nothing), True
+)
 """The hooks that decide what autograd saves, or None. It is asked at every operation."""
 
 
@@ -177,7 +218,7 @@ def packs_saved_tensors() -> bool:
     """Whether that hook is the user's. Torch's own lose nothing."""
     packer = saved_tensors_packer()
     known = ("torch.autograd.", "torch.utils.", "functional_grads.")
-    return packer is not None and not packer.startswith(known)
+    return bool(MISSING_WATCHERS) or (packer is not None and not packer.startswith(known))
 
 
 def has_hooks(tensor: Tensor) -> bool:
@@ -195,6 +236,7 @@ class _PerThread(threading.local):
 
 
 _thread = _PerThread()
+_no_function_modes = _watcher("_C.DisableTorchFunction", nullcontext)
 
 
 class without_function_modes:
@@ -202,7 +244,7 @@ class without_function_modes:
 
     def __enter__(self) -> None:
         self._nodes = visible_nodes()
-        self._switch = torch._C.DisableTorchFunction()
+        self._switch = _no_function_modes()
         self._switch.__enter__()
 
     def __exit__(self, *_: object) -> None:
@@ -238,77 +280,83 @@ class ThreadState:
     leaves one of them changed, and no public call reads or sets most of them."""
 
     def __init__(self) -> None:
-        self._switches: list[Any] = [(write, read()) for read, write in _SWITCHES]
+        self._switches = [read() for read, _ in _SWITCHES]
         self._depths = [depth() for depth, _ in _STACKS]
-        self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
-        self._packer = _C._autograd._top_saved_tensors_default_hooks(True)
+        self._keys = [read() for read, _ in _KEY_SETS]
+        self._hooks = saved_tensors_hooks()
 
     def restore(self) -> None:
         for (depth, pop), before in zip(_STACKS, self._depths, strict=True):
             for _ in range(depth() - before):
                 pop()
-        while self._packer is None and saved_tensors_packer() is not None:
-            _C._autograd._pop_saved_tensors_default_hooks()
-        for write, value in self._switches:
+        while _pop_hooks and self._hooks is None and saved_tensors_hooks() is not None:
+            _pop_hooks()
+        for (_, write), value in zip(_SWITCHES, self._switches, strict=True):
             write(value)
-        included, excluded = self._keys  # these hold autocast, among others
-        for key in _KEYS:
-            _C._dispatch_tls_set_dispatch_key_included(key, included.has(key))
-            _C._dispatch_tls_set_dispatch_key_excluded(key, excluded.has(key))
+        for (_, write), keys in zip(_KEY_SETS, self._keys, strict=True):
+            for key in _KEYS:  # these hold autocast, among others
+                write(key, keys.has(key))
 
 
-def _forbid_saved_tensors_hooks(message: str | None) -> None:
-    if message is None:
-        torch._C._autograd._saved_tensors_hooks_enable()
-    else:
-        torch._C._autograd._saved_tensors_hooks_disable(message)
+def _present(*rows: str, write: Callable[..., Any] | None = None) -> list[tuple[Any, Any]]:
+    """Of some `"reader writer"` in `torch._C`, those that exist. `write(*writers, ...)` writes."""
+    found = [[_look_up(f"_C.{name}") for name in row.split()] for row in rows]
+    return [
+        (read, partial(write, *rest) if write else rest[0]) for read, *rest in filter(all, found)
+    ]
 
 
-def _set_inference_mode(on: bool) -> None:
+def _set_inference_mode(guard: Any, on: bool) -> None:
     """Its guard puts the earlier state back when it dies, so this one never does."""
     if torch.is_inference_mode_enabled() != on:
-        _GUARDS.append(torch._C._InferenceMode(on))
+        _GUARDS.append(guard(on))
         _GUARDS[-1].__enter__()
 
 
-def _present(*pairs: tuple[str, str]) -> list[tuple[Any, Any]]:
-    found = [(_optional(f"_C.{a}"), _optional(f"_C.{b}")) for a, b in pairs]
-    return [pair for pair in found if all(own.__name__ != "missing" for own in pair)]
-
-
-_C: Any = torch._C
 _GUARDS: list[Any] = []
 _SWITCHES = [
-    (torch.is_inference_mode_enabled, _set_inference_mode),
-    (_C._autograd._saved_tensors_hooks_get_disabled_error_message, _forbid_saved_tensors_hooks),
+    *_present("is_inference_mode_enabled _InferenceMode", write=_set_inference_mode),
     *_present(
-        ("is_grad_enabled", "_set_grad_enabled"),
-        ("_is_fwd_grad_enabled", "_set_fwd_grad_enabled"),
-        ("is_autocast_cache_enabled", "set_autocast_cache_enabled"),
-        ("_get_torch_function_state", "_set_torch_function_state"),
-        (
-            "_functorch.get_inplace_requires_grad_allowed",
-            "_functorch.set_inplace_requires_grad_allowed",
-        ),
+        "_autograd._saved_tensors_hooks_get_disabled_error_message "
+        "_autograd._saved_tensors_hooks_enable _autograd._saved_tensors_hooks_disable",
+        write=lambda enable, disable, message: enable() if message is None else disable(message),
+    ),
+    *_present(
+        "is_grad_enabled _set_grad_enabled",
+        "_is_fwd_grad_enabled _set_fwd_grad_enabled",
+        "is_autocast_cache_enabled set_autocast_cache_enabled",
+        "_get_torch_function_state _set_torch_function_state",
+        "_functorch.get_inplace_requires_grad_allowed _functorch.set_inplace_requires_grad_allowed",
     ),
 ]
 _STACKS = [
-    (_C._len_torch_dispatch_stack, lambda: _C._pop_torch_dispatch_stack(None)),
+    *_present("_len_torch_dispatch_stack _pop_torch_dispatch_stack", write=lambda pop: pop(None)),
     *_present(
-        ("_len_torch_function_stack", "_pop_torch_function_stack"),
-        ("_functorch.get_dynamic_layer_stack_depth", "_functorch.pop_dynamic_layer_stack"),
+        "_len_torch_function_stack _pop_torch_function_stack",
+        "_functorch.get_dynamic_layer_stack_depth _functorch.pop_dynamic_layer_stack",
     ),
 ]
+_KEY_SETS = _present(
+    "_dispatch_tls_local_include_set _dispatch_tls_set_dispatch_key_included",
+    "_dispatch_tls_local_exclude_set _dispatch_tls_set_dispatch_key_excluded",
+)
+_pop_hooks = _look_up("_C._autograd._pop_saved_tensors_default_hooks")
+_DISPATCH_KEYS = getattr(_look_up("_C.DispatchKey"), "__members__", {})
+_OF_AUTOGRAD = "AutogradFunctionality", "AutogradOther", "ADInplaceOrView"
 _KEYS = [
     key
-    for name, key in _C.DispatchKey.__members__.items()
-    if name.startswith(("Autocast", "FuncTorch", "AutogradFunctionality"))
-    or name in ("AutogradOther", "ADInplaceOrView")
+    for name, key in _DISPATCH_KEYS.items()
+    if name.startswith(("Autocast", "FuncTorch", *_OF_AUTOGRAD))
 ]
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(_look_up("utils._python_dispatch.TorchDispatchMode", nullcontext)):  # type: ignore[misc]
     """A mode that sees every kernel, backward ones too, and does not import the compiler."""
+
+    def __init__(self) -> None:
+        if isinstance(self, nullcontext):
+            _refuse("utils._python_dispatch.TorchDispatchMode")
+        super().__init__()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -331,19 +379,25 @@ def written_arguments(op: Any) -> list[tuple[int, str]]:
 @contextmanager
 def autograd_below_dispatch() -> Iterator[None]:
     """Record a graph from inside a dispatch mode. The public way back fails on factories."""
-    keys, exclude = torch._C.DispatchKey, _optional("_C._SetExcludeDispatchKeyGuard")
+    if not _DISPATCH_KEYS:
+        _refuse("_C.DispatchKey")
+    first, second, third = map(_DISPATCH_KEYS.get, _OF_AUTOGRAD)
     with (
-        exclude(keys.AutogradFunctionality, False),
-        exclude(keys.AutogradOther, False),
-        exclude(keys.ADInplaceOrView, False),
+        _exclude(first, False),
+        _exclude(second, False),
+        _exclude(third, False),
         torch.enable_grad(),
     ):
         yield
 
 
+_exclude = _optional("_C._SetExcludeDispatchKeyGuard")
+_dispatch_modes = _look_up("_C._len_torch_dispatch_stack", lambda: 1)
+
+
 def dispatch_mode_active() -> bool:
     """Whether a mode such as our meter is watching, so that work done earlier would escape it."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    return bool(_dispatch_modes())
 
 
 def kernel_of(op: Any) -> Callable[..., Any]:
@@ -353,8 +407,10 @@ def kernel_of(op: Any) -> Callable[..., Any]:
 
 def bindings_of(name: str) -> list[Callable[..., Any]]:
     """The C functions behind `torch.<name>` and its kin. They parse arguments sooner still."""
-    spaces = _C._VariableFunctions, _C._nn, _C.TensorBase
-    return [getattr(space, name) for space in spaces if hasattr(space, name)]
+    return [getattr(space, name) for space in _BINDINGS if hasattr(space, name)]
+
+
+_BINDINGS = [_look_up(f"_C.{name}") for name in ("_VariableFunctions", "_nn", "TensorBase")]
 
 
 below_autograd: Callable[[], AbstractContextManager[Any]] = _optional(
@@ -363,15 +419,19 @@ below_autograd: Callable[[], AbstractContextManager[Any]] = _optional(
 """Run kernels with no autograd bookkeeping. `inference_mode` would mark their results for good."""
 
 
-def function_modes() -> list[Any]:
-    """The `TorchFunctionMode`s that are on, such as the one behind `set_default_device`."""
-    return [_C._get_function_stack_at(n) for n in range(_C._len_torch_function_stack())]
+function_modes: Callable[[], list[Any]] = _optional("overrides._get_current_function_mode_stack")
+"""The `TorchFunctionMode`s that are on, such as the one behind `set_default_device`."""
+
+
+_GLOBAL_HOOKS = {
+    kind: getattr(nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+}
 
 
 def global_module_hooks() -> list[dict[int, Any]]:
     """The hooks that run at every module's call."""
-    kinds = "forward_pre", "forward", "backward_pre", "backward"
-    return [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+    return list(_GLOBAL_HOOKS.values())
 
 
 def compiler_loaded() -> bool:
@@ -381,7 +441,12 @@ def compiler_loaded() -> bool:
 
 def compiler_is_watching() -> bool:
     """Whether `torch.compile` would take the next frame, as it does after a graph break."""
-    return compiler_loaded() and bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+    return compiler_loaded() and bool(_frame_callback())
+
+
+_frame_callback = _look_up("_C._dynamo.eval_frame.get_eval_frame_callback", _nothing)
+_guards = _optional("_C._dynamo.guards.TensorGuards")
+_containers = _look_up("utils._pytree.SUPPORTED_NODES", {})
 
 
 def backend_named(backend: Any) -> Callable[..., Any]:
@@ -392,42 +457,24 @@ def backend_named(backend: Any) -> Callable[..., Any]:
 def alike(tensors: list[Tensor]) -> Callable[..., bool]:
     """A test, in one C call, that as many tensors have these ones' class, shape, strides, dtype,
     device and `requires_grad`, and that autocast and inference mode are as they are now."""
-    guards = _C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return _guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def registered_container(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """How torch flattens and rebuilds a class; Hugging Face registers its outputs there."""
-    node = _pytree.SUPPORTED_NODES.get(kind)
+    node = _containers.get(kind)
     return None if node is None else (node.flatten_fn, node.unflatten_fn)
 
 
 # Modules. No public call reads or sets what a module holds without checks of its own.
 
-BatchNorm = nn.modules.batchnorm._BatchNorm
+BatchNorm: Any = _look_up("nn.modules.batchnorm._BatchNorm", nn.BatchNorm2d.__base__)
 """The base of every BatchNorm, the lazy and synchronised ones included."""
 
 
 def tensor_slots(module: nn.Module) -> tuple[Any, Any]:
     """The mutable mappings that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers
-
-
-def children(module: nn.Module) -> dict[str, nn.Module | None]:
-    """Its submodules by name. `named_children` takes several times as long."""
-    return module._modules
-
-
-def has_added_code(state: dict[str, Any]) -> bool:
-    """From a module's `vars`: whether its call runs more than its class's `forward`."""
-    return bool(
-        state["_forward_pre_hooks"]
-        or state["_forward_hooks"]
-        or state["_backward_pre_hooks"]
-        or state["_backward_hooks"]
-        or "forward" in state
-        or "_compiled_call_impl" in state
-    )
 
 
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -442,7 +489,7 @@ def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
 
 def global_forward_pre_hooks() -> dict[int, Any]:
     """Where a global hook can be removed even if an interrupt lost its handle."""
-    return nn.modules.module._global_forward_pre_hooks
+    return _GLOBAL_HOOKS["forward_pre"]
 
 
 def keywords_of_call(caller: FrameType) -> dict[str, Any]:
@@ -467,15 +514,17 @@ CHECKPOINT_STEPS = (
 
 def stance_slot() -> tuple[Any, str]:
     """Where the loaded compiler keeps what `set_stance` sets, for all threads at once."""
-    return sys.modules["torch._dynamo.eval_frame"], "_stance"
+    return sys.modules.get("torch._dynamo.eval_frame"), "_stance"
 
 
-# TorchScript is deprecated. Where it is gone, nothing is a script.
+# TorchScript, which is deprecated. Where it is gone, nothing is a script.
 
-ScriptModule: Any = getattr(torch.jit, "ScriptModule", type("NoScript", (), {}))
-ScriptFunction: Any = getattr(torch.jit, "ScriptFunction", type("NoScript", (), {"__call__": id}))
-is_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", bool)
-_last_graph = getattr(_C, "_last_executed_optimized_graph", lambda: None)
+ScriptModule: Any = _look_up("jit.ScriptModule", type("NoScript", (), {}))
+ScriptFunction: Any = _look_up("jit.ScriptFunction", type("NoScript", (), {"__call__": _nothing}))
+is_tracing: Callable[[], bool] = _look_up("jit.is_tracing", bool)
+_last_graph = _look_up("_C._last_executed_optimized_graph", _nothing)
+_compile_script = _look_up("_C.CompilationUnit", lambda _: SimpleNamespace(nothing=_nothing))
+_fold_constants = _optional("_C._jit_pass_constant_propagation")
 
 
 def scripts_run() -> int:
@@ -493,23 +542,35 @@ def scripts_run() -> int:
 
 @cache
 def _empty_script() -> Any:
-    return _C.CompilationUnit("def nothing() -> int:\n    return 0\n").nothing
+    return _compile_script("def nothing() -> int:\n    return 0\n").nothing
 
 
-def is_optimising_scripts() -> bool:
-    return bool(_C._get_graph_executor_optimize())
-
-
-optimise_scripts: Callable[[bool], None] = _C._set_graph_executor_optimize
+is_optimising_scripts: Callable[[], bool] = _look_up("_C._get_graph_executor_optimize", bool)
+optimise_scripts: Callable[[bool], None] = _look_up("_C._set_graph_executor_optimize", _nothing)
 """`torch.jit.optimized_execution` for this thread, in a form that the journal can undo."""
+
+
+def script_calls(script: Any, kinds: tuple[str, ...]) -> Iterator[tuple[str, list[Any]]]:
+    """A script's calls of some kernels. An argument that is not a constant is `...`."""
+    is_module = isinstance(script, nn.Module)
+    for code in map(script._c._get_method, script._c._method_names()) if is_module else [script]:
+        graph = code.inlined_graph  # a copy
+        _fold_constants(graph)
+        for kind in kinds:
+            for node in graph.findAllNodes(kind):
+                constant = [value.node().kind() == "prim::Constant" for value in node.inputs()]
+                pairs = zip(node.inputs(), constant, strict=True)
+                yield kind, [value.toIValue() if known else ... for value, known in pairs]
 
 
 # Traces for patches and receptive fields.
 
+_wrapper_subclass = _optional("Tensor._make_wrapper_subclass")
+
 
 def without_storage(kind: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
     """A tensor subclass with a shape and no data. A meta tensor could not name its device."""
-    return _optional("Tensor._make_wrapper_subclass")(
+    return _wrapper_subclass(
         kind, shape, dtype=dtype, device=device, requires_grad=dtype.is_floating_point
     )
 
@@ -520,7 +581,7 @@ def without_storage(kind: Any, shape: torch.Size, dtype: torch.dtype, device: to
 
 def without_memory(kind: Any, like: Tensor, device: torch.device) -> Any:
     """An instance of a subclass with `__torch_dispatch__`, laid out as `like` is."""
-    return _optional("Tensor._make_wrapper_subclass")(
+    return _wrapper_subclass(
         kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
 
@@ -560,22 +621,9 @@ cond: Callable[..., Any] = _optional("ops.higher_order.cond")
 
 def parametrization_cache() -> dict[Any, Any]:
     """What `parametrize.cached()` holds: weights computed from other parameters than ours."""
-    return nn.utils.parametrize._cache
+    return getattr(nn.utils.parametrize, "_cache", {})
 
 
 def pass_for_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true, as torch does for tensor subclasses."""
     vars(tensor)["_is_param"] = True
-
-
-def script_calls(script: Any, kinds: tuple[str, ...]) -> Iterator[tuple[str, list[Any]]]:
-    """A script's calls of some kernels. An argument that is not a constant is `...`."""
-    is_module = isinstance(script, nn.Module)
-    for code in map(script._c._get_method, script._c._method_names()) if is_module else [script]:
-        graph = code.inlined_graph  # a copy
-        _optional("_C._jit_pass_constant_propagation")(graph)
-        for kind in kinds:
-            for node in graph.findAllNodes(kind):
-                constant = [value.node().kind() == "prim::Constant" for value in node.inputs()]
-                pairs = zip(node.inputs(), constant, strict=True)
-                yield kind, [value.toIValue() if known else ... for value, known in pairs]

@@ -1,6 +1,9 @@
 """What we rely on from each private torch API, so that a release which changes one fails here."""
 
+import json
+import os
 import re
+import subprocess
 import sys
 from collections import OrderedDict
 from pathlib import Path
@@ -295,7 +298,6 @@ def test_a_script_that_ran_is_noticed():
 
 def test_a_modules_hooks_and_the_keywords_of_its_call():
     module, seen = nn.Identity(), []
-    assert not torch_private.has_added_code(vars(module)) and not torch_private.children(module)
 
     def hook(*_):
         seen.append(list(torch_private.keywords_of_call(sys._getframe(1))))
@@ -304,7 +306,7 @@ def test_a_modules_hooks_and_the_keywords_of_its_call():
         assert hook in torch_private.global_forward_pre_hooks().values()
         module(input=0)
     module.register_forward_hook(hook), module.register_full_backward_hook(hook)
-    assert seen == [["input"]] and torch_private.has_added_code(vars(module))
+    assert seen == [["input"]]
     assert torch_private.forward_hooks(module)[1] and torch_private.backward_hooks(module)[1]
     weight = torch.ones(1, requires_grad=True)
     with weight.register_hook(hook):
@@ -314,7 +316,7 @@ def test_a_modules_hooks_and_the_keywords_of_its_call():
 def test_a_cast_reaches_the_dispatcher_as_one_kernel():
     seen = []
 
-    class Watching(torch_private.TorchDispatchMode):
+    class Watching(torch_private.DispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             seen.append(func)
             return func(*args, **(kwargs or {}))
@@ -323,3 +325,22 @@ def test_a_cast_reaches_the_dispatcher_as_one_kernel():
     with Watching():
         x.half()
     assert seen == [torch_private.to_copy]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="a process for each name would take minutes")
+def test_a_missing_name_costs_only_the_route_that_needs_it():
+    names = list(dict.fromkeys(torch_private.NAMES))
+    program = [sys.executable, "-m", "tests.interpreter.without_a_name", *names]
+    output = subprocess.run(program, check=True, capture_output=True, text=True).stdout
+    outcomes = dict(zip(names, map(json.loads, output.splitlines()), strict=True))
+    assert {name: own for name, own in outcomes.items() if set(own.values()) != {"right"}} == {}
+
+
+def test_no_call_runs_torchscript():
+    program = """
+import torch, functional_grads as fg
+model, x = torch.nn.Linear(3, 2), torch.ones(2, 3)
+fg.per_sample_grad(lambda x: model(x).sum())(x), fg.pixel_jacobian(lambda a: x * a)(torch.ones(()))
+assert torch._C._last_executed_optimized_graph() is None
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -30,6 +30,7 @@ class Batch:
 
     def __init__(self, samples: Sequence[int], rng: RNGState) -> None:
         self.samples, self.count, self.rng = samples, len(samples), rng
+        torch_private.require_watchers()
         level = torch_private.transform_level()
         assert level is not None
         self.level = level

@@ -119,6 +119,9 @@ class Context:
     def call(self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         """`fn(*args, **kwargs)`. It starts over whenever `fn` earns a retry flag."""
         state, outer = self.autograd_state, current()
+        if self.vmap_safe or self.tape is not None or self.around_function is not None:
+            torch_private.require_watchers()
+        self.flags.patches |= bool(torch_private.MISSING_WATCHERS)
         self.stand_ins.finds_older = state is not None and state.grad and outer is None
         wanted: set[Hashable] = set()
         while True:

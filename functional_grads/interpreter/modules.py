@@ -261,16 +261,12 @@ class Scope:
 
         That caller may have removed its hooks, and put the Parameters back in place of its own.
         """
+        keeps: dict[int, Callable[[Any, Any], bool]] = {}
         for module in self.members:
-            self.swaps.spare(
-                torch_private.tensor_slots(module)[0],
-                lambda before, now: type(now) is nn.Parameter and type(before) is not nn.Parameter,
-            )
-            for hooks in (
-                *torch_private.forward_hooks(module),
-                *torch_private.backward_hooks(module),
-            ):
-                self.swaps.spare(hooks, lambda _, now: now is ABSENT)
+            keeps[id(torch_private.tensor_slots(module)[0])] = _is_parameter_again
+            hooks = *torch_private.forward_hooks(module), *torch_private.backward_hooks(module)
+            keeps.update(dict.fromkeys(map(id, hooks), lambda _, now: now is ABSENT))
+        self.swaps.spare(keeps)
 
     def _save_containers(self) -> None:
         """Each module has a dozen, mostly empty, so no line of Python runs for each."""
@@ -370,6 +366,10 @@ class Scope:
 def members_of(root: nn.Module) -> dict[nn.Module, str]:
     """Each module of a tree once, with the prefix of its tensors' names."""
     return {module: f"{name}." if name else "" for name, module in root.named_modules()}
+
+
+def _is_parameter_again(before: Any, now: Any) -> bool:
+    return type(now) is nn.Parameter and type(before) is not nn.Parameter
 
 
 def _same_view(view: Tensor, base: Tensor, other: Tensor) -> Tensor:

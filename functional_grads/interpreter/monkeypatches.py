@@ -128,7 +128,7 @@ _MODULE_HOOK = Shared(_install_module_hook)
 
 def run_compiled_code_eagerly() -> None:
     """In this thread, until the journal is undone: our calls neither reach nor spoil its caches."""
-    if torch_private.compiler_loaded():
+    if torch_private.compiler_loaded() and hasattr(*torch_private.stance_slot()):
         journal.append(_thread.eager, None)
         _STANCE.use()
 
@@ -291,9 +291,10 @@ def _install_patches(undos: Undos) -> None:
         torch_private.BACKWARD_HOOK: _backward_hook,
     }
     for (owner, name), replacement in replacements.items():
-        original = _originals[owner, name] = vars(owner)[name]
-        undos.append(partial(setattr, owner, name, original))
-        setattr(owner, name, replacement)
+        if (original := vars(owner).get(name)) is not None:
+            _originals[owner, name] = original
+            undos.append(partial(setattr, owner, name, original))
+            setattr(owner, name, replacement)
 
 
 _PATCHES = Shared(_install_patches)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from functools import partial
 from itertools import chain, filterfalse
@@ -150,12 +150,13 @@ class Snapshot:
         for undo in reversed(self._undo):
             undo()
 
-    def spare(self, container: Any, keep: Callable[[Any, Any], bool]) -> None:
-        """Leave a saved dict's entries as they are now, where `keep(before, now)`."""
-        for before in (contents for own, contents in self._pairs() if own is container):
-            for key, value in list(before.items()):
-                if keep(value, now := container.get(key, ABSENT)):
-                    put_back(before, key, now, value)
+    def spare(self, keeps: Mapping[int, Callable[[Any, Any], bool]]) -> None:
+        """Leave a saved dict's entries as they are now, where `keeps[id(dict)](before, now)`."""
+        for container, before in self._pairs():
+            if (keep := keeps.get(id(container))) is not None:
+                for key, value in list(before.items()):
+                    if keep(value, now := container.get(key, ABSENT)):
+                        put_back(before, key, now, value)
 
     def changes(self) -> list[Callable[[], Any]]:
         """Calls that, last first, take back what has changed so far, and spare later changes."""

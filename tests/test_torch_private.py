@@ -328,11 +328,13 @@ def test_a_cast_reaches_the_dispatcher_as_one_kernel():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="a process for each name would take minutes")
-def test_a_missing_name_costs_only_the_route_that_needs_it():
+def test_a_missing_name_costs_only_the_route_that_needs_it(tmp_path):
     names = list(dict.fromkeys(torch_private.NAMES))
-    program = [sys.executable, "-m", "tests.interpreter.without_a_name", *names]
+    program = [sys.executable, "-m", "tests.interpreter.without_a_name", tmp_path, *names]
     output = subprocess.run(program, check=True, capture_output=True, text=True).stdout
     outcomes = dict(zip(names, map(json.loads, output.splitlines()), strict=True))
+    metered = outcomes.pop("utils._python_dispatch.TorchDispatchMode").values()  # every route is
+    assert all(own == "right" or "has no `torch.utils._python_dispatch" in own for own in metered)
     assert {name: own for name, own in outcomes.items() if set(own.values()) != {"right"}} == {}
 
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -71,9 +71,7 @@ class Context:
         # What a route may set.
         self.batch: Batch | None = None
         self.tape: Tape | None = None
-        self.trace: Any = None
-        self.on_write: Callable[[Tensor], None] | None = None
-        """Called with each tensor that the function is about to write to."""
+        self.trace: Deferred | None = None
         self.around_function: Callable[..., Any] | None = None
         """Called as `(function, apply, args, kwargs)` in place of each custom Function."""
 
@@ -326,8 +324,6 @@ class Context:
         self.stand_ins.before_write(target)
         if self.trace is not None:
             self.trace.before_write(target)
-        if self.on_write is not None:
-            self.on_write(target)
 
     def freeze(self, tensors: Iterable[Tensor], what: str) -> None:
         self.stand_ins.freeze(tensors, what)
@@ -367,6 +363,14 @@ class Context:
         self.flags.only_plainly = True
         if self.create_graph and self.vmap_safe and self.batch is None:
             raise Unsupported(f"only plain autograd differentiates the gradient of `{operation}`")
+
+
+class Deferred(Protocol):
+    """The hook for an accelerator that runs the function's operations later, or never."""
+
+    def before_write(self, target: Tensor) -> None: ...
+
+    def give_up(self, reason: str) -> NoReturn: ...
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""`python -m` this with paths from `torch`: each transform's outcome where each path is missing.
+"""`python -m` this with a cache folder and paths from `torch`: the outcomes without each path.
 
 A name is hidden while the package is imported, in a forked child, and then put back for torch's own
 code, as if a release had renamed it.
@@ -59,6 +59,7 @@ def without(path):
 if __name__ == "__main__":
     for slow in "einops", "optree", "torch._dynamo":  # torch imports the last at a first `vjp`
         importlib.import_module(slow)
+    sys.dont_write_bytecode, sys.pycache_prefix = False, sys.argv.pop(1)
     gc.freeze()
     for path in sys.argv[1:]:
         if os.fork() == 0:

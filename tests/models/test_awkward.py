@@ -77,7 +77,7 @@ def snapshot(task):
 
 @pytest.mark.parametrize("trial", TRIALS)
 @pytest.mark.parametrize("name", AWKWARD)
-def test_transform(name, trial, device):
+def test_transform(name, trial, device, subtests):
     if (name, trial) == ("reversible_block", "directions"):
         # Its own backward pass frees the graph that made its weights, as under plain autograd.
         with pytest.raises(RuntimeError, match="second time"):
@@ -86,7 +86,8 @@ def test_transform(name, trial, device):
     outcome = run(trial, name, device)
     assert outcome.error < (ON_CUDA if device.type == "cuda" else 1e-10)
     if (name, device.type) != ("packed_sequences", "cuda") or trial in ("rows", "norms"):
-        assert outcome.route in expected_routes(name, trial), outcome.why
+        with subtests.test("route"):  # reported apart from the values
+            assert outcome.route in expected_routes(name, trial), outcome.why
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,1 +1,0 @@
-from .mode import without_tangents  # noqa: F401

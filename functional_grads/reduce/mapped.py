@@ -16,7 +16,7 @@ from .reduction import Chunk, Reduction
 
 @dataclass(repr=False, eq=False)
 class Map(Reduction):
-    holds = calls_the_user = True
+    holds = True
     fn: Callable[[Any], Any]
     spec: trees.Spec | None = None
     """Once it has run: the structure of `fn`'s result."""

@@ -1,4 +1,4 @@
-"""Inner products between rows. `engine.panels` and `engine.blocks` hold the rows that they need."""
+"""Inner products between rows. The package `gram` holds the rows that they need."""
 
 from __future__ import annotations
 
@@ -85,9 +85,6 @@ class Gram(Measured):
         rows = self.whitened(leaf, rows)
         chunk.accumulate(0, rows.inner(rows))
 
-    def close(self, chunk: Chunk) -> list[Tensor]:
-        return [chunk.pieces[0]]
-
     def grouped(self, flat: Tensor) -> Tensor:
         """All of a call's `(N, size)` rows as `(groups, members, size)`."""
         if self.blocks:
@@ -107,6 +104,7 @@ class Gram(Measured):
         return [products]
 
     def share(self, values: list[Tensor]) -> list[Tensor]:
+        """A whole call's values, summed along `trace`, as other calls' add to them."""
         if not (self.blocks and self.traces):
             return values
         (shape,), (block,), (trace,) = self.blocks.layout.shapes, self.blocks.axes, self.traces.axes
@@ -133,7 +131,7 @@ class Whitened(Measured):
         chunk.pieces[leaf] = self.whitened(leaf, rows).dense().flatten(1).to(chunk.layout.device)
 
     def close(self, chunk: Chunk) -> list[Tensor]:
-        return [torch.cat([chunk.pieces[leaf] for leaf in range(len(chunk.layout.leaves))], 1)]
+        return [torch.cat(super().close(chunk), 1)]
 
 
 def in_blocks(reduction: Reduction) -> bool:

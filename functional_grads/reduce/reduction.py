@@ -79,11 +79,7 @@ class Reduction(ABC):
     holds: ClassVar[bool] = False
     """Whether it keeps every leaf's rows until the chunk closes."""
     writes_rows: ClassVar[bool] = False
-    """Whether it writes whole rows into the result that it allocates."""
-    calls_the_user: ClassVar[bool] = False
-    """Whether it runs a function of the user's, which must see each row only once."""
-    ragged: ClassVar[bool] = False
-    """Whether its rows differ in shape, so that it has a value for each row and leaf."""
+    """Whether it keeps whole rows: in the result that it allocates, or else in values to `join`."""
     exact: ClassVar[bool] = True
     """False for an estimate, whose values are the estimates and then their standard errors."""
     needs_independent_samples: ClassVar[bool] = False
@@ -120,10 +116,6 @@ class Reduction(ABC):
     def merge(self, a: list[Tensor], rows_a: int, b: list[Tensor], rows_b: int) -> list[Tensor]:
         """Two shares of a total as one. It may write to `a` if no graph follows it."""
         raise NotImplementedError
-
-    def share(self, values: list[Tensor]) -> list[Tensor]:
-        """A whole call's values, as `finish` takes them and as other calls' add to them."""
-        return values
 
     def select(self, values: Sequence[Tensor], rows: slice) -> list[Tensor]:
         """The part of each row's values that belongs to `rows`."""

@@ -20,7 +20,7 @@ from .whole import Flat
 class Sparse(Reduction):
     """`sparse()`. Its values are the entries, row after row; their columns; each row's count."""
 
-    ragged = writes_rows = True
+    writes_rows = True
 
     def __repr__(self) -> str:
         return "sparse()"

@@ -90,7 +90,7 @@ class Ragged(Reduction):
     """Rows that differ in shape, as patches do, from chunks of one `Item` for each leaf. The values
     are the first row's leaves, then the second's, and so on."""
 
-    ragged = writes_rows = True
+    writes_rows = True
     leaves: int
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:

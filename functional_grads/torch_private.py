@@ -434,6 +434,21 @@ def global_module_hooks() -> list[dict[int, Any]]:
     return list(_GLOBAL_HOOKS.values())
 
 
+any_autocast: Callable[[], bool] = _optional("_C._is_any_autocast_enabled")
+"""`bool(autocasting())`, for a dry run, which asks at every operation."""
+
+attention_order: Callable[[], list[int]] = _optional("_C._get_sdp_priority_order")
+"""The order in which attention tries its kernels. `sdpa_kernel` sets it, and nothing reads it."""
+
+
+_MARKS = (
+    _optional("ops.profiler._record_function_enter_new"),
+    _optional("ops.profiler._record_function_exit._RecordFunction"),
+)
+BOOKKEEPING = (_optional("_C._set_grad_enabled"), *_MARKS)
+"""What a mode sees of `no_grad` and `record_function`, which a dry run must carry out."""
+
+
 def compiler_loaded() -> bool:
     """Whether anything can have been compiled. Importing the compiler to ask takes seconds."""
     return "torch._dynamo" in sys.modules

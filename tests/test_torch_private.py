@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
@@ -325,6 +326,26 @@ def test_a_cast_reaches_the_dispatcher_as_one_kernel():
     with Watching():
         x.half()
     assert seen == [torch_private.to_copy]
+
+
+def test_the_switches_that_a_dry_run_reads():
+    before = torch_private.attention_order()
+    assert not torch_private.any_autocast()
+    with torch.autocast("cpu"), sdpa_kernel([SDPBackend.MATH], set_priority=True):
+        assert torch_private.any_autocast() and torch_private.attention_order() != before
+
+
+def test_what_a_mode_sees_of_no_grad_and_record_function():
+    seen = set()
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.add(func)
+            return func(*args, **(kwargs or {}))
+
+    with Spy(), torch.no_grad(), torch.profiler.record_function("block"):
+        pass
+    assert seen == set(torch_private.BOOKKEEPING)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="a process for each name would take minutes")

@@ -100,7 +100,7 @@ class KeyWatch:
             yield  # another profiler is not ours to replace
             return
 
-        def on_event(frame: Any, event: str, called: Any) -> None:
+        def on_event(frame: Any, event: Any, called: Any) -> None:
             if called is id or (frame.f_code is _HASH and event == "call"):
                 asking = frame if called is id else frame.f_back
                 if asking.f_code not in looked_at:

@@ -74,6 +74,8 @@ class Context:
         self.trace: Deferred | None = None
         self.around_function: Callable[..., Any] | None = None
         """Called as `(function, apply, args, kwargs)` in place of each custom Function."""
+        self.around_pure_call: Callable[..., Any] | None = None
+        """Called as `(f, params, run)` in place of each pure call. `run()` calls its module."""
 
         # What the function turned out to do.
         self.functions: list[type[torch.autograd.Function]] = []
@@ -400,6 +402,8 @@ class RetryFlags:
     """Whether it makes calls that only `monkeypatches` can see."""
     plain_autograd: bool = False
     """Whether it cannot run under `torch.func.vjp`."""
+    independent: bool = False
+    """Whether a reduction needs each row to depend on one sample alone. The engine sets it."""
     wrappers: list[nn.Module] = field(default_factory=list)
     """Modules that it calls directly, and whose `forward` must be replaced before the call."""
     key_watch: KeyWatch | None = None

@@ -228,6 +228,7 @@ class Scope:
             self.swaps.save(torch_private.parametrization_cache())
             torch_private.parametrization_cache().clear()
         self._save_containers()
+        module: Any
         for module, prefix in self.members.items():
             state = module.__dict__
             scripted = isinstance(module, torch_private.ScriptModule)
@@ -245,7 +246,7 @@ class Scope:
                 self._fill(parameters, None if fills_parameters else prefix, False, scripted)
             if buffers:  # they stay in after the call, for backward code that reads them
                 self._fill(buffers, None, True, scripted)
-            if wrappers.kind_of(type(module)) or any(torch_private.backward_hooks(module)):
+            if wrappers.kind_of(module.__class__) or any(torch_private.backward_hooks(module)):
                 for name, value in wrappers.replacements(module, split):
                     self.swap(state, name, value)
         for keyed in self.snapshot.keyed:

@@ -22,7 +22,7 @@ def replacements(module: Any, split: bool) -> list[tuple[str, Any]]:
     `split` says that the call splits a batch into samples.
     """
     found = _without_opacus(module) if any(torch_private.backward_hooks(module)) else []
-    kind = kind_of(type(module))
+    kind = kind_of(module.__class__)
     if kind == "recurrent":  # it would move the caller's storage
         found.append(("flatten_parameters", _nothing))
     elif kind == "parallel":
@@ -36,16 +36,17 @@ def replacements(module: Any, split: bool) -> list[tuple[str, Any]]:
     return found
 
 
-def has_forward_replaced(module: nn.Module, split: bool) -> bool:
-    kind = kind_of(type(module))
+def has_forward_replaced(module: Any, split: bool) -> bool:
+    kind = kind_of(module.__class__)
     return kind in ("parallel", *ADAPTERS) or (kind == "synchronised" and split)
 
 
 def require_usable(root: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, [*root.parameters(), *root.buffers()])):
         raise uninitialised(root)
+    module: Any
     for module in root.modules():
-        if kind_of(type(module)) == "flattened":
+        if kind_of(module.__class__) == "flattened":
             raise _flattened(module)
 
 

@@ -149,6 +149,9 @@ class PureFunction:
     def _inside(
         self, context: Context, params: Mapping[str, Tensor], args: Any, kwargs: Any
     ) -> Any:
+        if context.around_pure_call is not None:
+            root = _held(self.module, self._method, {})[0]
+            return context.around_pure_call(self, params, partial(root, *args, **kwargs))
         members = members_of(self.module)
         journal.claim(map(id, members))
         own, given = self._named_tensors(members, params), {}

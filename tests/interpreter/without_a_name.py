@@ -45,7 +45,7 @@ def without(path):
     *owners, name = path.split(".")
     owner = reduce(getattr, owners, torch)
     original = getattr(owner, name)
-    if owner is torch.ops.aten or owner is torch.ops.higher_order or name not in vars(owner):
+    if path.startswith("ops.") or name not in vars(owner):
         return {"it cannot be hidden": "right"}
     delattr(owner, name)
     import functional_grads as fg

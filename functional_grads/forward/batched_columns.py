@@ -18,7 +18,7 @@ from .. import trees
 from ..engine.meter import measure
 from ..engine.passes import Pass
 from ..engine.route import Route
-from ..errors import Disagreement, NeedsStatistics, Unsupported
+from ..errors import Disagreement, NeedsStatistics, Unsupported, refusable
 from ..interpreter import Batch, Context
 from ..reduce.reduction import Reduction
 from ..routes.pixels import PixelCall
@@ -156,7 +156,9 @@ class SampleGroups(PixelCall):
         )
         data = arguments.stacked(arguments.of_samples(samples, detach=not live))
         try:
-            outputs, tensors = torch.func.vmap(one_sample, randomness=self.rng.under_vmap)(data)
+            with refusable():
+                every_sample = torch.func.vmap(one_sample, randomness=self.rng.under_vmap)
+                outputs, tensors = every_sample(data)
         finally:
             context.batch = None
         if each.has_aux:

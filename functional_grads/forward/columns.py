@@ -20,7 +20,7 @@ from ..engine.meter import Cost
 from ..engine.passes import Pass
 from ..engine.recompute import Part, pairing
 from ..engine.route import Backward, Route
-from ..errors import Unsupported
+from ..errors import Unsupported, refusable
 from ..interpreter import DefaultAutogradMode
 from ..reduce.pairs import Gram
 from ..reduce.reduction import Reduction
@@ -315,6 +315,7 @@ class DoubleBackward:
             self._grads = pull(zeros.requires_grad_())
         self._zeros = zeros
 
+    @refusable()
     def push(self, tangents: Sequence[Tangent]) -> Tensor:
         count = next(len(tangent) for tangent in tangents if tangent is not None)
         given = [tangents[leaf] for leaf in self._live]

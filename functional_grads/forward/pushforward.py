@@ -18,7 +18,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .. import torch_private, trees
-from ..errors import is_out_of_memory
+from ..errors import is_out_of_memory, refusable
 from ..interpreter.graph import nodes_behind
 from .adjoints import Tangent
 from .linearity import CotangentTracker, Escapes, NotLinear
@@ -68,7 +68,7 @@ class Pushforward:
             starts = [get_gradient_edge(x) if isinstance(x, Tensor) else x for x in inputs]
         if not ends or not starts:
             return
-        with ExitStack() as stack:
+        with ExitStack() as stack, refusable():
             for node in nodes_behind((end.node for end in ends), (s.node for s in starts)):
                 if isinstance(node, BackwardCFunction):
                     _watch(node, tracker, stack)
@@ -80,11 +80,11 @@ class Pushforward:
                 gradients = torch.autograd.grad(
                     ends, starts, cotangents, retain_graph=keep_graph, allow_unused=True
                 )
-        self._shadows = [None if g is None else tracker.shadow(g) for g in gradients]
+            self._shadows = [None if g is None else tracker.shadow(g) for g in gradients]
 
     def __call__(self, tangents: Sequence[Tangent]) -> list[Tensor]:
         """Push `(k, *input.shape)` tangents, `None` for zero, to `(k, *output.shape)`."""
-        with torch_private.without_function_modes():
+        with torch_private.without_function_modes(), refusable():
             pushed = self._batch(tangents)
             if not self._careful and _any_nan(pushed):
                 self._keep_zeros()

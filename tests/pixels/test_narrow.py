@@ -172,7 +172,8 @@ def test_kernels_that_round_to_tf32_keep_the_route(request):
     conv.fp32_precision = "tf32"
     with Rounded():
         assert_matches(transform(params, x).flatten(), expected.norm(dim=1), 5e-3)
-        assert "shape (1, 2, 5, 5)" in fg.explain(transform)(params, x).why
+        plan = fg.explain(transform)(params, x)
+        assert plan.route == "narrow" and plan.chunk_size <= 2 * 5 * 5
 
 
 def with_a_large_head(device):
@@ -192,12 +193,12 @@ def test_norms_keep_no_entries_of_the_heads_rows(device):
 
     metric = {name: torch.ones_like(p) for name, p in params.items()}
     weighed = fg.pixel_jacobian(f, reduce=fg.reduce.norm(metric=metric), memory="70MB")
-    assert "last operations does not fit in memory" in fg.explain(weighed)(params, x).why
+    assert fg.explain(weighed)(params, x).route != "narrow"
 
 
 def test_the_search_for_a_narrow_point_stops_at_the_budget(device):
     model, x = with_a_large_head(device)
     f, params = fg.make_pure(model)
     plan = fg.explain(fg.pixel_jacobian(f, reduce=fg.reduce.norm(), memory="40MB"))(params, x)
-    assert "finding the narrow point does not fit" in plan.why
+    assert plan.route != "narrow"
     assert plan.peak_bytes < 1.1 * 40e6

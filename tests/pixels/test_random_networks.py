@@ -7,21 +7,11 @@ import torch
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.cones import pixel_route
-from functional_grads.narrow import route as analysis
-from tests.cones.networks import Lambda, trained
+from tests.cones.networks import Lambda, prefer_cones, trained
 from tests.support import assert_matches, loop_jacobian
 from tests.support.metrics import KINDS, every_reduction
 
 SEEDS = range(10)
-
-
-@pytest.fixture(autouse=True)
-def _small_is_worthwhile(monkeypatch):
-    monkeypatch.setattr(pixel_route, "LEAST_GAIN", 0)
-    monkeypatch.setattr(pixel_route, "LEAST_WORK", 0)
-    monkeypatch.setattr(analysis, "_FEWEST_ROWS", 0)
-    monkeypatch.setattr(analysis, "_LEAST_GAIN", 0)
 
 
 def local_layer(pick, c):
@@ -59,13 +49,13 @@ def global_layer(pick, c):
 
 
 def widening_tail(pick, c, k):
-    size, mode = (pick([9, 12]), pick([8, 11])), pick(["nearest", "bilinear", "bicubic"])
+    size, mode = (pick([13, 14]), pick([12, 15])), pick(["nearest", "bilinear", "bicubic"])
     return pick(
         [
             [nn.Conv2d(c, k, 1), nn.Upsample(size, mode=mode)],
             [nn.Conv2d(c, k, 1), nn.Upsample(size, mode=mode), nn.LogSoftmax(1)],
-            [nn.ConvTranspose2d(c, k, pick([2, 3, 4]), 2)],
-            [nn.Conv2d(c, 4 * k, 1), nn.PixelShuffle(2), nn.Tanh()],
+            [nn.ConvTranspose2d(c, k, pick([3, 4, 5]), 3)],
+            [nn.Conv2d(c, 9 * k, 1), nn.PixelShuffle(3), nn.Tanh()],
             [nn.Upsample(size, mode="bilinear"), nn.Conv2d(c, k, pick([1, 2]))],
         ]
     )
@@ -88,7 +78,8 @@ def compare(route, model, x, pixels, source):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_cones(seed):
+def test_cones(seed, monkeypatch):
+    prefer_cones(monkeypatch)
     torch.manual_seed(seed)
     source = random.Random(seed)
     pick, c = source.choice, source.choice([2, 3])

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from tests.cones.networks import Lambda, UNet, trained
+from tests.cones.networks import Lambda, UNet, prefer_cones, trained
 from tests.cones.test_hazards import Reverse
 from tests.pixels.common import method_of
 from tests.support import assert_matches, flat_rows, loop_jacobian
@@ -170,8 +170,7 @@ def test_the_result_is_differentiable(reduce):
 
 
 def test_a_mask_for_each_image(monkeypatch):
-    monkeypatch.setattr("functional_grads.cones.pixel_route.LEAST_GAIN", 0)
-    monkeypatch.setattr("functional_grads.cones.pixel_route.LEAST_WORK", 0)
+    prefer_cones(monkeypatch)
     model = Lambda(lambda x, net: net(x)[:, :1] * x, trained(UNet()))
     (f, params), x = fg.make_pure(model), torch.randn(3, 3, 6, 6, dtype=torch.float64)
     mask, x = torch.rand(x.shape) < 0.2, x.requires_grad_()

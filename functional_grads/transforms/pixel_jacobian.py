@@ -278,7 +278,7 @@ class Jacfwd(Forward):
     def jacobian(self, sample: int) -> Tensor:
         """All of a sample's columns."""
         if self._open is None or self._open[0] != sample:
-            call, self._open, parts = self.call, None, []
+            call, self._open, parts = self.call, None, list[tuple[Tensor, Tensor]]()
             work, size = partial(self.jacfwd, sample), _columns_at_once(call)
             try:
                 for _, part in chunks(range(self.columns), size, work, call.settings, "column"):

@@ -630,6 +630,12 @@ def saved_by_cdist(node: Any) -> tuple[Tensor, Tensor, float, Tensor]:
     return node._saved_x1, node._saved_x2, node._saved_p, node._saved_result
 
 
+def saved_by_log_softmax(node: Any) -> tuple[Tensor, int]:
+    """The result and the axis that a `log_softmax` node holds, for its closed-form curvature."""
+    axis = node._saved_dim  # unsigned, so a negative one has wrapped around
+    return node._saved_result, axis - 2**64 * (axis >= 2**63)
+
+
 cond: Callable[..., Any] = _optional("ops.higher_order.cond")
 """What a mode sees of `torch.cond`."""
 

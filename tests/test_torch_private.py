@@ -215,6 +215,12 @@ def test_what_cdist_saves():
     )
 
 
+def test_what_log_softmax_saves():
+    y = torch.randn(2, 3, requires_grad=True).log_softmax(-1)
+    result, axis = torch_private.saved_by_log_softmax(y.grad_fn)
+    assert torch.equal(result, y) and axis in (-1, 1)
+
+
 def test_whose_hooks_pack_saved_tensors():
     assert not torch_private.packs_saved_tensors()
     with torch.autograd.graph.save_on_cpu():

@@ -18,7 +18,18 @@ from torch import Tensor, nn
 from .. import torch_private
 from . import journal, wrappers
 from .graph import survey
-from .snapshot import ABSENT, CONTAINERS, PLAIN, SMALL, Contents, Snapshot, contents_of, put_back
+from .snapshot import (
+    ABSENT,
+    CONTAINERS,
+    PLAIN,
+    SMALL,
+    Contents,
+    Snapshot,
+    contents_of,
+    put_back,
+    shows_small_state,
+    viewed_again,
+)
 from .stand_ins import StandIns
 
 Undos = list[Callable[[], Any]]
@@ -309,10 +320,8 @@ class Scope:
             id(base) in self.given and tensor.requires_grad
         ):
             own = _same_view(tensor, base, self._stand_in(base))
-        elif is_state and base is not None and _shows_small_state(tensor, base):
-            start = tensor.storage_offset() - base.storage_offset()
-            own = self._stand_in(base, True).view(-1)[start:]
-            own = own.as_strided(tensor.shape, tensor.stride())
+        elif is_state and base is not None and shows_small_state(tensor, base):
+            own = viewed_again(tensor, self._stand_in(base, True))
         elif is_state and tensor.numel() <= SMALL and not tensor.requires_grad:
             own = stand_ins.copy(aliases.get(key, tensor))
         else:
@@ -379,13 +388,3 @@ def _same_view(view: Tensor, base: Tensor, other: Tensor) -> Tensor:
     places = torch.empty_like(base, dtype=torch.long).copy_(places)
     offset = view.storage_offset() - base.storage_offset()
     return other.reshape(-1)[places.as_strided(view.shape, view.stride(), offset)]
-
-
-def _shows_small_state(view: Tensor, base: Tensor) -> bool:
-    """Whether a view can be made again over the base's copy, so that a write reaches both."""
-    plain = type(base) is Tensor and base.is_contiguous() and base.dtype == view.dtype
-    return (
-        plain
-        and base.numel() <= SMALL
-        and not (base.requires_grad or view.requires_grad or view.is_conj())
-    )

@@ -243,18 +243,23 @@ class ModuleState:
             self._record(modules)
 
     def _record(self, modules: list[nn.Module]) -> None:
-        copies: dict[int, Any] = {}
+        copies: dict[int, Tensor] = {}
+
+        def kept(value: Any) -> Any:
+            """A copy of a small tensor of state. Views of one tensor stay views of one."""
+            if type(value) is not Tensor or value.numel() > SMALL or value.requires_grad:
+                return value
+            if id(value) not in copies:
+                base = torch_private.base_of(value)
+                viewed = base is not None and shows_small_state(value, base)
+                copies[id(value)] = viewed_again(value, kept(base)) if viewed else value.clone()
+            return copies[id(value)]
+
         for module in modules:
             parameters, buffers = torch_private.tensor_slots(module)
-            self._contents += contents_of(filter(None, (vars(module), parameters)))
-            if buffers:
-                for buffer in buffers.values():
-                    small = buffer is not None and buffer.numel() <= SMALL
-                    if small and not buffer.requires_grad and id(buffer) not in copies:
-                        copies[id(buffer)] = buffer.clone()
-                self._contents.append(
-                    (buffers, {n: copies.get(id(b), b) for n, b in buffers.items()})
-                )
+            self._contents += contents_of(filter(None, [parameters]))
+            for state in filter(None, (vars(module), buffers)):
+                self._contents.append((state, {name: kept(own) for name, own in state.items()}))
 
     def restored(self) -> journal.Block:
         """A block in which the modules are as they were, and this thread's alone."""
@@ -275,3 +280,19 @@ def bring_back(ids: Iterable[int], contents: Contents) -> None:
     now = Snapshot()
     journal.record(now.restore)
     now.bring(contents)
+
+
+def shows_small_state(view: Tensor, base: Any) -> bool:
+    """Whether a view can be made again over the base's copy, so that a write reaches both."""
+    plain = type(base) is Tensor and base.is_contiguous() and base.dtype == view.dtype
+    return (
+        plain
+        and base.numel() <= SMALL
+        and not (base.requires_grad or view.requires_grad or view.is_conj())
+    )
+
+
+def viewed_again(view: Any, copy: Tensor) -> Tensor:
+    """What `view` shows of its base, of a `copy` of that base."""
+    start = view.storage_offset() - torch_private.base_of(view).storage_offset()  # type: ignore[union-attr]
+    return copy.view(-1)[start:].as_strided(view.shape, view.stride())

@@ -43,7 +43,7 @@ class Batches:
         """With `groups`, the ids of each batch's rows."""
         self._seen = Seen()
         self._drawn: RNGState | None = None
-        self._measured: set[Any] = set()
+        self._measured: dict[Any, Any] = {}
 
     def calls(self, batches: Iterable[Any]) -> Iterator[tuple[Any, Call]]:
         """Each batch and its call."""

@@ -95,7 +95,7 @@ def products(gram: Gram, left: Sequence[Call], right: Sequence[Call] | None, own
         _require_same_groups(sides, owner)
         down, across = sides[: len(left)], sides[len(left) :] if right is not None else None
         if not runners[0].create_graph:
-            return attached_products(inner_products(down, across), down, across or down)
+            return attached_products(inner_products(down, across), down, across)
         rows = [own.grouped(Run.of(r.call, [own.flat()]).values()[0][0]) for r, own in sides]
         strips = rows[: len(left)], rows[len(left) :] or rows
         return sides[0][1].products(*(torch.cat(strip, 1) for strip in strips))

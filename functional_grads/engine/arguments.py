@@ -22,6 +22,10 @@ Axis = int | str | None
 class Arguments:
     """`(args, kwargs)`, flattened. A list of items is one leaf."""
 
+    doubt: str | None = None
+    """An error to raise if `fn` cannot take a batch of another length: its first argument may be
+    a batch, though it is taken to be shared."""
+
     def __init__(
         self,
         values: list[Any],

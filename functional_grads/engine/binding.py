@@ -66,14 +66,14 @@ def flattened(
             f"[{k!r}]" for k in specs[number].paths()[place - starts[number]]
         )
 
-    count = None
+    count = doubt = None
     if split:
         first_guess = (shared or 0) if in_dims is ... else len(args)
         axes, count = batch_axes(owner, label, values, axes, starts[first_guess])
         for number, (name, tree, dim) in enumerate(zip(names, given, dims, strict=True)):
             guessed = number >= first_guess
             if guessed and dim is None and count is not None:
-                require_shared_on_purpose(owner, name, tree, count, len(args))
+                doubt = _doubt_of_shared(owner, name, tree, count, len(args))
             elif dim is not None:
                 require_split(owner, name, tree, dim, count, guessed)
         if count is None:
@@ -92,7 +92,9 @@ def flattened(
         )
     one = isinstance(argnums, int)
     spec = specs[numbers[0]] if one else trees.flatten(tuple(args[n] for n in numbers))[1]
-    return Arguments(values, specs, list(kwargs), axes, chosen, spec, count)
+    arguments = Arguments(values, specs, list(kwargs), axes, chosen, spec, count)
+    arguments.doubt = doubt
+    return arguments
 
 
 def _numbers(owner: str, argnums: Argnums, count: int) -> list[int]:
@@ -143,7 +145,7 @@ def refuse_parameters(owner: str, args: Sequence[Any], argnums: Argnums) -> None
             )
 
 
-# The `in_dims=` option: where each argument has its samples.
+# Where each argument has its samples
 
 
 def dims_of(
@@ -265,18 +267,23 @@ _MOST_OBJECTS = 2000
 _GRAPHS = "For a batch of graphs, take pixel_jacobian of the vector of the graphs' losses."
 
 
-def require_shared_on_purpose(owner: str, name: str, tree: Any, count: int, args: int) -> None:
-    """For the argument that is shared because it comes first."""
-    tensors = trees.tensors(tree)
-    if not tensors:
-        return require_split(owner, name, tree, 0, count, guessed=True)
+def _doubt_of_shared(owner: str, name: str, tree: Any, count: int, args: int) -> str | None:
+    """The first argument is shared unless `in_dims` says otherwise, and may look like a batch.
+    A lone tensor is then refused. A container may be weights with as many outputs as samples."""
+    if not (tensors := trees.tensors(tree)):
+        require_split(owner, name, tree, 0, count, guessed=True)
+        return None
     weights = are_parameters(tree) or all(isinstance(t, nn.Parameter) for t in tensors)
-    if not weights and all(t.dim() and t.size(0) == count for t in tensors):
-        raise ValueError(
-            f"{owner}: {name} would be shared by all samples, but its length is the batch's, "
-            f"{count}. Say which you mean: in_dims=0 batches every argument, and "
-            f"in_dims={(None, *[0] * (args - 1))} shares the first."
-        )
+    if weights or not all(t.dim() and t.size(0) == count for t in tensors):
+        return None
+    doubt = (
+        f"{owner}: {name} would be shared by all samples, but its length is the batch's, {count}. "
+        f"Say which you mean: in_dims=0 batches every argument, and "
+        f"in_dims={(None, *[0] * (args - 1))} shares the first."
+    )
+    if isinstance(tree, Tensor):
+        raise ValueError(doubt)
+    return doubt
 
 
 def require_split(
@@ -314,8 +321,9 @@ def require_split(
 def _list_of_samples(tree: Any, count: int | None, guessed: bool) -> str | None:
     if is_array(tree):
         return "NumPy array" if guessed and tree.shape[:1] == (count,) else None
-    if isinstance(tree, list) and len(tree) == count and (guessed or not trees.tensors(tree)):
-        return "list"
+    if isinstance(tree, list) and len(tree) == count:  # a loader gives a record's fields as a list
+        tensors, leaves = trees.tensors(tree), trees.flatten(tree)[0]
+        return "list" if not tensors or (guessed and len(tensors) < len(leaves)) else None
     if type(tree) is tuple and len(tree) == count and all(isinstance(x, str) for x in tree):
         return "tuple"
     return None

@@ -34,6 +34,7 @@ class Budget:
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.settings, self.memory, self.device = settings, settings.memory, device
+        self._total = self.memory
         fastest = 2**23 if device.type == "cpu" else 2**28
         self.workspace = min(fastest, self.memory // 32) if self.memory else fastest
         """The bytes for one temporary of a reduction."""
@@ -42,7 +43,10 @@ class Budget:
         self._aim = 0.85 if device.type == "cuda" else 0.72
 
     def total(self) -> int:
-        return self.memory or max(SURELY_FREE, int(free_bytes(self.device) * _SHARE_OF_FREE))
+        """Fixed when first asked for, so that work which is repeated takes the same steps."""
+        if self._total is None:
+            self._total = max(SURELY_FREE, int(free_bytes(self.device) * _SHARE_OF_FREE))
+        return self._total
 
     def room_for(self, nbytes: int) -> int:
         """The total. Asking the system what is free takes time, so small work does not."""
@@ -52,21 +56,21 @@ class Budget:
         """The bytes of tensors that may be kept while chunks with this peak are made."""
         return int((self.total() * self._aim - peak) / unseen(self.device))
 
-    def require(self, nbytes: int, what: str) -> None:
+    def require(self, nbytes: int, what: str, more: str = "") -> None:
         if self.memory is not None and nbytes > 1.1 * self.memory:
             raise MemoryError(
-                f"{self.settings.owner}: {what} needs about {spelled(nbytes)}, but `memory` is "
-                f"{spelled(self.memory)}. Raise `memory`, or use a smaller input."
+                f"{self.settings.owner}: {what} needs about {spelled(nbytes)}{more}, but "
+                f"`memory` is {spelled(self.memory)}. Raise `memory`, or use a smaller input."
             )
 
     def meter(self, what: str) -> Meter:
         """A meter that stops `what` as soon as it is over the budget."""
         # Kernels have buffers of their own.
-        return Meter(lambda live: self.require(int(1.1 * live), what))
+        return Meter(lambda live: self.require(int(1.1 * live), what, " or more"))
 
     def limited(self, what: str) -> AbstractContextManager[Any]:
         """For work whose cost is not known beforehand: stop it at the budget."""
-        return nullcontext() if self.memory is None else self.meter(f"{what}, so far,")
+        return nullcontext() if self.memory is None else self.meter(what)
 
     def peak(self, cost: Cost, rows: int, alone: bool = False) -> int:
         return cost.peak(rows, self.device, self.workspace, alone)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import types
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..errors import mark
+from ..errors import NeedsStatistics, Unsupported, mark
 from ..interpreter import AutogradState, Context, KeyWatch, RetryFlags, RNGState
 from ..interpreter.batch_norm import Statistics
 from ..reduce.reduction import Reduction
@@ -24,7 +25,7 @@ from .arguments import Arguments, Aux
 from .budget import Budget
 from .meter import Cost
 from .options import Settings, unpack
-from .recompute import Part, recomputed
+from .recompute import Part, Witness, recomputed
 from .route import Route
 
 if TYPE_CHECKING:
@@ -32,9 +33,27 @@ if TYPE_CHECKING:
 
 C = TypeVar("C", bound="Call")
 
-# Not a `WeakKeyDictionary`, whose callback is Python code, in which an interrupt would be lost.
-_memos: dict[weakref.ref[Any], dict[Hashable, Any]] = {}
+_memos: dict[tuple[int, ...], tuple[dict[Hashable, Any], list[weakref.ref[Any]]]] = {}
 _PATCHES = "whether an evaluation has needed the patches"
+
+
+def _memo_of(fn: Any) -> dict[Hashable, Any]:
+    """The notes on a function, while it lives. A method or a lambda that a training loop makes
+    anew at each step, of the same code and objects, is the same function."""
+    choices = [[fn]]
+    if isinstance(fn, types.MethodType):
+        choices.insert(0, [fn.__func__, fn.__self__])
+    elif isinstance(fn, types.FunctionType) and not (fn.__defaults__ or fn.__kwdefaults__):
+        with suppress(ValueError):  # an empty cell
+            choices.insert(0, [fn.__code__, *(cell.cell_contents for cell in fn.__closure__ or ())])
+    for parts in choices:
+        if (key := tuple(map(id, parts))) not in _memos:
+            try:  # in a callback written in Python, an interrupt would be lost
+                _memos[key] = {}, [weakref.ref(part, partial(_memos.pop, key)) for part in parts]
+            except TypeError:  # no weak references
+                continue
+        return _memos[key][0]
+    return {}
 
 
 class Segment(NamedTuple):
@@ -62,6 +81,8 @@ class EvaluationResults:
     """Tensors that require grad and that the function closes over."""
     warned: bool = False
     """Whether the user has been told why this call is slow."""
+    alone: bool | None = None
+    """Whether the samples run one at a time, since those of earlier calls disagreed."""
     outputs: Any = None
     """What the transform notes of the result's structure, where its rows depend on that."""
 
@@ -93,8 +114,8 @@ class Call(ABC):
     findings: EvaluationResults
     memo: dict[Hashable, Any]
     """Notes on `fn` that outlive the call: costs measured and warnings given, never a value."""
-    measured: set[Hashable] = field(default_factory=set)
-    """The keys of `memo` whose costs are known to be up to date."""
+    measured: dict[Hashable, Cost] = field(default_factory=dict)
+    """The costs that this call goes by. Whenever it runs again, it takes the same chunks."""
 
     unit: ClassVar[str] = "row"
     unreached: ClassVar[str] = (
@@ -111,14 +132,12 @@ class Call(ABC):
         **options: Any,
     ) -> C:
         """The call, under torch's state as it is now."""
-        split, memo = arguments.count is not None, dict[Hashable, Any]()
-        with suppress(TypeError):  # not hashable, or no weak references
-            memo = _memos.setdefault(weakref.ref(fn, _memos.pop), memo)
+        split, memo = arguments.count is not None, _memo_of(fn)
         flags = RetryFlags(patches=memo.get(_PATCHES, False))
         flags.key_watch = KeyWatch.of(fn, arguments.differentiated)
         devices = {tensor.device for tensor in arguments.tensors()}
         rng = RNGState(devices, randomness if split else "same")
-        return cls(
+        call = cls(
             fn=fn,
             autograd_state=AutogradState(),
             arguments=arguments.saveable(),
@@ -129,11 +148,16 @@ class Call(ABC):
             memo=memo,
             **options,
         )
+        if arguments.doubt and not call.runs_on(3 if arguments.count == 2 else 2):
+            raise ValueError(arguments.doubt)
+        return call
 
     def with_inputs(self: C, inputs: Sequence[Tensor]) -> C:
         """The same call, random draws included, on stand-ins for `self.inputs`."""
         findings = replace(self.findings, aux=Aux(self.split), closed={})
-        return replace(self, arguments=self.arguments.with_tensors(inputs), findings=findings)
+        twin = replace(self, arguments=self.arguments.with_tensors(inputs), findings=findings)
+        vars(twin)["budget"] = self.budget
+        return twin
 
     # What each transform says
 
@@ -173,6 +197,13 @@ class Call(ABC):
 
     def adds_up(self, tolerance: float) -> bool | None:
         """For `check`: whether the rows add up to the gradient of the whole batch."""
+        return None
+
+    def review(self, afresh: bool = False) -> None:  # noqa: B027
+        """Caution against rows that may not be what the user means: once for `fn`, or `afresh`."""
+
+    def family(self) -> tuple[Hashable, list[int]] | None:
+        """A signature that calls of other lengths share, and the sizes that it leaves out."""
         return None
 
     def full_cost(self, cost: Cost) -> Cost:
@@ -258,11 +289,11 @@ class Call(ABC):
                 start += len(taken) * len(pixels)
 
     def differentiable(
-        self, values: Sequence[Tensor], parts: Callable[[], Iterable[Part]], verify: bool = True
+        self, values: Sequence[Tensor], parts: Callable[[], Iterable[Part]], witness: Witness
     ) -> list[Tensor]:
         """`values`, whose backward pass runs `parts` on stand-ins for the inputs."""
         closed = list(self.findings.closed.values())
-        return recomputed(values, self.inputs, closed, parts, [self.autograd_state], verify)
+        return recomputed(values, self.inputs, closed, parts, [self.autograd_state], witness)
 
     def context(self, **options: Any) -> Context:
         return Context(
@@ -288,6 +319,20 @@ class Call(ABC):
                 f"{type(result).__name__}.",
             )
         return result[0], result[1]
+
+    def as_one_batch(self: C) -> C:
+        """A twin to `evaluate` on several samples as one batch. Each evaluation draws the same."""
+        return replace(self, rng=RNGState({tensor.device for tensor in self.inputs}))
+
+    def runs_on(self, count: int) -> bool:
+        """Whether `fn` takes a batch of this many samples."""
+        whole, samples = self.as_one_batch(), [n % len(self.samples) for n in range(count)]
+        try:
+            with whole.context() as context, torch.no_grad():
+                whole.evaluate(context, self.arguments.of_samples(samples, detach=True))
+        except (Exception, Unsupported, NeedsStatistics):
+            return False
+        return True
 
     def refuse(self, kind: type[Exception], message: str) -> NoReturn:
         """An error for the user, which no other route would avoid."""

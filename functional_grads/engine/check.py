@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,12 @@ from .reports import Check, Plan
 from .route import Route
 
 _CHECKED_ROWS, _TRIED_ROWS = 3, 8
+_NUDGES, _MOST_NOISE = 3, 0.3
+_MASKED = (
+    "The loop gives NaN where this route gives a number: a branch that `torch.where` or a mask "
+    "discards has an infinite or NaN slope, and reverse mode multiplies that by zero. Give that "
+    "branch a safe input, as in sqrt(where(x > 0, x, 1))."
+)
 
 
 def explain(call: Call) -> Plan:
@@ -58,8 +65,11 @@ def check(call: Call) -> Check:
 
     ours = run.first(sampled)
     run.report_faults()
-    with run.working(), _HalfPrecision() as used:
-        theirs = sampled(replace(call, settings=replace(call.settings, memory=None)).reference())
+    unbounded = replace(call, settings=replace(call.settings, memory=None))
+    with run.working():
+        with _HalfPrecision() as used:
+            theirs = sampled(unbounded.reference())
+        call.review(afresh=True)
     call.require_reached()
     spans = few_rows(call.layout)
     pairs = [pair for a, b in zip(ours, theirs, strict=True) for pair in zip(a, b, strict=True)]
@@ -76,7 +86,30 @@ def check(call: Call) -> Check:
         route, error = shortcut, max(error, gap)
     tolerance = _tolerance([leaf.dtype for leaf in call.leaves] + list(used.dtypes))
     rows, cautions = sum(map(length, spans)), tuple(call.flags.cautions)
+    if any((a.isfinite() & b.isnan()).any() for pair in pairs for a, b in zip(*pair, strict=True)):
+        cautions += (_MASKED,)
+    for seed in range(_NUDGES if tolerance < error < math.inf else 0):
+        # Rounding can tip a ReLU or a maximum. Does the loop itself move as much under some?
+        generator = torch.Generator().manual_seed(seed)
+        with run.working():
+            twin = unbounded.with_inputs([_nudged(tensor, generator) for tensor in call.inputs])
+            moved = sampled(twin.reference())
+        noise = (
+            relative_error(*pair)
+            for both in zip(moved, theirs, strict=True)
+            for pair in zip(*both, strict=True)
+        )
+        if error <= (tolerance := max(tolerance, min(_MOST_NOISE, 3 * max(noise)))):
+            break
     return Check(error, tolerance, route.name, rows, call.adds_up(tolerance), cautions)
+
+
+def _nudged(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """The tensor as other rounding might have left it."""
+    if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_nested:
+        return tensor
+    signs = torch.randint(2, tensor.shape, generator=generator, device="cpu").to(tensor) * 2 - 1
+    return tensor.detach() * (1 + signs * min(2**-8, 32 * torch.finfo(tensor.dtype).eps))
 
 
 def few_rows(layout: Layout) -> list[slice]:

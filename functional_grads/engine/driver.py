@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .. import trees
 from ..errors import FaultWarning, Unsupported, meaning_of, warn, why_not
 from ..interpreter import DefaultAutogradMode
 from ..reduce.reduction import Reduction
@@ -21,24 +22,67 @@ from .budget import Budget
 from .call import Call
 from .chunks import chunks
 from .collect import Accumulator, Collector, Fill, Sink, Values, fill_chunk, length
-from .meter import Cost, Meter, cost_of_rows
+from .meter import Cost, Gauge, Meter, cost_of_rows, with_unseen
 from .options import repack
 from .passes import Pass
-from .recompute import Part, nested, pairing
+from .recompute import Part, Witness, nested, pairing
 from .route import Backward, Route
 
 T = TypeVar("T")
 _STREAMED_ROWS = 2**16
-_LONGEST_MEMO = 64
+_LONGEST_MEMO = 256
+_DIFFERENTIATED = "the job whose result was last differentiated"
 
 
 def result(call: Call) -> Any:
     """What a transform returns."""
-    run, values = Run.of(call, call.reductions).differentiable_values()
-    call.require_reached()
-    found = run.finished(values, None)
+    if _keeps_graph(call):
+        found = _result_with_graph(call)
+    else:
+        run, values = Run.of(call, call.reductions).differentiable_values()
+        call.require_reached()
+        found = run.finished(values, None)
     call.rng.commit()
     return found
+
+
+def _keeps_graph(call: Call) -> bool:
+    """A result that is going to be differentiated is best made once, with its graph. The guess is
+    that it will be if the function's last one was, in a backward pass that took a single chunk."""
+    expected = _DIFFERENTIATED in call.memo and call.memo.pop(_DIFFERENTIATED) == _job(call)
+    if not call.autograd_state.grad or _needs_graph(call, call.reductions):
+        return False
+    if any(reduction.needs_independent_samples for reduction in call.reductions):
+        return False  # only rows with no graph are guarded against rounding over a bound
+    if call.settings.keeps_graph is not None:
+        return call.settings.keeps_graph
+    return expected and call.settings.shortcut is None
+
+
+def _result_with_graph(call: Call) -> Any:
+    size = None if call.settings.automatic else call.settings.chunk_size
+    kept = replace(call, settings=replace(call.settings, chunk_size=size, keeps_graph=True))
+    run, values = Run.of(kept, call.reductions, True).differentiable_values()
+    call.require_reached()
+    memo, job = call.memo, _job(call)
+    # Copies, so that the user may change a result in place, as any other.
+    values = [[value.clone() for value in own] for own in values]
+    for value in chain(*values):
+        if value.requires_grad:
+            value.register_hook(lambda _: memo.update({_DIFFERENTIATED: job}))
+    found = run.finished(values, None)
+    return found if call.wants_graph else trees.map_tensors(Tensor.detach, found)
+
+
+def _job(call: Call) -> Hashable:
+    reductions = [reduction.signature() for reduction in call.reductions]
+    return call.signature(), *reductions, call.settings.memory
+
+
+def _needs_graph(call: Call, reductions: Sequence[Reduction]) -> bool:
+    """Whether another transform, or a reduction's own tensors, must follow the rows."""
+    weighted = any(t.requires_grad for own in reductions for t in own.tensors())
+    return nested() or (weighted and call.autograd_state.grad)
 
 
 def stream(call: Call) -> Iterator[tuple[slice, Any]]:
@@ -73,6 +117,8 @@ class Run:
         self.steps: list[tuple[str, str]] = []
         """Each route that could not run, and why."""
         self.cost: Cost | None = None
+        self._span: slice | None = None
+        """Which values were last made differentiable."""
         self._faults: dict[str, str] = {}
         self._sizes: dict[Route, int] = {}
 
@@ -80,10 +126,9 @@ class Run:
     def of(
         call: Call, reductions: Sequence[Reduction], create_graph: bool | None = None, **uses: bool
     ) -> Run:
-        """By default, rows have a graph only if a transform or a reduction's tensors need it."""
+        """By default, rows have a graph only where one is needed."""
         if create_graph is None:
-            weighted = any(t.requires_grad for own in reductions for t in own.tensors())
-            create_graph = nested() or (weighted and call.autograd_state.grad)
+            create_graph = _needs_graph(call, reductions)
         return (call.run_class(reductions) or Run)(call, reductions, create_graph, **uses)
 
     @property
@@ -155,8 +200,9 @@ class Run:
             )
 
     def _report_steps(self) -> None:
-        """Say once that a step down costs much."""
+        """A route has worked. Say once if a step down to it costs much."""
         self.report_faults()
+        self.call.review()
         owner, cost, memo = self.settings.owner, self.route.warning, self.call.memo
         steps = self.steps[self.settings.shortcut is not None :]  # that has its own warning
         if cost and steps and (key := ("warned", owner, steps[-1][1])) not in memo:
@@ -292,8 +338,7 @@ class Run:
             span = slice(int(numbers.min()), int(numbers.max()) + 1)
         return sorted({sample for part in self.call.segments(span) for sample in part.samples})
 
-    def aux(self, samples: Sequence[int]) -> Any:
-        """These samples' aux values. One such as the loss may be trained on, like the result."""
+    def aux_leaves(self, samples: Sequence[int]) -> list[Any]:
         call, aux, taken = self.call, self.call.findings.aux, samples or range(1)
         with self.working():
             for sample in aux.missing(taken):
@@ -301,6 +346,12 @@ class Run:
             leaves = aux.leaves(taken)
             if call.split and not samples:
                 leaves = [leaf[:0] if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return leaves
+
+    def aux(self, samples: Sequence[int]) -> Any:
+        """These samples' aux values. One such as the loss may be trained on, like the result."""
+        call, aux, taken = self.call, self.call.findings.aux, samples or range(1)
+        leaves = self.aux_leaves(samples)
         places = [n for n in aux.differentiable if isinstance(leaves[n], Tensor)]
 
         def share(row: int, inputs: list[Tensor], cotangents: list[Tensor]) -> Tensor:
@@ -312,9 +363,14 @@ class Run:
             return pairing([found[place] for place in places], own)
 
         if places and not self.create_graph and call.wants_graph and call.arguments.count != 0:
-            found = call.differentiable(
-                [leaves[n] for n in places], lambda: (partial(share, n) for n in range(len(taken)))
-            )
+            again, tensors = self._again(), [leaves[n] for n in places]
+
+            def remake(inputs: list[Tensor]) -> list[Tensor]:
+                found = again(inputs)[0].aux_leaves(samples)
+                return [found[place] for place in places]
+
+            parts = [partial(share, n) for n in range(len(taken))]
+            found = call.differentiable(tensors, lambda: parts, Witness(tensors, remake))
             by_place = dict(zip(places, found, strict=True))
             leaves = [by_place.get(place, leaf) for place, leaf in enumerate(leaves)]
         assert aux.spec is not None
@@ -359,12 +415,35 @@ class Run:
         """The `values` for `span`, with a backward pass that makes them again part by part."""
         if self.create_graph or not self.call.wants_graph:
             return values
-        found = []
+        self._span, found = span, []
+        again = self._again()
+
+        def remake(place: int, inputs: list[Tensor]) -> list[Tensor]:
+            return again(inputs)[1][place]
+
         for place, (reduction, own) in enumerate(zip(self.reductions, values, strict=True)):
             way = self.route.backward(self, place, own) or self.backward(reduction, own, span)
-            tensors = self.call.differentiable(way.tensors, way.parts, verify=reduction.exact)
+            witness = Witness(own, partial(remake, place))
+            tensors = self.call.differentiable(way.tensors, way.parts, witness)
             found.append(way.finish(tensors) if way.finish else tensors + own[len(tensors) :])
         return found
+
+    def _again(self) -> Callable[[list[Tensor]], tuple[Run, Values]]:
+        """A function of the inputs that repeats the work that gave the last values."""
+        call, asked, streams, span = self.call, self.asked, self.streams, self._span
+
+        def again(inputs: list[Tensor]) -> tuple[Run, Values]:
+            twin = call.with_inputs(inputs)
+            run = Run.of(twin, asked, False, keeps=not streams, streams=streams)
+            if span is None or not streams:
+                return run, [] if span is None else run.values()
+            if (values := run.small_values()) is None:
+                collectors = run.collectors(span)
+                run.run_through(collectors, range(span.start, span.stop), run.blocks)
+                values = [collector.values() for collector in collectors]
+            return run, values
+
+        return again
 
     def backward(self, reduction: Reduction, values: list[Tensor], span: slice) -> Backward:
         """A chunk of rows at a time. The parts outlive the run, and must not keep its route."""
@@ -378,9 +457,14 @@ class Run:
                 cotangents = pinned.select(cotangents, own)
             return pairing(found, cotangents)
 
-        def parts() -> Iterable[Part]:
-            own = call.backward_parts(span)
-            return own or (partial(share, rows) for rows in backward_spans(call, cost, span))
+        def parts() -> Iterator[Part]:
+            if (own := call.backward_parts(span)) is not None:
+                yield from own
+                return
+            spans = list(backward_spans(call, cost, span))
+            yield from (partial(share, rows) for rows in spans)
+            if spans == [slice(0, call.layout.count)]:
+                call.memo[_DIFFERENTIATED] = _job(call)
 
         return Backward(values[:carrying], parts)
 
@@ -431,33 +515,73 @@ class Run:
         if self.create_graph:
             route.prepare()
             return call.cost_with_graph(self.cost)
-        key = type(route), route.strict, call.signature(), *(r.signature() for r in self.asked)
-        # What `fn` closes over may have grown, so a budget that must hold is measured each time.
-        doubtful = self.settings.memory is not None and key not in call.measured
-        if afresh or doubtful or (cost := call.memo.get(key)) is None:
-            call.measured.add(key)
-            if len(call.memo) > _LONGEST_MEMO:
-                call.memo.clear()
-            cost = call.memo[key] = cost_of_rows(route, self, self._meter())
+        kind = type(route), route.strict, *(r.signature() for r in self.asked)
+        key = kind, call.signature()
+        if afresh or key not in call.measured:
+            # What `fn` closes over may have grown, so a budget that must hold is measured anew.
+            trusts = not afresh and self.settings.memory is None
+            if not trusts or (cost := call.memo.get(key) or self._cost_by_likeness(kind)) is None:
+                if len(call.memo) > _LONGEST_MEMO:
+                    call.memo.clear()
+                cost = call.memo[key] = self._measured(route)
+                if (family := call.family()) is not None:
+                    call.memo.setdefault((kind, family[0]), {})[tuple(family[1])] = cost
+            call.measured[key] = cost
         route.prepare()
-        self.cost = call.full_cost(cost)
+        self.cost = call.full_cost(call.measured[key])
         return self.cost
 
-    def _meter(self) -> Meter:
-        return self.budget.meter("one row") if self.settings.automatic else Meter()
+    def _cost_by_likeness(self, kind: Hashable) -> Cost | None:
+        """An upper estimate, from a call whose samples were within twice the length of these.
+        Attention makes a cost grow with the square of a length."""
+        family, sizes = self.call.family() or (None, [])
+        for known, cost in self.call.memo.get((kind, family), {}).items():
+            ratios = [ours / max(1, theirs) for ours, theirs in zip(sizes, known, strict=True)]
+            if all(0.5 <= ratio <= 2 for ratio in ratios):
+                return cost.times(max([1.0, *ratios]) ** 2)
+        return None
+
+    def _measured(self, route: Route, row: int | None = None) -> Cost:
+        meter = self.budget.meter("one row") if self.settings.automatic else Meter()
+        try:
+            return cost_of_rows(route, self, meter, row)
+        except MemoryError as error:
+            if self.settings.memory is None or meter.main.peak * 1.1 <= self.settings.memory:
+                raise
+            stopped = MemoryError(*error.args)  # with no traceback to hold the row's tensors
+        sample = 0 if row is None else next(self.call.segments(slice(row, row + 1))).samples[0]
+        self.budget.require(_row_estimate(self.call, sample), "one row")
+        raise stopped
 
     def _rows_like(self, row: int) -> int:
         """How many rows that cost what this one does fit in a chunk of the current route."""
         route = self.route
         asking, route.rows_like = route.rows_like, None
         try:
-            return self._fastest(route, cost_of_rows(route, self, self._meter(), row))
+            return self._fastest(route, self._measured(route, row))
         finally:
             route.rows_like = asking
 
     def comparisons(self) -> list[tuple[list[Tensor], list[Tensor]]]:
         """For `check`: any values that rows alone do not show, beside the reference's."""
         return []
+
+
+def _row_estimate(call: Call, sample: int) -> int:
+    """The bytes of a row that does not fit, from a pass that counts what it would save for its
+    backward pass and keeps none of it. Gradients and factors may take as much again."""
+    meter, saved = call.budget.meter("one row"), Gauge()
+
+    def count(tensor: Tensor) -> None:
+        for storage in meter.made(tensor):
+            if weakref.ref(storage) not in saved.sizes:
+                saved.count(storage)
+                total.append(storage.nbytes())
+
+    total = [sum(leaf.nbytes for leaf in call.leaves)]
+    with meter, torch.autograd.graph.saved_tensors_hooks(count, lambda _: _):
+        Pass(call, [sample])
+    return with_unseen(2 * (sum(total) + meter.main.peak), call.device)
 
 
 def backward_spans(call: Call, cost: Cost | None, span: slice) -> Iterator[slice]:

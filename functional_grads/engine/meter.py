@@ -37,6 +37,9 @@ class Cost(NamedTuple):
     uneven: bool = False
     """Whether other rows may cost more than those that were measured."""
 
+    def times(self, factor: float) -> Cost:
+        return Cost(*(int(nbytes * factor) for nbytes in self[:-1]), self.uneven)  # type: ignore[call-arg,arg-type]
+
     def peak(self, rows: int, device: torch.device, workspace: int = 0, alone: bool = False) -> int:
         scratch = min((rows - 1) * self.scratch_per_row, 2 * workspace) if rows else 0
         tensors = self.fixed + rows * self.per_row + scratch + (0 if alone else self.share)
@@ -101,6 +104,12 @@ class Meter(torch_private.DispatchMode):
         finally:
             self._gauge = before
 
+    def made(self, tensor: Tensor) -> list[torch.UntypedStorage]:
+        """A tensor's storage, if it was made under the meter."""
+        return [
+            storage for storage in _storages([tensor]) if weakref.ref(storage) in self.main.sizes
+        ]
+
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -152,6 +161,8 @@ def cost_of_rows(route: Route, run: Run, meter: Meter, first: int | None = None)
         run.require_room()
         sink.layout, sink.reductions = run.layout, run.reductions
         groups = [rows for rows, _ in run.layout.groups()]
+        if run.keeps and run.layout.count == 1 and run.settings.memory is None:
+            return  # it would be a second backward pass, for a size that can only be 1
         for rows in groups if first is None else [slice(first, first + 1)]:
             if count := min(route.probe_rows, length(rows)):
                 yield count, partial(route.fill, slice(rows.start, rows.start + count), sink)

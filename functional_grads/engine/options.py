@@ -24,6 +24,8 @@ class Settings:
     progress: bool | None = None
     shortcut: Any = None
     """A function that gives a call one more route, to try before its own."""
+    keeps_graph: bool | None = None
+    """Whether a result keeps its graph. None: if the function's last one was differentiated."""
     warn: Callable[[str], None] = warn
     """Tells the user that a call is slow."""
 

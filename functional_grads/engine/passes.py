@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge, Node
 
 from .. import torch_private, trees
 from ..errors import Disagreement, NeedsStatistics, Unsupported, refusable, why_not
-from ..interpreter import Batch, Context, RNGState
+from ..interpreter import Batch, Context
 from ..interpreter.graph import GraphDependencies, nodes_behind, survey
 from ..ops import Tape, Weight
 from ..ops.taps.small import SmallTap, SmallTaps
@@ -49,6 +49,7 @@ class Evaluation:
     ) -> None:
         self.call, self.samples, self.taps = call, samples, taps
         self.vmap_safe, self.create_graph = vmap_safe, create_graph
+        self.notes_closed = not create_graph or bool(call.settings.keeps_graph)
         self.tape: Tape | None = None
         self.small: list[SmallTap] = []
         self.ordinary: list[Tensor] = []
@@ -140,12 +141,12 @@ class Evaluation:
         ]
         # One sample stands for a chunk when memory is measured, and small taps do not grow so.
         batch, small = self.context.batch, None
-        if batch is not None and batch.level == 1 and batch.count > 1:
+        if batch is not None and batch.level == 1 and batch.count > 1 and not self.create_graph:
             budget = self.call.budget
             self.small = small = SmallTaps(
                 max(budget.workspace, 0 if budget.memory else SURELY_FREE)
             )
-        tape = Tape(shared, anchor, small)
+        tape = Tape(shared, anchor, small, self.create_graph)
         for leaf, value in shared:
             tape.track(given[arguments.wrt[leaf]], Weight(leaf, value))
         return tape
@@ -173,7 +174,7 @@ class Evaluation:
     def note(self, outputs: list[Tensor], aux: list[Tensor], own: Sequence[Tensor] = ()) -> None:
         """Keep the aux values, and the tensors besides `own` that the result depends on."""
         findings = self.call.findings
-        if not self.create_graph and (outputs or aux):
+        if self.notes_closed and (outputs or aux):
             found = self.context.survey([*outputs, *aux], [*own, *self.ordinary])
             findings.close_over(found.closed)
         if self.call.has_aux:
@@ -228,7 +229,7 @@ class Pass(Evaluation):
             self.ordinary, self.call.flags.plain_autograd = [], True
         self.leaves = self.leaves_for_autograd()
         self.outputs, aux = self._surveyed(*self.leaves)
-        if not self.create_graph:
+        if self.notes_closed:
             self.call.findings.close_over(self.found.closed)
         self.note([], aux, self.leaves)
 
@@ -271,7 +272,7 @@ class Pass(Evaluation):
                 grads = dict(enumerate(self.pullback(every, retain_graph=keep, create_graph=graph)))
                 grads = {n: grads[n] for n in wanted}
         grads.pop(len(self.call.arguments.wrt), None)  # the anchor's
-        return {n: _whole(grad) for n, grad in grads.items()}
+        return {n: plain_gradient(grad) for n, grad in grads.items()}
 
     @contextmanager
     def _watching_backward_code(self) -> Iterator[None]:
@@ -310,8 +311,8 @@ class Pass(Evaluation):
         return grads
 
 
-def _whole(grad: Any) -> Tensor:
-    """Tensor-parallel ranks have the same samples, and each gets the whole row."""
+def plain_gradient(grad: Any) -> Tensor:
+    """A dense, whole tensor. Tensor-parallel ranks have the same samples, and each gets the row."""
     grad = grad.full_tensor() if trees.is_dtensor(grad) else grad
     return grad if grad.layout == torch.strided else grad.to_dense()
 
@@ -344,7 +345,7 @@ def record_statistics(call: Call) -> None:
         )
     arguments = call.arguments
     values = arguments.of_samples(call.samples, detach=True)
-    whole = replace(call, rng=RNGState({tensor.device for tensor in call.inputs}))
+    whole = call.as_one_batch()
     _record(whole, whole.context(), lambda context: whole.evaluate(context, values))
     if not whole.rng.used or arguments.obstacle() is not None:
         return

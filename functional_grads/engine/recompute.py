@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ from ..interpreter import (
     substituted,
     substitutes_of,
 )
+
+_SUMS = 251
 
 Part = Callable[[list[Tensor], list[Tensor]], Tensor]
 """`(inputs, cotangents) ->` one chunk's share of `Σ ⟨cotangent, value⟩`, with its graph."""
@@ -40,33 +43,42 @@ def pairing(values: Iterable[Tensor], cotangents: Iterable[Tensor]) -> Tensor:
     return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])
 
 
+class Witness(NamedTuple):
+    """How a backward pass makes sure that the function is still the one that gave the values."""
+
+    values: Sequence[Tensor]
+    remake: Callable[[list[Tensor]], Sequence[Tensor]]
+    """Makes them from the inputs just as they were made, with no graph."""
+
+
 def recomputed(
     values: Sequence[Tensor],
     inputs: Sequence[Tensor],
     closed: Sequence[Tensor],
     parts: Callable[[], Iterable[Part]],
     autograd_states: Iterable[AutogradState] = (),
-    verify: bool = True,
+    witness: Witness | None = None,
 ) -> list[Tensor]:
     """`values`, made differentiable for `inputs` and the `closed`-over tensors.
 
     A backward pass, if one comes, runs the parts one at a time. They get stand-ins for `inputs` as
     an argument, and those for `closed` through any context that they open. They find the modules
-    of `autograd_states` as those are now. With `verify`, they must add up to what `values` give, or
-    the function has changed in between.
+    of `autograd_states` as those are now.
     """
     if not values or not (closed or any(tensor.requires_grad for tensor in inputs)):
         return list(values)
     with DefaultAutogradMode():
-        modules = ModuleState(
-            module for autograd_state in autograd_states for module in autograd_state.modules()
-        )
+        modules = ModuleState(module for state in autograd_states for module in state.modules())
+        digest, remake = (_digest(witness.values), witness.remake) if witness else ([], None)
+        count = len(inputs)
 
-        def as_then() -> Iterable[Part]:
+        def as_then(given: list[Tensor]) -> Iterable[Part]:
+            if remake is not None:
+                with modules.restored():
+                    _require_unchanged(digest, partial(remake, given[:count]))
             return (partial(_within, modules, part) for part in parts())
 
-        note = list(values), len(inputs), as_then, verify
-        return list(_Recomputed.apply(note, *inputs, *closed))
+        return list(_Recomputed.apply((list(values), count, as_then), *inputs, *closed))
 
 
 def _within(
@@ -99,12 +111,9 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, note: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        values, ctx.explicit, ctx.parts, verify = note
+        values, ctx.explicit, ctx.parts = note
         outputs = tuple(value.detach() for value in values)
         ctx.save_for_backward(*tensors)
-        # Not saved in the usual way: the user may change a result in place, and then we only
-        # lose the check.
-        ctx.values = [(v, torch_private.version_of(v)) for v in values] if verify else None
         ctx.mark_non_differentiable(*(o for o in outputs if not has_derivatives(o)))
         return outputs
 
@@ -116,14 +125,13 @@ class _Recomputed(torch.autograd.Function):
         keep_graph, parts = torch.is_grad_enabled(), ctx.parts
 
         totals: dict[int, Tensor] = {}
-        measured = 0.0
         with DefaultAutogradMode():
             stand_ins = [t.detach().requires_grad_(t.requires_grad) for t in tensors]
             seeds = [cotangent.detach() for cotangent in cotangents]
             # A use that no context sees reaches the closed-over tensor itself.
             targets = [stand_ins[place] for place in wanted] + closed
             places = wanted + list(range(explicit, len(tensors)))
-            for part in parts():
+            for part in parts(stand_ins):
                 with substituted(zip(closed, stand_ins[explicit:], strict=True)):
                     share = part(stand_ins[:explicit], seeds)
                 with ending_at(closed):
@@ -131,10 +139,7 @@ class _Recomputed(torch.autograd.Function):
                 for place, grad in zip(places, found, strict=True):
                     if grad is not None:
                         totals[place] = totals[place] + grad if place in totals else grad
-                measured = share.detach() + measured
                 del share, found
-            if (values := intact(ctx.values)) is not None:
-                require_same(values, seeds, measured)
         grads = [totals[p] if p in totals else torch.zeros_like(tensors[p]) for p in wanted]
 
         if keep_graph:
@@ -149,7 +154,10 @@ class _Recomputed(torch.autograd.Function):
 
                 return share
 
-            grads = recomputed(grads, [*inputs, *cotangents], closed, lambda: map(of_part, parts()))
+            def second_parts() -> Iterable[Part]:
+                return map(of_part, parts(stand_ins))
+
+            grads = recomputed(grads, [*inputs, *cotangents], closed, second_parts)
         by_place = dict(zip(wanted, grads, strict=True))
         return None, *map(by_place.get, range(len(tensors)))
 
@@ -167,21 +175,36 @@ def has_derivatives(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex)
 
 
-def intact(values: list[tuple[Tensor, int]] | None) -> list[Tensor] | None:
-    """The values, unless one is no longer at the version that it comes with."""
-    if values is None or any(torch_private.version_of(v) != version for v, version in values):
-        return None
-    return [value for value, _ in values]
+def _digest(values: Iterable[Tensor]) -> list[Tensor]:
+    """Each value folded into a few sums. Unlike the values, the user cannot change these."""
+    found = []
+    for value in values:
+        flat = value.detach().flatten()
+        if (whole := len(flat) - len(flat) % _SUMS) > _SUMS:
+            flat = torch.cat([flat[:whole].view(-1, _SUMS).sum(0), flat[whole:]])
+        found.append(flat if whole > _SUMS else flat.clone())
+    return found
 
 
-def require_same(values: Sequence[Tensor], seeds: Sequence[Tensor], measured: Any) -> None:
-    """`measured` is the `pairing` of `seeds` with the values that a backward pass made again."""
-    pairs = [(v, c) for v, c in zip(values, seeds, strict=True) if has_derivatives(v)]
-    expected = pairing(*zip(*pairs, strict=True))
-    eps = max(torch.finfo(v.dtype).eps for v, _ in pairs)
-    relative = 1e-4 if eps < 1e-10 else 0.05 if eps < 1e-4 else 0.25
-    slack = pairing([v.abs() * relative + eps**0.5 for v, _ in pairs], [c.abs() for _, c in pairs])
-    if abs(measured - expected) > slack:
+def _gap(ours: list[Tensor], theirs: list[Tensor]) -> float:
+    """The largest difference between two digests, in units of what rounding may explain."""
+    if [t.shape for t in ours] != [t.shape for t in theirs]:
+        return math.inf
+    pairs = [
+        [t.to(torch.promote_types(t.dtype, torch.float32)).nan_to_num(0, 0, 0) for t in pair]
+        for pair in zip(ours, theirs, strict=True)
+        if pair[0].numel() and not pair[0].is_meta
+    ]
+    gaps = [(a - b).abs().max().item() / torch.finfo(a.dtype).eps ** 0.7 for a, b in pairs]
+    scale = max((a.abs().max().item() for a, _ in pairs), default=0.0)
+    return max(gaps, default=0.0) / max(scale, 1e-30)
+
+
+def _require_unchanged(digest: list[Tensor], remake: Callable[[], Sequence[Tensor]]) -> None:
+    """The same work gives the same values, bar kernels that add up in any order. A second run
+    shows how much those move."""
+    again = _digest(remake())
+    if (gap := _gap(digest, again)) > 1 and gap > 4 * _gap(again, _digest(remake())):
         raise RuntimeError(
             "The backward pass of a transform's result runs `fn` again, and `fn` no longer gives "
             "what it gave: a value that it closes over has changed. Call backward before changing "

@@ -60,7 +60,7 @@ class Check(_Table):
     adds_up: bool | None = None
     """Whether the rows' sum or mean is the whole batch's gradient; None where it does not apply."""
     cautions: tuple[str, ...] = ()
-    """Ways in which the loop itself misses a gradient, such as a weight used outside `f`."""
+    """Ways in which the loop itself may not be what is meant, such as coupled samples."""
 
     @property
     def ok(self) -> bool:
@@ -77,6 +77,8 @@ class Check(_Table):
             ("route", self.route),
             ("rows", f"{self.rows} compared with the loop"),
         ]
+        if self.max_error > self.tolerance > 1e-3:
+            lines.append(("rounding", "to rule it out, check again with all tensors in float64"))
         if self.adds_up is not None:
             verdict = (
                 "True: the rows add up to the whole batch's gradient"

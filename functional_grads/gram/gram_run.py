@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, product
+from itertools import accumulate, chain, product
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,7 +16,7 @@ from ..engine.check import few_rows
 from ..engine.collect import Accumulator, Collector, Fill, Values, fill_chunk, length
 from ..engine.driver import Run, backward_spans, graph_run, with_graph
 from ..engine.meter import Cost, with_unseen
-from ..engine.recompute import Part, pairing, recomputed
+from ..engine.recompute import Part, Witness, pairing, recomputed
 from ..engine.route import Backward, Route
 from ..errors import Unsupported
 from ..reduce.pairs import Gram, in_blocks
@@ -261,15 +261,29 @@ class _Strip(NamedTuple):
 Sides = Sequence[tuple[Run, Gram]]
 
 
-def attached_products(products: Tensor, left: Sides, right: Sides) -> Tensor:
+def attached_products(products: Tensor, left: Sides, right: Sides | None) -> Tensor:
     """`rows(left) @ rows(right).T` for the rows of several calls, differentiable if they are."""
-    calls = list(dict.fromkeys(run.call for run, _ in (*left, *right)))
+    calls = list(dict.fromkeys(run.call for run, _ in (*left, *(right or ()))))
     if not any(call.wants_graph for call in calls):
         return products
     inputs = [tensor for call in calls for tensor in call.inputs]
     closed = list({key: t for call in calls for key, t in call.findings.closed.items()}.values())
-    parts, states = _product_parts(left, right), [call.autograd_state for call in calls]
-    return recomputed([products], inputs, closed, parts, states)[0]
+    parts, states = _product_parts(left, right or left), [call.autograd_state for call in calls]
+    sides = [[(run.call, run.asked, gram) for run, gram in side] for side in (left, right) if side]
+
+    def remake(given: list[Tensor]) -> list[Tensor]:
+        own = iter(given)
+        twins = {call: call.with_inputs([next(own) for _ in call.inputs]) for call in calls}
+        runs = [
+            [(GramRun(twins[call], asked, keeps=False), gram) for call, asked, gram in side]
+            for side in sides
+        ]
+        for run, _ in chain(*runs):
+            run.crosses = True
+        with runs[0][0][0].working():
+            return [inner_products(*runs)]
+
+    return recomputed([products], inputs, closed, parts, states, Witness([products], remake))[0]
 
 
 def _product_parts(left: Sides, right: Sides) -> Callable[[], Iterator[Part]]:

@@ -304,6 +304,10 @@ class Context:
         return self._create_graph or self.flags.differentiates
 
     @property
+    def differentiates(self) -> bool:
+        return self.flags.differentiates
+
+    @property
     def one_sample(self) -> bool:
         return self.statistics is not None and (self.batch is not None or self.sample is not None)
 

@@ -48,7 +48,7 @@ EMBEDDING = Operation[Embedding]({Embedding: [F.embedding], _kernel: other_spell
 @EMBEDDING.factors
 def _factors(context: Context, call: Embedding) -> Any:
     func, input, weight, padding_idx, max_norm, _, scale_grad_by_freq, _ = call
-    site = Site.of(context, weight) if weight.dim() == 2 else None
+    site = Site.of(context, weight, twice=True) if weight.dim() == 2 else None
     if site is None or not site.tapped or max_norm is not None or not input.numel():
         return NotImplemented
     entries, width = weight.shape

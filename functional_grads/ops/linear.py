@@ -35,7 +35,7 @@ def factors(context: Context, call: Linear, flipped: bool = False) -> Any:
     outputs, inputs = reversed(weight.shape) if flipped else weight.shape
     if bias is not None and bias.shape != (outputs,):
         return NotImplemented
-    site = Site.of(context, weight, bias)
+    site = Site.of(context, weight, bias, twice=True)
     if site is None or not site.takes(input) or not input.numel():
         return NotImplemented
     matrix, shift = site.values

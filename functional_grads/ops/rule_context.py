@@ -43,6 +43,10 @@ class Context(Protocol):
         """Whether the gradients will be differentiated again."""
 
     @property
+    def differentiates(self) -> bool:
+        """Whether the function takes gradients itself, whose use of a weight no tap would see."""
+
+    @property
     def one_sample(self) -> bool:
         """Whether the function sees one-sample batches."""
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..engine.recompute import ending_at, intact, pairing, require_same
+from ..engine.recompute import ending_at, has_derivatives, pairing
 from ..errors import Unsupported
 from ..interpreter import DefaultAutogradMode, ModuleState
 from .recording import Recording
@@ -89,3 +89,25 @@ def _gradients(
             )
         )
     return [next(grads) if t.requires_grad else None for t in (*own, *closed)]
+
+
+def intact(values: list[tuple[Tensor, int]] | None) -> list[Tensor] | None:
+    """The values, unless one is no longer at the version that it comes with."""
+    if values is None or any(torch_private.version_of(v) != version for v, version in values):
+        return None
+    return [value for value, _ in values]
+
+
+def require_same(values: Sequence[Tensor], seeds: Sequence[Tensor], measured: Any) -> None:
+    """`measured` is the `pairing` of `seeds` with the values that a backward pass made again."""
+    pairs = [(v, c) for v, c in zip(values, seeds, strict=True) if has_derivatives(v)]
+    expected = pairing(*zip(*pairs, strict=True))
+    eps = max(torch.finfo(v.dtype).eps for v, _ in pairs)
+    relative = 1e-4 if eps < 1e-10 else 0.05 if eps < 1e-4 else 0.25
+    slack = pairing([v.abs() * relative + eps**0.5 for v, _ in pairs], [c.abs() for _, c in pairs])
+    if abs(measured - expected) > slack:
+        raise RuntimeError(
+            "The backward pass of a transform's result runs `fn` again, and `fn` no longer gives "
+            "what it gave: a value that it closes over has changed. Call backward before changing "
+            "it, or pass it to `fn` as an argument."
+        )

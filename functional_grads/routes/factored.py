@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Protocol
 
 from torch import Tensor
 
@@ -11,8 +10,9 @@ from ..engine.call import Call
 from ..engine.collect import Fold
 from ..engine.passes import Pass
 from ..engine.route import Route
-from ..ops import Listener, Tape
+from ..ops import Listener
 from ..rows import Rows, Window, assemble
+from ..rows.differentiable import differentiable
 
 
 class Vectorised(Route):
@@ -39,8 +39,12 @@ class Vectorised(Route):
         if self.tapped:
             factored, leaves = len(self.tapped - self.dense), len(self.call.leaves)
             notes.append(f"{factored} of {leaves} leaves come from factors alone")
-        else:
+        elif self.call.flags.differentiates:
+            notes.append("dense rows under vmap: `fn` calls autograd.grad, or hooks a weight")
+        elif self.taps:
             notes.append("dense rows under vmap: no leaf is the weight of a known operation")
+        else:
+            notes.append("dense rows under vmap")
         if self.looped:
             notes.append(f"run for each sample in turn: {', '.join(sorted(self.looped))}")
         if self.splits:
@@ -50,16 +54,8 @@ class Vectorised(Route):
         return notes
 
 
-class Forward(Protocol):
-    """What `fold_rows` sees of a pass."""
-
-    call: Call
-    tape: Tape | None
-    dense: set[int]
-
-
 def fold_rows(
-    forward: Forward, count: int, backward: Callable[[], dict[int, Tensor]], fold: Fold
+    forward: Pass, count: int, backward: Callable[[], dict[int, Tensor]], fold: Fold
 ) -> None:
     """Run `backward`, which gives `count` dense rows, and hand each leaf on once it is whole."""
     specs, tape = forward.call.leaves, forward.tape
@@ -68,7 +64,8 @@ def fold_rows(
     def hand_on(leaf: int, uses: list[tuple[Rows, Window | None]]) -> None:
         waiting.remove(leaf)
         whole = len(uses) == 1 and uses[0][1] is None
-        fold.add(leaf, uses[0][0] if whole else assemble(uses, specs[leaf].zeros(count)))
+        rows = uses[0][0] if whole else assemble(uses, specs[leaf].zeros(count))
+        fold.add(leaf, differentiable(rows) if tape is not None and tape.differentiable else rows)
 
     if tape is None:
         grads, factors = backward(), {}

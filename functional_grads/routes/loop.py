@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from ..engine.call import Call
-from ..engine.collect import Sink
+from ..engine.call import Call, Segment
+from ..engine.collect import Sink, index_of
 from ..engine.passes import Pass
 from ..engine.route import Route
-from ..rows import assemble
+from ..rows import assemble, spans
 
 
 class Loop(Route):
@@ -49,23 +50,32 @@ class Loop(Route):
                 raise
         return self._last
 
-    def _gradients(self, rows: slice) -> Iterator[dict[int, Tensor]]:
-        for segment in self.call.segments(rows):
-            for sample in segment.samples:
-                for pixel in segment.pixels:
-                    seed = torch.zeros_like(self._forward(sample).outputs[segment.output])
-                    seed.view(-1)[pixel].fill_(1)
-                    yield self._forward(sample).pull({segment.output: seed})
-
     def fill(self, rows: slice, sink: Sink) -> None:
-        found, fold = list(self._gradients(rows)), sink.open(rows)
-        for leaf, spec in enumerate(self.call.leaves):
-            column = [row.pop(leaf, None) for row in found]
-            if (like := next((grad for grad in column if grad is not None), None)) is None:
-                fold.add(leaf, assemble([], spec.zeros(len(found))))
-            else:
-                filled = [torch.zeros_like(like) if grad is None else grad for grad in column]
-                fold.add(leaf, spec.rows(torch.stack(filled)))
-        fold.close()
+        for segment in self.call.segments(rows):
+            self.fill_samples(segment, segment.samples, sink)
         if self.warns and self.call.layout.count > 1:
             self.warning = "runs one row at a time, which is slow"
+
+    def fill_samples(self, segment: Segment, samples: Sequence[int], sink: Sink) -> None:
+        """Small rows are stacked, to share their reductions; a large one is not worth its copy."""
+        places = list(product(samples, segment.pixels))
+        for span in spans(len(places), 4 * self.call.layout.row_bytes):
+            found = [self._row(segment.output, *place) for place in places[span]]
+            fold = sink.open(index_of([segment.number(*place) for place in places[span]]))
+            for leaf, spec in enumerate(self.call.leaves):
+                column = [row.pop(leaf, None) for row in found]
+                if (like := next((grad for grad in column if grad is not None), None)) is None:
+                    fold.add(leaf, assemble([], spec.zeros(len(found))))
+                else:
+                    column = [torch.zeros_like(like) if grad is None else grad for grad in column]
+                    fold.add(leaf, spec.rows(torch.stack(column) if found[1:] else like[None]))
+            fold.close()
+
+    def _row(self, output: int, sample: int, pixel: int) -> dict[int, Tensor]:
+        forward = self._forward(sample)
+        if sum(own.numel() for own in forward.outputs) == 1:  # as `backward` would, it frees all
+            self._last = None
+            return forward.pull({output: torch.ones_like(forward.outputs[output])}, keep=False)
+        seed = torch.zeros_like(forward.outputs[output])
+        seed.view(-1)[pixel].fill_(1)
+        return forward.pull({output: seed})

@@ -2,52 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from ..engine.call import Call, Segment
+from ..engine.call import Segment
 from ..engine.collect import Sink, index_of
 from ..engine.passes import Pass
 from ..errors import Disagreement
-from ..ops import Tape
-from ..rows import spans
 from .factored import Vectorised, fold_rows
+from .loop import Loop
 
 _FEW_TRIES, _SAMPLES_FOR_A_TRY, _LARGE_GROUP = 6, 4, 8
 """Each split throws a pass away. After so many, only a large group is worth another `vmap`."""
 
 
-class InTurn:
-    """Plain passes of single samples, which stand together for one pass under `vmap`."""
-
-    def __init__(self, call: Call, samples: Sequence[int], create_graph: bool) -> None:
-        self.call, self.samples = call, samples
-        self.tape: Tape | None = None
-        self.dense: set[int] = set()
-        self._run = partial(Pass, call, create_graph=create_graph)
-        self._kept = {samples[0]: (first := self._run(samples[:1]))}
-        self.outputs = [out.expand(len(samples), *out.shape) for out in first.outputs]
-
-    def _row(self, sample: int, seeds: dict[int, Tensor], keep: bool) -> dict[int, Tensor]:
-        """Each backward pass follows its forward pass at once, while that is in the cache."""
-        forward = self._kept.pop(sample, None) or self._run([sample])
-        if keep:
-            self._kept[sample] = forward
-        return forward.pull(seeds, keep)
-
-    def pull(self, seeds: Mapping[int, Tensor], keep: bool) -> dict[int, Tensor]:
-        rows = [
-            self._row(sample, {output: seed[n] for output, seed in seeds.items()}, keep)
-            for n, sample in enumerate(self.samples)
-        ]
-        found = {}
-        for leaf, like in {leaf: grad for row in rows for leaf, grad in row.items()}.items():
-            column = [row.pop(leaf) if leaf in row else torch.zeros_like(like) for row in rows]
-            found[leaf] = torch.stack(column) if len(rows) > 1 else like.unsqueeze(0)
-        return found
+_ALONE, _CALLS_ALONE = "calls left whose samples run one at a time", 32
+"""After so many calls, `vmap` is tried again: the data may have changed."""
 
 
 class AcrossSamples(Vectorised):
@@ -64,7 +36,8 @@ class AcrossSamples(Vectorised):
 
     def fill(self, rows: slice, sink: Sink) -> None:
         for segment in self.call.segments(rows):
-            for forward in self._passes(segment):
+            alone = list(segment.samples) if self._expects_disagreement() else []
+            for forward in () if alone else self._passes(segment, alone):
                 output = forward.outputs[segment.output]
                 for pixel in segment.pixels:
                     if segment.per_sample == 1:
@@ -77,18 +50,31 @@ class AcrossSamples(Vectorised):
                     backward = partial(forward.pull, {segment.output: seeds}, keep)
                     fold_rows(forward, len(seeds), backward, sink.open(index))
                 del forward, output, backward
+            if alone:
+                self.in_turn = True
+                Loop(self.call, self.create_graph).fill_samples(segment, alone, sink)
+                if not self.call.findings.alone and 2 * len(alone) > len(segment.samples):
+                    self.call.memo[_ALONE] = _CALLS_ALONE
 
-    def _passes(self, segment: Segment) -> Iterator[Pass | InTurn]:
-        """Forward passes that cover the samples, split wherever they disagree on a branch."""
+    def _expects_disagreement(self) -> bool:
+        """Whether most samples of a recent call ran alone. It is asked once for a call."""
+        call = self.call
+        if call.findings.alone is None:
+            left = call.memo.get(_ALONE, 0) if call.settings.memory is None else 0
+            call.findings.alone, call.memo[_ALONE] = left > 0, max(0, left - 1)
+        return call.findings.alone
+
+    def _passes(self, segment: Segment, alone: list[int]) -> Iterator[Pass]:
+        """Forward passes of samples that agree. Those that agree with few others go in `alone`."""
         options = {"taps": self.taps, "vmap_safe": True, "create_graph": self.create_graph}
         waiting: list[Sequence[int]] = [segment.samples]
         tries = max(_FEW_TRIES, len(segment.samples) // _SAMPLES_FOR_A_TRY)
         while waiting:
             # Under a budget, dense rows may not fit where factors do.
             if len(waiting) > tries and self.call.settings.memory is None:
-                yield from self._in_turn(
-                    segment, [own for own in waiting if len(own) < _LARGE_GROUP]
-                )
+                few = {sample for own in waiting if len(own) < _LARGE_GROUP for sample in own}
+                few.update(alone)
+                alone[:] = [sample for sample in segment.samples if sample in few]
                 waiting, tries = [own for own in waiting if len(own) >= _LARGE_GROUP], 0
                 if not waiting:
                     break
@@ -107,11 +93,3 @@ class AcrossSamples(Vectorised):
             else:
                 self.observe(found[0])
                 yield found.pop()
-
-    def _in_turn(self, segment: Segment, groups: list[Sequence[int]]) -> Iterator[InTurn]:
-        chosen = {sample for group in groups for sample in group}
-        samples = [sample for sample in segment.samples if sample in chosen]
-        # Small rows are stacked, to share their reductions; a large one is not worth its copy.
-        for span in spans(len(samples), 4 * self.call.layout.row_bytes):
-            self.in_turn = True
-            yield InTurn(self.call, samples[span], self.create_graph)

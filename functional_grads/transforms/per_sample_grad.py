@@ -10,24 +10,24 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ..engine import coupling
 from ..engine.binding import Argnums, checked_argnums, flattened
 from ..engine.call import Call, Segment
-from ..engine.check import relative_error
-from ..engine.driver import Run
 from ..engine.meter import Cost
 from ..engine.options import ChunkSize, Memory, Reduce, Settings, unpack
 from ..engine.passes import Evaluation, Pass, Result
+from ..engine.recompute import nested
 from ..engine.route import Route
 from ..errors import Unsupported
 from ..gram.gram_run import run_class
 from ..interpreter import Batch
+from ..reduce.measures import Dot, Norm
 from ..reduce.reduction import Reduction
-from ..reduce.whole import Whole
+from ..reduce.totals import Sum
 from ..routes.groups import InGroups, Picked, checked_ids
 from ..routes.loop import Loop
 from ..routes.samples import AcrossSamples
 from ..rows import Layout
-from ..trees import is_dtensor
 from .transform import Args, Kwargs, P, Transform
 
 _NAME = "per_sample_grad"
@@ -149,9 +149,18 @@ class SamplesPass(SamplesEvaluation, Pass):
     """Such an evaluation that has run, with its backward pass."""
 
 
-def factors(call: Call) -> Route:
+def factors(call: Call, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
     """A weight's rows stay the two factors that its operation saw, and are not multiplied out."""
-    return AcrossSamples(call, taps=True)
+    if not create_graph or _factors_keep_graph(call, reductions):
+        yield AcrossSamples(call, taps=True, create_graph=create_graph)
+
+
+def _factors_keep_graph(call: Call, reductions: Sequence[Reduction]) -> bool:
+    plain = (
+        isinstance(r, (Dot, Sum)) or (type(r) is Norm and r.metric is None) for r in reductions
+    )
+    shared = any(call.arguments.axes[place] is None for place in call.arguments.wrt)
+    return type(call) is Losses and shared and all(plain) and not nested()
 
 
 ACCELERATORS = [factors]
@@ -170,8 +179,8 @@ class Losses(Call):
 
     def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
         if (obstacle := self.arguments.obstacle()) is None:
-            if not create_graph:
-                yield from (accelerator(self) for accelerator in ACCELERATORS)
+            for accelerator in ACCELERATORS:
+                yield from accelerator(self, reductions, create_graph)
             yield AcrossSamples(self, taps=False, create_graph=create_graph)
         yield Loop(self, create_graph, obstacle)
 
@@ -199,34 +208,32 @@ class Losses(Call):
             self.refuse(TypeError, f"{problem} Return a real floating-point loss.")
         return [result]
 
-    def adds_up(self, tolerance: float) -> bool | None:
-        """Whether the first few rows add up to the gradient of `fn` on those samples together."""
-        arguments, count = self.arguments, min(self.arguments.count or 0, 4)
-        if count < 2 or self.rng.used:
+    def family(self) -> tuple[Hashable, list[int]] | None:
+        pairs = zip(self.arguments.values, self.arguments.axes, strict=True)
+        kinds, sizes = list[Any](self.autograd_state.autocast.values()), []
+        if self.arguments.obstacle() is not None:
             return None
-        runner = Run(self, [Whole()], keeps=False)
-        with runner.working():
-            with self.context() as context:
-                values = arguments.of_samples(range(count), detach=True)
-                leaves = [values[place].requires_grad_() for place in arguments.wrt]
-                try:
-                    total = self.evaluate(context, values)[0].sum()
-                except (RuntimeError, ValueError, TypeError, IndexError):  # it takes only one
-                    return None
-                grads: Any = torch.autograd.grad(total, leaves, materialize_grads=True)
-                whole = [grad.full_tensor() if is_dtensor(grad) else grad for grad in grads]
-            (rows,) = runner.values_of(slice(0, count))
-        axes = [arguments.axes[place] for place in arguments.wrt]
-        sums = [
-            own.movedim(0, axis) if isinstance(axis, int) else own.sum(0)
-            for own, axis in zip(rows, axes, strict=True)
-        ]
-        means = [own / count for own in sums]
-        return min(relative_error(sums, whole), relative_error(means, whole)) <= tolerance
+        for value, axis in pairs:
+            if isinstance(value, Tensor):
+                kinds.append((value.shape if axis is None else axis, value.dtype, value.device))
+                sizes += [] if axis is None else [value.numel() // len(self.samples)]
+        return (*kinds, *self.arguments.wrt), sizes
+
+    def cost_with_graph(self, cost: Cost | None) -> Cost:
+        dense = super().cost_with_graph(cost)
+        if cost is None or not (ACCELERATORS and _factors_keep_graph(self, self.reductions)):
+            return dense
+        return Cost(4 * self.layout.row_bytes, min(dense.per_row, 8 * cost.per_row))
+
+    def review(self, afresh: bool = False) -> None:
+        coupling.review(self, afresh)
+
+    def adds_up(self, tolerance: float) -> bool | None:
+        return coupling.adds_up(self, tolerance)
 
 
 class _PickedLosses(Picked, Losses):
-    pass
+    """Some samples' losses, whose rows are then added up by group."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -270,6 +277,9 @@ class GroupLosses(Losses):
 
     def signature(self) -> Hashable:
         return super().signature(), tuple(map(len, self.members))
+
+    def family(self) -> None:
+        return None
 
     def cost_with_graph(self, cost: Cost | None) -> Cost:
         each = super().cost_with_graph(None)

@@ -1,5 +1,7 @@
 """The budget where samples differ in size, and refusals that come before the work."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -113,3 +115,26 @@ def test_tensors_travel_on_a_device_that_the_group_has_a_backend_for(
 ):
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
     assert wire_for(backends, torch.device(device)) == torch.device(wire)
+
+
+def test_the_memory_that_an_error_names_is_enough():
+    blocks = (nn.Sequential(nn.Linear(8, 128), nn.GELU(), nn.Linear(128, 8)) for _ in range(16))
+    (f, params), x = fg.make_pure(nn.Sequential(*blocks)), torch.randn(1, 512, 8)
+
+    def total(memory):
+        clipped = fg.reduce.clipped_sum(1.0)
+        return fg.per_sample_grad(lambda *a: f(*a).sum(), reduce=clipped, memory=memory)(params, x)
+
+    with pytest.raises(MemoryError) as error:
+        total("2MB")
+    assert_matches(total(re.search(r"about ([\d.]+ MB),", str(error.value))[1]), total(None))
+
+
+def test_a_new_length_near_a_known_one_is_not_measured():
+    (f, params), runs = fg.make_pure(nn.Linear(3, 3)), []
+    norms = fg.per_sample_grad(lambda *a: runs.append(0) or f(*a).sum(), reduce=fg.reduce.norm())
+    norms(params, torch.randn(4, 16, 3))
+    for count, length, evaluations in [(4, 20, 1), (7, 9, 1), (4, 200, 2)]:
+        runs.clear()
+        norms(params, torch.randn(count, length, 3))
+        assert len(runs) == evaluations

@@ -41,8 +41,10 @@ def test_rows_aux_and_the_number_of_evaluations(task):
 
     transform = fg.per_sample_grad(loss, has_aux=True, chunk_size=None)
     assert_matches(transform(params, x), (rows, x.sum((1, 2))))
-    assert len(runs) <= 1.25 * len(x)
-    assert "one at a time" in str(fg.explain(transform)(params, x))
+    assert len(runs) <= 1.5 * len(x)
+    runs.clear()
+    assert_matches(transform(params, x), (rows, x.sum((1, 2))))
+    assert len(runs) == len(x)  # a later call does not try them side by side
 
 
 def test_groups_and_a_penalty_on_their_norms(task):

@@ -62,6 +62,7 @@ def test_wide_layers_stay_as_factors(ids, chunk_size):
 
 
 @pytest.mark.parametrize("chunk_size", [3, "auto"])
+@pytest.mark.filterwarnings("ignore:.*couples its samples")
 def test_a_groups_samples_may_take_different_branches(chunk_size):
     task = classifier(len(IDS))
 

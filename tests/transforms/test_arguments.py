@@ -254,8 +254,9 @@ def test_check_reports_wrong_rows_and_coupled_samples(monkeypatch):
     assert report.ok and report.adds_up and report.max_error < 1e-12
 
     coupled = fg.per_sample_grad(lambda p, x: task.f(p, x).sum(0).sin().sum())
-    report = fg.check(coupled)(task.params, task.x)
-    assert report.ok and report.adds_up is False and "couples" in repr(report)
+    with pytest.warns(UserWarning, match="couples"):
+        report = fg.check(coupled)(task.params, task.x)
+    assert not report.ok and report.adds_up is False and "couples" in repr(report)
 
     from functional_grads.rows import Outer
 

@@ -157,3 +157,19 @@ def test_a_list_in_a_dict_is_named_and_the_advice_works():
 def test_weights_in_a_tree_that_is_not_the_outputs(weights):
     with pytest.raises(ValueError, match=r"sum: `weights`.*one weight for each row"):
         fg.per_sample_grad(energy, reduce=fg.reduce.sum(weights))(randn(3), randn(4, 3))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_list_of_as_many_fields_as_samples(count):
+    w, x, scales = randn(5), randn(count, 5), [randn(count) for _ in range(count)]
+    rows = fg.per_sample_grad(lambda w, x, fields: (x @ w * sum(fields)).sum())(w, x, scales)
+    assert_matches(rows, x * sum(scales)[:, None])
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_weights_with_as_many_outputs_as_samples_are_told_from_a_batch(count):
+    weights, x = {"w": randn(count, 4), "b": randn(count)}, randn(count, 4)
+    rows = fg.per_sample_grad(lambda p, x: (x @ p["w"].T + p["b"]).sum())(weights, x)
+    assert_matches(rows["w"], x[:, None].expand(-1, count, -1))
+    with pytest.raises(ValueError, match="in_dims=0"):
+        fg.per_sample_grad(lambda batch, y: (batch["w"] * y).sum())(weights, x)

@@ -40,7 +40,7 @@ def pixels(model, **options):
 
 CALLS = {
     "samples": (samples, {"functional_call", "vmap"}),
-    "pixels": (pixels, {"functional_call", "vjp", "vmap"}),
+    "pixels": (pixels, {"functional_call", "vmap"}),
     "pixels at once": (
         lambda model: fg.pixel_jacobian(model, chunk_size=None)(image()),
         {"jacrev"},

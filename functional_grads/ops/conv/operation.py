@@ -94,7 +94,7 @@ CONV = Operation[Conv](
 def _factors(context: Context, call: Conv) -> Any:
     func, input, weight, bias, geometry, extra, transposed = call
     kernel, stride, padding, dilation, groups = geometry
-    site, axes = Site.of(context, weight, bias), len(kernel) + 1
+    site, axes = Site.of(context, weight, bias, twice=groups == 1), len(kernel) + 1
     if site is None or not site.takes(input) or input.dim() - axes not in (0, 1):
         return NotImplemented
     if not input.numel():

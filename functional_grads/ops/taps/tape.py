@@ -38,15 +38,20 @@ class Tape:
     """One forward pass's record of which tensors are weights, and how often each is tapped."""
 
     def __init__(
-        self, leaves: Sequence[tuple[int, Tensor]], anchor: Tensor, small: SmallTaps | None
+        self,
+        leaves: Sequence[tuple[int, Tensor]],
+        anchor: Tensor,
+        small: SmallTaps | None,
+        differentiable: bool = False,
     ) -> None:
         """`leaves` are the shared leaves' numbers and detached values. `anchor` requires grad, and
-        has no axes. `small` is given if the backward pass can return such taps' gradients."""
+        has no axes. `small` is given if the backward pass can return such taps' gradients.
+        On a `differentiable` tape, the values and the factors keep their graph."""
         self.level = torch_private.transform_level()
         self.link = anchor.view(())
         """Each tap's node depends on this, so a backward pass to the anchor runs them all. One that
         a hook runs for other tensors stops short of it."""
-        self.small = small
+        self.small, self.differentiable = small, differentiable
         self.values = dict(leaves)
         self.uses: dict[int, int] = {}
         self.known: dict[int, tuple[Tensor, Weight]] = {}
@@ -138,12 +143,18 @@ class Site:
         self._down = None if self.batch is None else torch_private.OneLevelDown()
 
     @staticmethod
-    def of(context: Context, *tensors: Tensor | None) -> Site | None:
-        """The site for these weights, or None if one of them differs from sample to sample."""
+    def of(context: Context, *tensors: Tensor | None, twice: bool = False) -> Site | None:
+        """The site for these weights, or None if one of them differs from sample to sample.
+
+        `twice` says that the operation's factors can be differentiated."""
         batch, tape = context.batch, context.tape
         if not at_own_level(context):
             return None
-        if context.create_graph or not torch.is_grad_enabled():
+        if (
+            context.differentiates
+            or (context.create_graph and not twice)
+            or not torch.is_grad_enabled()
+        ):
             tape = None
         weights, tapped = [], False
         for tensor in tensors:
@@ -207,7 +218,9 @@ class _Tap(Function):
     @staticmethod
     def forward(ctx: Any, out: Tensor, anchor: Tensor, note: Any) -> Tensor:
         ctx.tape, ctx.uses, saved = note
-        ctx.save_for_backward(*[t.detach() if t.requires_grad else t for t in saved])
+        if not ctx.tape.differentiable:
+            saved = [t.detach() if t.requires_grad else t for t in saved]
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return out.detach()  # not a view, so the function may change it in place
 

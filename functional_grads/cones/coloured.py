@@ -14,11 +14,9 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..engine.budget import keep_freed_pages
-from ..engine.chunks import chunks
-from ..engine.collect import Sink, Values
+from ..engine.chunks import Sink, Values, chunks
 from ..engine.driver import Run
-from ..engine.meter import measure
+from ..engine.memory import keep_freed_pages, measure
 from ..engine.passes import Pass
 from ..engine.recompute import Part, pairing
 from ..engine.route import AllAtOnce, Backward, Route

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..engine.call import Call
-from ..engine.collect import Sink, index_of
+from ..engine.chunks import Sink, index_of
 from ..engine.driver import Run
-from ..engine.meter import measure
+from ..engine.memory import measure
 from ..engine.route import Route
 from ..errors import Unsupported, why_not
 from ..ops.footprints import windows as w

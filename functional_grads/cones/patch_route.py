@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from .. import trees
 from ..engine.call import Call
-from ..engine.collect import Sink, Values
+from ..engine.chunks import Sink, Values
 from ..engine.driver import Run
-from ..engine.meter import measure
+from ..engine.memory import measure
 from ..engine.recompute import has_derivatives
 from ..engine.route import Route
 from ..errors import Unsupported

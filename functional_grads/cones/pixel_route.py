@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .. import torch_private, trees
 from ..engine.call import Segment
-from ..engine.collect import Fold, Sink, Values, index_of
+from ..engine.chunks import Fold, Sink, Values, index_of
 from ..engine.driver import Run
-from ..engine.meter import measure
+from ..engine.memory import measure
 from ..engine.passes import Pass
 from ..engine.route import Route
 from ..errors import NeedsStatistics, Unsupported

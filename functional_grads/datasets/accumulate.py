@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from ..engine.call import Call
+from ..engine.call import Call, nested
 from ..engine.driver import Run
 from ..engine.options import repack
-from ..engine.recompute import nested
 from ..reduce.reduction import Reduction
 from ..reduce.sparse import stacked
 from ..reduce.totals import Sum

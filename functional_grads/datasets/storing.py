@@ -13,8 +13,7 @@ from torch import Tensor
 
 from .. import trees
 from ..engine import driver
-from ..engine.call import Call
-from ..engine.recompute import nested
+from ..engine.call import Call, nested
 from ..interpreter import AutogradState
 from ..reduce.measures import norm
 from ..reduce.pairs import Gram

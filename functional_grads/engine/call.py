@@ -16,14 +16,13 @@ from torch import Tensor
 
 from .. import torch_private
 from ..errors import NeedsStatistics, Unsupported, mark
-from ..interpreter import AutogradState, Context, KeyWatch, RetryFlags, RNGState
+from ..interpreter import AutogradState, Context, KeyWatch, RetryFlags, RNGState, current
 from ..interpreter.batch_norm import Statistics
 from ..reduce.reduction import Reduction
 from ..reduce.whole import Whole
 from ..rows import Layout, Leaf
 from .arguments import Arguments, Aux
-from .budget import Budget
-from .meter import Cost
+from .memory import Budget, Cost
 from .options import Settings, unpack
 from .recompute import Part, Witness, recomputed
 from .route import Route
@@ -35,6 +34,16 @@ C = TypeVar("C", bound="Call")
 
 _memos: dict[tuple[int, ...], tuple[dict[Hashable, Any], list[weakref.ref[Any]]]] = {}
 _PATCHES = "whether an evaluation has needed the patches"
+
+
+def under_transform() -> bool:
+    """Whether a transform of torch's is following this call."""
+    return torch_private.transform_level() is not None or torch_private.forward_ad_active()
+
+
+def nested() -> bool:
+    """Whether any transform is following this call, which must then keep its graph."""
+    return under_transform() or current() is not None
 
 
 def _memo_of(fn: Any) -> dict[Hashable, Any]:
@@ -117,6 +126,8 @@ class Call(ABC):
     measured: dict[Hashable, Cost] = field(default_factory=dict)
     """The costs that this call goes by. Whenever it runs again, it takes the same chunks."""
 
+    paired_run: ClassVar[type[Run]]
+    """The kind of run for reductions that pair rows, if the transform takes reductions."""
     unit: ClassVar[str] = "row"
     unreached: ClassVar[str] = (
         "If `fn` calls model(x), call f(params, x) instead, with `f` from make_pure; also look for "
@@ -178,10 +189,6 @@ class Call(ABC):
         """From the fastest to the surest."""
 
     # What it may say
-
-    def run_class(self, reductions: Sequence[Reduction]) -> type[Run] | None:
-        """A special kind of run, if these reductions need one."""
-        return None
 
     def side_by_side(self, samples: Sequence[int], **options: bool) -> Any:
         """One `Pass` over these samples under `vmap`, if the transform has samples."""

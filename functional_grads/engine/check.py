@@ -14,7 +14,7 @@ from .. import torch_private
 from ..reduce.reduction import Reduction
 from ..rows import Layout
 from .call import Call
-from .collect import Accumulator, Fan, Values, fill_chunk, length
+from .chunks import Accumulator, Fan, Values, fill_chunk, length
 from .driver import Run
 from .reports import Check, Plan
 from .route import Route

@@ -1,16 +1,25 @@
-"""The one chunk loop, and its progress bar."""
+"""The one chunk loop, and the collectors that take a reduction's values from it.
+
+A chunk that fails leaves no trace: writing a row's value again does no harm, and a total takes in
+a chunk's share only when the whole chunk is done.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
-from ..errors import is_out_of_memory
+import torch
+from torch import Tensor
+
+from ..errors import is_out_of_memory, mark
 from ..interpreter import current
-from .budget import return_freed_pages
+from ..reduce.reduction import Chunk, Index, Reduction
+from ..rows import Layout, Rows, assemble
 from .options import Settings
 
 T = TypeVar("T")
@@ -30,7 +39,7 @@ def chunks(
         while start < rows.stop:
             span = slice(start, min(start + size, rows.stop))
             if settings.memory is not None:
-                return_freed_pages()
+                _return_freed_pages()
             try:
                 done = [work(span)]
             except (RuntimeError, MemoryError) as error:
@@ -45,6 +54,13 @@ def chunks(
 
 _PATIENCE = 2.0
 """Seconds of work before a bar appears unasked."""
+
+
+def _return_freed_pages() -> None:
+    """Tensors are aligned, and glibc reuses an aligned block poorly: left alone, a process holds
+    up to three times the memory of its live tensors."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Progress:
@@ -94,3 +110,177 @@ class Progress:
 
 def _is_watched() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+Values = list[list[Tensor]]
+"""For each reduction, its values."""
+
+
+class Fold(Protocol):
+    """Some rows on their way to the reductions, a leaf at a time."""
+
+    def add(self, leaf: int, rows: Rows) -> None:
+        """Every leaf comes once, in any order, as soon as its rows are known."""
+
+    def close(self) -> None: ...
+
+
+class Sink(Protocol):
+    """Where a route puts its rows."""
+
+    def open(self, index: Index) -> Fold:
+        """Begin some rows."""
+
+
+Fill = Callable[[slice, Sink], None]
+
+
+def index_of(numbers: Sequence[int]) -> Index:
+    """Rising row numbers, as a slice if they have no gaps."""
+    if numbers[-1] - numbers[0] + 1 == len(numbers):
+        return slice(numbers[0], numbers[-1] + 1)
+    return torch.tensor(numbers, device="cpu")
+
+
+def length(index: Index) -> int:
+    return index.stop - index.start if isinstance(index, slice) else len(index)
+
+
+def shifted(index: Index, by: int) -> Index:
+    return slice(index.start + by, index.stop + by) if isinstance(index, slice) else index + by
+
+
+def numbers_of(index: Index) -> Sequence[int]:
+    return range(index.start, index.stop) if isinstance(index, slice) else index.tolist()
+
+
+class Collector(Protocol):
+    """Takes one reduction through the chunks."""
+
+    def begin(self, rows: slice) -> None:
+        """A chunk starts, or starts again."""
+
+    def open(self, index: Index) -> Chunk: ...
+
+    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None: ...
+
+    def close(self, chunk: Chunk) -> None: ...
+
+    def commit(self) -> None:
+        """The chunk is done."""
+
+
+class Fan:
+    """A sink that feeds several collectors from one pass."""
+
+    def __init__(self, collectors: Sequence[Collector]) -> None:
+        self.collectors = collectors
+
+    def open(self, index: Index) -> _Folds:
+        return _Folds([(collector, collector.open(index)) for collector in self.collectors])
+
+
+def fill_chunk(fill: Fill, span: slice, collectors: Sequence[Collector]) -> None:
+    """Make one chunk's rows and hand them on."""
+    for collector in collectors:
+        collector.begin(span)
+    fill(span, Fan(collectors))
+    try:
+        for collector in collectors:
+            collector.commit()
+    except (RuntimeError, MemoryError) as error:  # no smaller chunk may follow: some has been added
+        raise mark(RuntimeError("Could not add a chunk to the result."), "final") from error
+
+
+class _Folds:
+    def __init__(self, pairs: list[tuple[Collector, Chunk]]) -> None:
+        self.pairs = pairs
+
+    def add(self, leaf: int, rows: Rows) -> None:
+        try:
+            for collector, chunk in self.pairs:
+                collector.step(chunk, leaf, rows)
+        except Exception as error:  # a reduction would fail on another route's rows too
+            mark(error, "final")
+            raise
+
+    def close(self) -> None:
+        try:
+            while self.pairs:
+                collector, chunk = self.pairs.pop()
+                collector.close(chunk)
+        except Exception as error:
+            mark(error, "final")
+            raise
+
+
+class Accumulator:
+    """Collects a reduction over a span of a call's rows."""
+
+    def __init__(
+        self, reduction: Reduction, layout: Layout, span: slice, create_graph: bool
+    ) -> None:
+        self.reduction, self.layout, self.span = reduction, layout, span
+        self.step = reduction.step
+        self.is_total = reduction.kind == "total"
+        in_place = not (create_graph or self.is_total)
+        self.out = reduction.allocate(layout, length(span)) if in_place else None
+        self.joins = create_graph or (reduction.writes_rows and self.out is None)
+        """Whether the chunks' values are kept until the end, and not written into one result."""
+        self.direct = self.out is not None
+        self._done: list[tuple[Index, list[Tensor]]] = []
+        self._pending: list[tuple[Index, list[Tensor]]] = []
+
+    def begin(self, rows: slice) -> None:
+        self._pending = []
+
+    def open(self, index: Index) -> Chunk:
+        out = self.out if self.direct else None
+        return Chunk(self.layout, index, length(index), out, shifted(index, -self.span.start))
+
+    def close(self, chunk: Chunk) -> None:
+        values = self.reduction.close(chunk)
+        if self.is_total:
+            self._pending = self._merged([*self._pending, (slice(0, chunk.count), values)])
+        elif self.joins:
+            self._pending.append((chunk.place, values))
+        elif not self.direct:
+            count = length(self.span)
+            if chunk.count == count and isinstance(chunk.place, slice):
+                self.out = values
+                return
+            if self.out is None:
+                self.out = [value.new_empty((count, *value.shape[1:])) for value in values]
+            for out, value in zip(self.out, values, strict=True):
+                out[chunk.place] = value
+
+    def commit(self) -> None:
+        self._done, self._pending = self._done + self._pending, []
+        if self.is_total:
+            self._done = self._merged(self._done)
+
+    def _merged(self, shares: list[tuple[Index, list[Tensor]]]) -> list[tuple[Index, list[Tensor]]]:
+        if len(shares) < 2:
+            return shares
+        (rows_a, a), (rows_b, b) = shares
+        count_a, count_b = length(rows_a), length(rows_b)
+        return [(slice(0, count_a + count_b), self.reduction.merge(a, count_a, b, count_b))]
+
+    def values(self) -> list[Tensor]:
+        if self.out is not None:
+            return self.out
+        if not self._done:
+            return self._of_no_rows()
+        if len(self._done) == 1 and isinstance(self._done[0][0], slice):
+            return self._done[0][1]
+        places, parts = zip(*self._done, strict=True)
+        numbers = [number for place in places for number in numbers_of(place)]
+        return self.reduction.join(parts, sorted(range(len(numbers)), key=numbers.__getitem__))
+
+    def _of_no_rows(self) -> list[Tensor]:
+        """One row of zeros shows the values' shapes."""
+        chunk = Chunk(self.layout, slice(0, 1), 1)
+        for number, leaf in enumerate(self.layout.leaves):
+            self.step(chunk, number, assemble([], leaf.zeros(1)))
+        values = self.reduction.close(chunk)
+        return values if self.is_total else [value[:0] for value in values]

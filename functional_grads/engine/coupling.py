@@ -12,13 +12,11 @@ from torch import Tensor
 from .. import torch_private
 from ..errors import NeedsStatistics, Unsupported, is_out_of_memory, raise_any_interrupt
 from ..reduce.whole import Whole
-from .budget import Budget
-from .call import Call
+from .call import Call, nested
 from .check import relative_error
 from .driver import Run
-from .meter import Meter
+from .memory import Budget, Meter
 from .passes import plain_gradient
-from .recompute import nested
 
 _REVIEWED = "the warnings of coupled samples"
 _MOST_ELEMENTS = 2**20

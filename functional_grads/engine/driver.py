@@ -18,14 +18,12 @@ from ..errors import FaultWarning, Unsupported, meaning_of, warn, why_not
 from ..interpreter import DefaultAutogradMode
 from ..reduce.reduction import Reduction
 from ..rows import Layout, Partition, workspace
-from .budget import Budget
-from .call import Call
-from .chunks import chunks
-from .collect import Accumulator, Collector, Fill, Sink, Values, fill_chunk, length
-from .meter import Cost, Gauge, Meter, cost_of_rows, with_unseen
+from .call import Call, nested
+from .chunks import Accumulator, Collector, Fill, Sink, Values, chunks, fill_chunk, length
+from .memory import Budget, Cost, Gauge, Meter, cost_of_rows, with_unseen
 from .options import repack
 from .passes import Pass
-from .recompute import Part, Witness, nested, pairing
+from .recompute import Part, Witness, pairing
 from .route import Backward, Route
 
 T = TypeVar("T")
@@ -129,7 +127,8 @@ class Run:
         """By default, rows have a graph only where one is needed."""
         if create_graph is None:
             create_graph = _needs_graph(call, reductions)
-        return (call.run_class(reductions) or Run)(call, reductions, create_graph, **uses)
+        kind = call.paired_run if any(reduction.paired for reduction in reductions) else Run
+        return kind(call, reductions, create_graph, **uses)
 
     @property
     def layout(self) -> Layout:

@@ -18,9 +18,8 @@ from ..interpreter import Batch, Context
 from ..interpreter.graph import GraphDependencies, nodes_behind, survey
 from ..ops import Tape, Weight
 from ..ops.taps.small import SmallTap, SmallTaps
-from .budget import SURELY_FREE
-from .call import Call
-from .recompute import under_transform
+from .call import Call, under_transform
+from .memory import SURELY_FREE
 from .vjp_guard import UsesAutograd, VjpGuard, nodes_outside
 
 Result = tuple[list[Tensor], list[Tensor]]

@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import torch_private
 from ..interpreter import (
     AutogradState,
     DefaultAutogradMode,
     ModuleState,
-    current,
     substituted,
     substitutes_of,
 )
@@ -25,16 +23,6 @@ _SUMS = 251
 
 Part = Callable[[list[Tensor], list[Tensor]], Tensor]
 """`(inputs, cotangents) ->` one chunk's share of `Σ ⟨cotangent, value⟩`, with its graph."""
-
-
-def under_transform() -> bool:
-    """Whether a transform of torch's is following this call."""
-    return torch_private.transform_level() is not None or torch_private.forward_ad_active()
-
-
-def nested() -> bool:
-    """Whether any transform is following this call, which must then keep its graph."""
-    return under_transform() or current() is not None
 
 
 def pairing(values: Iterable[Tensor], cotangents: Iterable[Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from dataclasses import dataclass
 
-from .budget import spelled
+from .memory import spelled
 
 
 class _Table:

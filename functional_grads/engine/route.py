@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from ..errors import Unsupported
-from .collect import Sink, Values
-from .meter import Cost
+from .chunks import Sink, Values
+from .memory import Cost
 from .recompute import Part
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from ..engine.meter import measure
+from ..engine.memory import measure
 from ..engine.passes import Pass
 from ..engine.route import Route
 from ..errors import Disagreement, NeedsStatistics, Unsupported, refusable

@@ -20,9 +20,9 @@ from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
 from ..engine.call import Call
-from ..engine.collect import Values
+from ..engine.chunks import Values
 from ..engine.driver import Run
-from ..engine.meter import measure
+from ..engine.memory import measure
 from ..engine.passes import Pass, Result
 from ..engine.route import AllAtOnce
 from ..errors import Unsupported, is_out_of_memory

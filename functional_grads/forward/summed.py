@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.collect import Values
+from ..engine.chunks import Values
 from ..engine.driver import Run
-from ..engine.meter import measure
+from ..engine.memory import measure
 from ..engine.passes import Pass
 from ..engine.recompute import pairing
 from ..engine.route import AllAtOnce, Backward

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..engine.meter import Cost, measure
+from ..engine.memory import Cost, measure
 from ..engine.passes import Pass
 from ..errors import Unsupported, is_out_of_memory, warn
 from ..routes.pixels import joined

@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..engine.collect import length
+from ..engine.chunks import length
 from ..reduce.pairs import Gram
 from ..reduce.reduction import Chunk, Index
 from ..rows import Layout, Rows, block_products

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..engine.call import Call
 from ..engine.check import few_rows
-from ..engine.collect import Accumulator, Collector, Fill, Values, fill_chunk, length
+from ..engine.chunks import Accumulator, Collector, Fill, Values, fill_chunk, length
 from ..engine.driver import Run, backward_spans, graph_run, with_graph
-from ..engine.meter import Cost, with_unseen
+from ..engine.memory import Cost, with_unseen
 from ..engine.recompute import Part, Witness, pairing, recomputed
 from ..engine.route import Backward, Route
 from ..errors import Unsupported
@@ -29,11 +29,6 @@ _HELD_BESIDE_A_FIXED_CHUNK = 2**28
 _CHUNK_SHARE = 0.4  # of the budget, beside rows that are held
 _SMALL_CHUNK = 256
 _LARGEST_CHECKED_BLOCK = 64  # rows, each of which takes a backward pass of the loop
-
-
-def run_class(reductions: Sequence[Reduction]) -> type[Run] | None:
-    """`Call.run_class` for a transform whose rows can be multiplied."""
-    return GramRun if any(reduction.paired for reduction in reductions) else None
 
 
 class GramRun(Run):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..engine.collect import Collector, length, numbers_of, shifted
+from ..engine.chunks import Collector, length, numbers_of, shifted
 from ..reduce.pairs import Gram
 from ..reduce.reduction import Chunk, Index
 from ..rows import Layout, Rows

@@ -18,11 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.budget import keep_freed_pages
-from ..engine.chunks import chunks
-from ..engine.collect import Sink, Values
+from ..engine.chunks import Sink, Values, chunks
 from ..engine.driver import Run
-from ..engine.meter import Cost, Meter, measure, with_unseen
+from ..engine.memory import Cost, Meter, keep_freed_pages, measure, with_unseen
 from ..engine.passes import Pass
 from ..engine.route import AllAtOnce
 from ..errors import Unsupported

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import torch_private
-from ..engine.recompute import nested
+from ..engine.call import nested
 from ..errors import Unsupported, warn
 from ..interpreter import restoring
 from .backward import differentiable

@@ -18,7 +18,7 @@ from ..engine import driver
 from ..engine.arguments import Aux
 from ..engine.call import Call
 from ..engine.check import explain
-from ..engine.collect import Values
+from ..engine.chunks import Values
 from ..engine.route import AllAtOnce, Backward
 from ..errors import Unsupported
 from ..reduce.reduction import Reduction

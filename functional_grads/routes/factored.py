@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..engine.call import Call
-from ..engine.collect import Fold
+from ..engine.chunks import Fold
 from ..engine.passes import Pass
 from ..engine.route import Route
 from ..ops import Listener

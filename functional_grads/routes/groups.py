@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..engine.call import Call, Segment
-from ..engine.collect import Fold, Sink, length, numbers_of
+from ..engine.chunks import Fold, Sink, length, numbers_of
 from ..engine.driver import Run
-from ..engine.meter import Cost
+from ..engine.memory import Cost
 from ..engine.route import Route
 from ..errors import is_out_of_memory
 from ..reduce.reduction import Index

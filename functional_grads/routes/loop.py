@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..engine.call import Call, Segment
-from ..engine.collect import Sink, index_of
+from ..engine.chunks import Sink, index_of
 from ..engine.passes import Pass
 from ..engine.route import Route
 from ..rows import assemble, spans

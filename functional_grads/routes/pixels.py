@@ -15,14 +15,12 @@ import torch
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..engine.budget import keep_freed_pages
-from ..engine.call import Call, Segment
-from ..engine.collect import Fold, Sink, index_of
-from ..engine.meter import Cost, Meter
+from ..engine.call import Call, Segment, nested
+from ..engine.chunks import Fold, Sink, index_of
+from ..engine.memory import Cost, Meter, keep_freed_pages
 from ..engine.passes import Evaluation, Pass
-from ..engine.recompute import nested
 from ..errors import NeedsStatistics, Unsupported, why_not
-from ..gram.gram_run import run_class
+from ..gram.gram_run import GramRun
 from ..interpreter import Batch
 from ..ops import mend_distances
 from ..ops.footprints.windows import indices
@@ -49,7 +47,7 @@ class Preview(NamedTuple):
 class PixelCall(Call):
     """A call whose number of rows only an evaluation shows. The next route may reuse that one."""
 
-    run_class = staticmethod(run_class)
+    paired_run = GramRun
 
     mode: str
     pixels: Any = None

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import trees
 from ..datasets.accumulate import Total
-from ..engine.collect import Accumulator, numbers_of
+from ..engine.chunks import Accumulator, numbers_of
 from ..reduce.clipping import ClippedSum
 from ..reduce.reduction import Chunk, Reduction
 from ..reduce.totals import MomentsOf, Sum

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from .. import trees
 from ..datasets.ranks import active, without_derivatives
-from ..engine.binding import flattened
+from ..engine.arguments import flattened
 from ..interpreter import DefaultAutogradMode, substituted
 from ..reduce.totals import Sum
 from ..routes.groups import Seen

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from .. import trees
 from ..cones.patch_route import PatchCall, PatchCones
-from ..engine.binding import Argnums, checked_argnums, flattened, refuse_parameters
+from ..engine.arguments import Argnums, checked_argnums, flattened, refuse_parameters
 from ..engine.call import Call
-from ..engine.collect import Sink
+from ..engine.chunks import Sink
 from ..engine.driver import Run
-from ..engine.meter import Cost, measure
+from ..engine.memory import Cost, measure
 from ..engine.options import ChunkSize, Memory, Settings
 from ..engine.passes import Pass, Result
 from ..engine.recompute import has_derivatives

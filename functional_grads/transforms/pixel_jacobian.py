@@ -15,15 +15,13 @@ from torch import Tensor
 
 from .. import trees
 from ..cones import cone_routes, structure_routes
-from ..engine.binding import Argnums, checked_argnums, flattened
-from ..engine.call import Call
-from ..engine.chunks import chunks
-from ..engine.collect import Sink
+from ..engine.arguments import Argnums, checked_argnums, flattened
+from ..engine.call import Call, nested
+from ..engine.chunks import Sink, chunks
 from ..engine.driver import Run
-from ..engine.meter import Cost
+from ..engine.memory import Cost
 from ..engine.options import ChunkSize, Memory, Reduce, Settings, unpack
 from ..engine.passes import Evaluation, Pass, Result
-from ..engine.recompute import nested
 from ..engine.route import Route
 from ..errors import Disagreement, NeedsStatistics, Unsupported, refusable
 from ..forward.adjoints import Tangent
@@ -41,9 +39,8 @@ from ..reduce.reduction import Reduction
 from ..routes.loop import Loop
 from ..routes.pixel_choice import Choice
 from ..routes.pixels import AcrossPixels, PixelCall, joined
-from ..routes.samples import AcrossSamples
 from ..rows.layout import PixelLayout
-from .per_sample_grad import SamplesEvaluation, SamplesPass
+from .per_sample_grad import AcrossSamples, SamplesEvaluation, SamplesPass
 from .transform import Args, Kwargs, P, Transform
 
 _NAME = "pixel_jacobian"

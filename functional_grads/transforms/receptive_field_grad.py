@@ -23,11 +23,11 @@ from ..cones.field_route import (
 )
 from ..cones.geometry import AxisField
 from ..cones.tiler import Position
-from ..engine.binding import flattened, refuse_parameters
+from ..engine.arguments import flattened, refuse_parameters
 from ..engine.call import Call
-from ..engine.collect import Sink
+from ..engine.chunks import Sink
 from ..engine.driver import Run
-from ..engine.meter import measure
+from ..engine.memory import measure
 from ..engine.options import ChunkSize, Memory, Settings
 from ..engine.passes import Pass
 from ..engine.recompute import Part, pairing

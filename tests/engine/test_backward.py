@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.engine.meter import Meter
+from functional_grads.engine.memory import Meter
 from tests.support import assert_matches
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import functional_grads as fg
 from functional_grads.datasets.ranks import wire_for
-from functional_grads.engine.meter import Meter
+from functional_grads.engine.memory import Meter
 from tests.support import assert_matches
 
 

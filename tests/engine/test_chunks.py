@@ -9,9 +9,8 @@ import torch
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.engine import budget, chunks
-from functional_grads.engine.budget import free_on_host
-from functional_grads.engine.meter import Meter
+from functional_grads.engine import chunks
+from functional_grads.engine.memory import Meter, free_on_host
 from functional_grads.engine.options import Settings
 from functional_grads.rows import Outer
 from tests.support import assert_matches

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.engine.meter import Meter
+from functional_grads.engine.memory import Meter
 from tests.replay.common import Case, batch, mlp
 from tests.support import assert_matches
 from tests.support.tasks import flattened

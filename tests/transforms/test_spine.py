@@ -14,9 +14,9 @@ from torch import nn
 import functional_grads as fg
 from functional_grads.errors import FaultWarning
 from functional_grads.ops.taps.tape import Site
-from functional_grads.routes.samples import AcrossSamples
 from functional_grads.rows import Outer
 from functional_grads.transforms import per_sample_grad
+from functional_grads.transforms.per_sample_grad import AcrossSamples
 from tests.support import assert_matches, loop_rows
 
 

@@ -159,6 +159,7 @@ class Call(ABC):
             memo=memo,
             **options,
         )
+        flags.independent = any(own.needs_independent_samples for own in call.reductions)
         if arguments.doubt and not call.runs_on(3 if arguments.count == 2 else 2):
             raise ValueError(arguments.doubt)
         return call

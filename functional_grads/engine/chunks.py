@@ -198,6 +198,7 @@ class _Folds:
 
     def add(self, leaf: int, rows: Rows) -> None:
         try:
+            rows = rows.compact() if len(self.pairs) > 1 else rows  # made once for them all
             for collector, chunk in self.pairs:
                 collector.step(chunk, leaf, rows)
         except Exception as error:  # a reduction would fail on another route's rows too

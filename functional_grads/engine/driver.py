@@ -22,7 +22,7 @@ from .call import Call, nested
 from .chunks import Accumulator, Collector, Fill, Sink, Values, chunks, fill_chunk, length
 from .memory import Budget, Cost, Gauge, Meter, cost_of_rows, with_unseen
 from .options import repack
-from .passes import Pass
+from .passes import Pass, stateless
 from .recompute import Part, Witness, pairing
 from .route import Backward, Route
 
@@ -310,7 +310,9 @@ class Run:
 
     def differentiable_values(self) -> tuple[Run, Values]:
         """The values, differentiable where they should be, and the run that made them."""
-        call, values = self.call, self.values()
+        call = self.call
+        with stateless(call):
+            values = self.values()
         if not self.create_graph and any(value.requires_grad for own in values for value in own):
             # A reduction's own function closes over something that requires grad.
             if call.autograd_state.grad:
@@ -522,13 +524,32 @@ class Run:
             if not trusts or (cost := call.memo.get(key) or self._cost_by_likeness(kind)) is None:
                 if len(call.memo) > _LONGEST_MEMO:
                     call.memo.clear()
-                cost = call.memo[key] = self._measured(route)
+                cost = call.memo[key] = self._less_constants(route, self._measured(route))
                 if (family := call.family()) is not None:
                     call.memo.setdefault((kind, family[0]), {})[tuple(family[1])] = cost
             call.measured[key] = cost
         route.prepare()
         self.cost = call.full_cost(call.measured[key])
         return self.cost
+
+    def _less_constants(self, route: Route, one: Cost) -> Cost:
+        """One row cannot show what all rows share, such as the weights' casts under autocast.
+        Where its cost alone would split a CPU's batch, two rows tell."""
+        plain = route.probe_rows == route.rows_per_pass == 1 and not one.uneven
+        if not (plain and self.settings.automatic and self.settings.memory is None):
+            return one
+        if self.call.device.type != "cpu" or not 2 <= self.fitting(one) < self.layout.count:
+            return one
+        two = cost_of_rows(route, self, Meter(), None, 2)
+        return (
+            one
+            if two.uneven
+            else one._replace(
+                fixed=one.fixed + one.per_row,
+                per_row=min(one.per_row, max(2 * two.per_row - one.per_row, two.per_row // 4)),
+                largest_per_row=max(2 * two.largest_per_row - one.largest_per_row, 0),
+            )
+        )
 
     def _cost_by_likeness(self, kind: Hashable) -> Cost | None:
         """An upper estimate, from a call whose samples were within twice the length of these.
@@ -543,7 +564,7 @@ class Run:
     def _measured(self, route: Route, row: int | None = None) -> Cost:
         meter = self.budget.meter("one row") if self.settings.automatic else Meter()
         try:
-            return cost_of_rows(route, self, meter, row)
+            return cost_of_rows(route, self, meter, row, route.probe_rows)
         except MemoryError as error:
             if self.settings.memory is None or meter.main.peak * 1.1 <= self.settings.memory:
                 raise

@@ -313,8 +313,8 @@ def measure(prepare: Callable[[], Any], trials: Trials = list, meter: Meter | No
     return Cost(max(shared, preparing - per_row), per_row, largest_per_row=largest)
 
 
-def cost_of_rows(route: Route, run: Run, meter: Meter, first: int | None = None) -> Cost:
-    """What a route's rows cost with their reductions: each output's first ones, or row `first`."""
+def cost_of_rows(route: Route, run: Run, meter: Meter, first: int | None, number: int) -> Cost:
+    """What a route's rows cost with their reductions: each output's first `number`, or row `first`."""
     sink = _Sink(meter)
 
     def trials() -> Iterable[tuple[int, Callable[[], Any]]]:
@@ -324,7 +324,7 @@ def cost_of_rows(route: Route, run: Run, meter: Meter, first: int | None = None)
         if run.keeps and run.layout.count == 1 and run.settings.memory is None:
             return  # it would be a second backward pass, for a size that can only be 1
         for rows in groups if first is None else [slice(first, first + 1)]:
-            if count := min(route.probe_rows, length(rows)):
+            if count := min(number, length(rows)):
                 yield count, partial(route.fill, slice(rows.start, rows.start + count), sink)
 
     fixed, per_row, *_, largest, _ = measure(route.prepare, trials, meter)
@@ -361,6 +361,8 @@ class _Sink:
         return self
 
     def add(self, leaf: int, rows: Rows) -> None:
+        if len(self.reductions) > 1:
+            rows = rows.compact()
         if any(reduction.holds for reduction in self.reductions):
             self.held.append(rows)
         for reduction, chunk, dense in zip(self.reductions, self.chunks, self.dense, strict=True):

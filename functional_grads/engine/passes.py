@@ -14,11 +14,12 @@ from torch.autograd.graph import GradientEdge, Node
 
 from .. import torch_private, trees
 from ..errors import Disagreement, NeedsStatistics, Unsupported, refusable, why_not
-from ..interpreter import Batch, Context
+from ..interpreter import Batch, Context, DefaultAutogradMode
 from ..interpreter.graph import GraphDependencies, nodes_behind, survey
 from ..ops import Tape, Weight
 from ..ops.taps.small import SmallTap, SmallTaps
-from .call import Call, under_transform
+from .arguments import Aux
+from .call import Call, nested, under_transform
 from .memory import SURELY_FREE
 from .vjp_guard import UsesAutograd, VjpGuard, nodes_outside
 
@@ -376,3 +377,39 @@ def _record(call: Call, context: Context, run: Callable[[Context], Any]) -> None
         raise
     finally:
         statistics.recording = False
+
+
+@contextmanager
+def stateless(call: Call) -> Iterator[None]:
+    """Where a bound needs independent samples: in a function's first call, the first sample must
+    give the same result before and after the others have run."""
+    watched = nested() or torch_private.dispatch_mode_active() or call.device.type == "meta"
+    if not (call.flags.independent and len(call.samples) > 1) or watched or stateless in call.memo:
+        yield
+        return
+
+    def result_of(sample: int) -> list[Tensor]:
+        findings = replace(call.findings, aux=Aux(call.split), closed={})
+        with DefaultAutogradMode(), call.budget.limited("one row"):
+            return [
+                out.detach() for out in Pass(replace(call, findings=findings), [sample]).outputs
+            ]
+
+    def require_same() -> None:
+        for before, now in zip(first, result_of(0), strict=True):
+            slack = max(1e-6, 16 * torch.finfo(before.dtype).eps)
+            if not torch.allclose(before, now, rtol=slack, atol=slack * 1e-3, equal_nan=True):
+                call.refuse(
+                    ValueError,
+                    "`fn` gives one sample different results as others go through it, so "
+                    "clipped_sum would not bound a sample's influence. If it keeps state, such as "
+                    "a running mean, pass that in as a shared argument and update it between "
+                    "calls. If it has a generator of its own, draw from torch's global one.",
+                )
+
+    first = result_of(0)
+    result_of(1)
+    require_same()  # already now: under `vmap`, such state would fill with tensors of no use
+    yield
+    require_same()
+    call.memo[stateless] = True

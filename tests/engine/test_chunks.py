@@ -89,7 +89,7 @@ def test_what_cannot_fit_says_what_it_needs(monkeypatch):
     x = torch.randn(4, 3, 16, 16)
     with pytest.raises(MemoryError, match=r"one row needs about \d+.* but `memory` is 1 kB"):
         fg.per_sample_grad(loss, memory="1kB")(params, x)
-    monkeypatch.setattr(budget, "free_bytes", lambda device: 10**9)
+    monkeypatch.setattr("functional_grads.engine.memory.free_bytes", lambda device: 10**9)
     with pytest.raises(MemoryError, match=r"77 GB.*reduce=.*stream"):
         fg.per_sample_grad(loss)(params, x[:1].expand(10**6, -1, -1, -1))
 

@@ -107,3 +107,27 @@ def test_the_review_leaves_the_draws_alone():
         torch.manual_seed(1)
         results.append((transform(*args), torch.rand(3)))
     assert_matches(*results)
+
+
+@pytest.mark.parametrize("transform", [fg.per_sample_grad, fg.pixel_jacobian])
+@pytest.mark.parametrize(
+    "update", [lambda old, y: 0.9 * old + 0.1 * y.mean(), lambda old, y: max(old, y.item())]
+)
+def test_state_between_samples_is_refused_under_a_bound_and_the_advice_works(update, transform):
+    w, x, y, state = torch.ones(3), torch.randn(8, 3), torch.tensor([2.0, 1, 1, 9, 1, 1, 1, 1]), [0]
+
+    def loss(w, x, y, baseline):
+        return (x @ w - y + baseline).square()
+
+    def stateful(w, x, y):
+        state[0] = update(state[0], y)
+        return loss(w, x, y, state[0])
+
+    clipped = fg.reduce.clipped_sum(1.0)
+    for _ in range(2):
+        state[0] = 0
+        with pytest.raises(ValueError, match="keeps state"):
+            transform(stateful, in_dims=(None, 0, 0), reduce=clipped)(w, x, y)
+    found = transform(loss, in_dims=(None, 0, 0, None), reduce=clipped)(w, x, y, torch.tensor(0.5))
+    rows = 2 * (x @ w - y + 0.5)[:, None] * x
+    assert_matches(found, (rows / rows.norm(dim=1, keepdim=True).clamp(min=1)).sum(0))

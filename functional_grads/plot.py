@@ -19,9 +19,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["fields", "gram", "layer_norms", "signed_map"]
+__all__ = ["fields", "gram", "heatmap", "layer_norms", "signed_map"]
 
-_COLOURS = "RdBu_r"
 _SATURATED = 0.005
 """The share of the non-zero values that may lie beyond the default scale."""
 _MOST_LINES = 200
@@ -56,11 +55,12 @@ def signed_map(
     """
     owner = "plot.signed_map"
     plane = _channels_first(values, "values", owner).sum(0)
-    grey = None if image is None else _channels_first(image, "image", owner)[:3].mean(0)
+    grey = _grey(image, owner)
     if grey is not None and grey.shape != plane.shape:
         raise ValueError(
             f"{owner}: `image` is {tuple(grey.shape)} pixels, but `values` is "
-            f"{tuple(plane.shape)}. Pass both channels first, and crop the image to the same patch."
+            f"{tuple(plane.shape)}. For a patch, crop the image to it. For a coarse map of the "
+            "whole image, resize it first, or use plot.heatmap(values.abs(), image)."
         )
     limit, ax = _limit(plane, limit, owner), _axes(ax, owner)
     if grey is None:
@@ -68,6 +68,50 @@ def signed_map(
     else:
         ax.imshow(grey.numpy(), cmap="gray", alpha=0.55)
         _draw(ax, plane, limit, colorbar, (2 * plane.abs() / limit).clamp(max=1).nan_to_num(0))
+    ax.set(xticks=[], yticks=[])
+    return ax
+
+
+def heatmap(values: Tensor, image: Tensor | None = None, *, ax: Axes | None = None) -> Axes:
+    """Draw non-negative values, such as norms or uncertainties, from dark to bright.
+
+    `values` is `(H, W)`, or `(C, H, W)` to be summed over channels; a batch axis of length one may
+    come first. The scale covers 99.5% of the non-zero values. It starts at zero, unless that would
+    leave over a quarter of it unused.
+
+    Examples:
+        >>> import torch, functional_grads as fg
+        >>> ax = fg.plot.heatmap(torch.rand(14, 14), torch.randn(3, 224, 224))
+
+    Args:
+        values: One sample's map. If it is coarser than the image, it is resized to it.
+        image: What lies under it, in grey: channels first, in any range.
+        ax: Where to draw. None makes a new figure.
+    """
+    owner = "plot.heatmap"
+    channels, grey = _channels_first(values, "values", owner), _grey(image, owner)
+    plane = channels.sum(0)
+    high = _limit(plane, None, owner)
+    if (channels < -1e-4 * high).any():  # a variance may round to just below zero
+        raise ValueError(
+            f"{owner}: `values` has negative entries. Pass its .abs(), or use plot.signed_map."
+        )
+    low = plane.nan_to_num(math.inf).min().item()
+    low = low if high / 4 < low < high else 0
+    if grey is not None and grey.shape != plane.shape:
+        if any(ours > theirs for ours, theirs in zip(plane.shape, grey.shape, strict=True)):
+            raise ValueError(
+                f"{owner}: `values` is {tuple(plane.shape)}, which is larger than the "
+                f"{tuple(grey.shape)} of `image`. Pass the map first, then its image."
+            )
+        plane = F.interpolate(plane[None, None], grey.shape, mode="bilinear")[0, 0]
+    ax = _axes(ax, owner)
+    if grey is not None:
+        ax.imshow(grey.numpy(), cmap="gray")
+    alpha = None if grey is None else 0.65
+    drawn = ax.imshow(plane.numpy(), cmap="inferno", vmin=low, vmax=high, alpha=alpha)
+    beyond = "max" if (plane > high).any() else "neither"
+    ax.figure.colorbar(drawn, ax=ax, extend=beyond, shrink=0.8)
     ax.set(xticks=[], yticks=[])
     return ax
 
@@ -82,7 +126,8 @@ def fields(
     """Draw receptive fields as a grid: a tile for each output position, on one signed scale.
 
     `values` is `(H', W', C, rf_h, rf_w)`, summed over `C`; a batch axis of length one may come
-    first. Slice a large grid to thin it, as in `values[0, ::8, ::8]`.
+    first. A large grid is thinned to 8 evenly spaced positions a side, or as few as 4 if the fields
+    are large, and the ticks name them. To choose others, pass a slice: `values[0, 20:24, 20:24]`.
 
     Examples:
         >>> import torch, functional_grads as fg
@@ -105,12 +150,18 @@ def fields(
             f"{owner}: `values` has the shape {tuple(given.shape)}, not (H', W', C, rf_h, rf_w). "
             "Pass the fields of one image, as in result.values[0]."
         )
-    tiles = tiles.sum(2)
+    most = min(8, max(4, 200 // max(tiles.shape[3:])))  # about 200 pixels a side can be read
+    rows, columns = (_spread(count, most) for count in tiles.shape[:2])
+    tiles = tiles[rows][:, columns].sum(2)
     limit, ax = _limit(tiles, limit, owner), _axes(ax, owner)
     gap = 1 + max(tiles.shape[2:]) // 24
     spaced = F.pad(tiles, (0, gap, 0, gap), value=math.nan)
     _draw(ax, rearrange(spaced, "i j h w -> (i h) (j w)")[:-gap, :-gap], limit, colorbar)
-    ax.set(xticks=[], yticks=[], facecolor="0.75")
+    for axis, chosen, size in zip(
+        (ax.yaxis, ax.xaxis), (rows, columns), tiles.shape[2:], strict=True
+    ):
+        axis.set_ticks([n * (size + gap) + (size - 1) / 2 for n in range(len(chosen))], chosen)
+    ax.set(facecolor="0.75")
     return ax
 
 
@@ -154,7 +205,7 @@ def layer_norms(
 
     ax = _axes(ax, owner)
     (median,) = ax.plot(table.nanquantile(0.5, dim=1).numpy(), "o-", ms=4, zorder=3, label=label)
-    shown = table[:, torch.linspace(0, table.shape[1] - 1, min(table.shape[1], _MOST_LINES)).long()]
+    shown = table[:, _spread(table.shape[1], _MOST_LINES)]
     faint = min(0.5, 1.2 / math.sqrt(shown.shape[1]))
     ax.plot(shown.numpy(), ".-", color=median.get_color(), alpha=faint, lw=0.6, ms=2)
     ax.set_xticks(range(len(squares)), list(squares), rotation=45, ha="right")
@@ -250,7 +301,7 @@ def _draw(
     ax: Axes, plane: Tensor, limit: float, colorbar: bool, opacity: Tensor | None = None
 ) -> None:
     alpha = None if opacity is None else opacity.numpy()
-    drawn = ax.imshow(plane.numpy(), cmap=_COLOURS, vmin=-limit, vmax=limit, alpha=alpha)
+    drawn = ax.imshow(plane.numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit, alpha=alpha)
     if colorbar:
         beyond = "both" if (plane.abs() > limit).any() else "neither"
         ax.figure.colorbar(drawn, ax=ax, extend=beyond, shrink=0.8)
@@ -265,6 +316,16 @@ def _limit(values: Tensor, limit: float | None, owner: str) -> float:
     if not isinstance(number, Real) or not 0 < float(number) < math.inf:
         raise ValueError(f"{owner}: `limit` is {limit!r}. Pass a positive number, or None.")
     return float(number)
+
+
+def _spread(count: int, most: int) -> list[int]:
+    """At most `most` of `count` indices: the middles of equal parts, which avoids the borders."""
+    parts = min(count, most)
+    return [(2 * n + 1) * count // (2 * parts) for n in range(parts)]
+
+
+def _grey(image: Any, owner: str) -> Tensor | None:
+    return None if image is None else _channels_first(image, "image", owner)[:3].mean(0)
 
 
 def _on_cpu(value: Any, name: str, owner: str) -> Tensor:

@@ -12,6 +12,7 @@ import functional_grads as fg
 
 PICTURES = {
     "signed_map": lambda make, **kw: fg.plot.signed_map(make(3, 6, 7), make(3, 6, 7), **kw),
+    "heatmap": lambda make, **kw: fg.plot.heatmap(make(2, 3, 5), make(3, 6, 7), **kw),
     "fields": lambda make, **kw: fg.plot.fields(make(2, 3, 1, 4, 4), **kw),
     "layer_norms": lambda make, **kw: fg.plot.layer_norms({"a.w": make(5), "b": make(5)}, **kw),
     "gram": lambda make, **kw: fg.plot.gram(make(4, 4), make(4), cosine=True, **kw),
@@ -102,6 +103,32 @@ def test_the_image_shows_through_zeros(ax):
     assert over.get_alpha().tolist() == [[0, 1]]
 
 
+@pytest.mark.parametrize(("least", "low"), [(0.0, 0), (1.0, 0), (4.0, 4), (5.0, 0)])
+def test_heatmap_uses_most_of_its_scale(least, low, ax):
+    values = torch.linspace(least, 5, 30).view(5, 6)
+    fg.plot.heatmap(values, ax=ax)
+    torch.testing.assert_close(drawn(ax), values)
+    assert ax.images[0].get_clim() == (low, 5)
+
+
+def test_heatmap_lays_a_coarse_map_over_its_image(ax):
+    values = torch.zeros(1, 14, 14)
+    values[0, 3, 10], values[0, 0, 0] = 1, -1e-9
+    under, over = fg.plot.heatmap(values, torch.rand(1, 3, 70, 42), ax=ax).images
+    assert under.get_extent() == over.get_extent() and 0 < over.get_alpha() < 1
+    assert divmod(drawn(ax).argmax().item(), 42) == (3 * 5 + 2, 10 * 3 + 1)
+
+
+def test_fields_thins_a_large_grid_and_names_the_positions(ax):
+    values = torch.randn(56, 3, 1, 5, 5)
+    mosaic = drawn(fg.plot.fields(values, ax=ax))
+    rows = [int(tick.get_text()) for tick in ax.get_yticklabels()]
+    assert rows == list(range(3, 56, 7)) and mosaic.shape == (8 * 6 - 1, 3 * 6 - 1)
+    torch.testing.assert_close(mosaic[12:17, 6:11], values[rows[2], 1, 0])
+    assert ax.get_yticks()[2] == 14
+    assert len(fg.plot.fields(torch.randn(9, 9, 1, 43, 43), ax=ax).get_xticks()) == 4
+
+
 def test_fields_puts_each_position_in_its_tile(ax):
     model = nn.Sequential(nn.Conv2d(2, 3, (3, 4), stride=2), nn.Tanh())
     result = fg.receptive_field_grad(model)(torch.randn(1, 2, 5, 8))
@@ -156,6 +183,8 @@ MISTAKES = [
     (TypeError, "`values` is a dict", lambda: fg.plot.signed_map({"w": ones(8, 8)})),
     (TypeError, "complex", lambda: fg.plot.signed_map(ones(8, 8) * 1j)),
     (TypeError, "`ax` is a Figure", lambda: fg.plot.signed_map(ones(8, 8), ax=Figure())),
+    (ValueError, "negative.*signed_map", lambda: fg.plot.heatmap(torch.eye(8) - 0.1)),
+    (ValueError, "map first", lambda: fg.plot.heatmap(ones(3, 32, 32), ones(8, 8))),
     (ValueError, "one image", lambda: fg.plot.fields(ones(2, 4, 4, 3, 5, 5))),
     (TypeError, "per_leaf=True", lambda: fg.plot.layer_norms(ones(8))),
     (ValueError, "has the shape", lambda: fg.plot.layer_norms({"w": ones(8, 2), "b": ones(8)})),

@@ -8,6 +8,7 @@ nav:
   - Patches and receptive fields: patches.md
   - Reductions: reductions.md
   - Private training: private.md
+  - Training loops: training.md
   - Uncertainty: uncertainty.md
   - The diagonal and the sparse form: structure.md
   - Composition: composition.md

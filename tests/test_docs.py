@@ -1,10 +1,12 @@
 """The examples in the README and the manual run, top to bottom on each page."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from huggingface_hub import hf_hub_download
 
 ROOT = Path(__file__).parents[1]
 
@@ -17,7 +19,9 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, pretrained):
+    for name in re.findall(r'^checkpoint = "(.+)"', "".join(examples(page)), re.M):
+        pretrained(partial(hf_hub_download, name, "model.safetensors"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")
     scope = {"__name__": page.stem}

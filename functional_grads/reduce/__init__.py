@@ -12,7 +12,7 @@ from .mapped import map
 from .measures import dot, norm, project
 from .pairs import gram
 from .sparse import sparse
-from .totals import moments, sum
+from .totals import moments, outer_sum, sum
 from .whole import flat
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "moments",
     "norm",
     "norm_estimate",
+    "outer_sum",
     "project",
     "sparse",
     "sum",

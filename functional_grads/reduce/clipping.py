@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import re
+import sys
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import trees
-from ..rows import Layout, Rows, root
-from ..rows.dense import full_precision
+from .. import torch_private, trees
+from ..rows import Dense, Layout, Rows, moved, root
+from ..rows.dense import full_precision, total
 from .reduction import Chunk, Reduction
 from .totals import Total
 
@@ -22,6 +25,8 @@ Rule = Literal["clip", "normalize"] | Callable[[Tensor, float], Tensor]
 
 _STABILITY = 0.01
 """What `"normalize"` adds to a norm, so that a tiny row is not blown up."""
+_ROUNDING = 256
+"""A sum from factors is taken to be off by so many rounding units of a row's terms."""
 
 
 class Matches(NamedTuple):
@@ -36,9 +41,10 @@ class Matches(NamedTuple):
 @dataclass(frozen=True, repr=False, eq=False)
 class ClippedSum(Total):
     needs_independent_samples = True
-    max_norm: float | dict[str, float]
+    max_norm: Any
+    """As the user gave it, since a tensor or a dict may be changed between calls."""
     rule: Rule
-    bounds: tuple[float, ...] = ()
+    bounds: tuple[float | Tensor, ...] = ()
     """Once bound: each pattern's."""
     matches: Matches = Matches((), (), False)  # noqa: RUF009
 
@@ -50,16 +56,20 @@ class ClippedSum(Total):
     def holds(self) -> bool:  # type: ignore[override]
         return not self.matches.by_layer
 
+    def tensors(self) -> list[Tensor]:
+        return trees.tensors(self.max_norm)
+
     def signature(self) -> Hashable:
-        return ClippedSum, tuple(self.max_norm) if isinstance(self.max_norm, dict) else None
+        return ClippedSum, tuple(self.max_norm) if isinstance(self.max_norm, Mapping) else None
 
     def bind(self, layout: Layout) -> Reduction:
-        if isinstance(self.max_norm, dict):
+        bounds = _checked_bounds(self.max_norm, waits=False)
+        if isinstance(self.max_norm, Mapping):
             matches = _matches(tuple(self.max_norm), _names(layout))
-            return replace(self, bounds=tuple(self.max_norm.values()), matches=matches)
-        leaves = tuple(range(len(layout.leaves)))
-        matches = Matches((0,) * len(leaves), (leaves,), False)
-        return replace(self, bounds=(self.max_norm,), matches=matches)
+        else:
+            leaves = tuple(range(len(layout.leaves)))
+            matches = Matches((0,) * len(leaves), (leaves,), False)
+        return replace(self, bounds=bounds, matches=matches)
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         chunk.pieces.update(self.shares(chunk, leaf, rows))
@@ -67,23 +77,29 @@ class ClippedSum(Total):
     def shares(self, chunk: Chunk, leaf: int, rows: Rows) -> Iterator[tuple[int, Any]]:
         """A pattern's rows wait for its last leaf, and each then goes as its sum is made."""
         pattern = self.matches.pattern_of[leaf]
-        waiting, squares = chunk.pieces.setdefault(("pattern", pattern), ({}, []))
+        waiting = chunk.pieces.setdefault(("rows", pattern), {})
         with full_precision():
-            waiting[leaf] = rows.compact()
-            squares.append(waiting[leaf].squares())
-        if len(waiting) < len(leaves := self.matches.leaves_of[pattern]):
-            return
-        device = chunk.layout.device
-        norms = root(
-            torch.stack([s if s.device == device else s.to(device) for s in squares]).sum(0)
-        )
-        scales = self._scales(norms, self.bounds[pattern])
+            waiting[leaf] = rows = rows.compact()
+            chunk.accumulate(("squares", pattern), rows.squares())
+            if (terms := rows.terms()) is not None:
+                chunk.accumulate(("terms", pattern), terms.detach())
+            if len(waiting) < len(leaves := self.matches.leaves_of[pattern]):
+                return
+            norms, apart = _norms(chunk, pattern)
+        scales = together = self._scales(norms, self.bounds[pattern])
+        if apart:
+            together = scales.index_fill(0, torch.tensor(apart, device="cpu"), 0)
         for leaf in leaves:
             with full_precision():
-                share = waiting.pop(leaf).weighted(scales)
+                share = (rows := waiting.pop(leaf)).weighted(together)
+                for row in apart:
+                    share = share + scales[row] * rows[row : row + 1].dense()[0]
             yield leaf, share
 
-    def _scales(self, norms: Tensor, bound: float) -> Tensor:
+    def _scales(self, norms: Tensor, bound: Any) -> Tensor:
+        if isinstance(bound, Tensor):
+            bound = moved(bound, norms.device, norms.dtype).reshape(())
+            bound = torch.where(bound > 0, bound, torch.nan)  # on a GPU, nothing has looked
         # A hair under the bound, so that rounding in the norm cannot carry a row over it.
         limit = bound * (1 - 8 * torch.finfo(norms.dtype).eps)
         if callable(self.rule):
@@ -91,8 +107,35 @@ class ClippedSum(Total):
         elif self.rule == "normalize":
             scales = limit / (norms + _STABILITY)
         else:
-            scales = torch.where(norms > limit, limit / norms.clamp_min(limit), 1)
-        return torch.where(norms.isfinite(), scales, torch.nan)  # 1/inf would drop the row
+            scales = torch.where(norms <= limit, 1, limit / norms.clamp_min(limit))
+        # An infinite norm gives 0, and a NaN stays. A row with an infinite element gives NaN too.
+        return torch.where(norms.isfinite(), scales, norms.reciprocal())
+
+
+def _norms(chunk: Chunk, pattern: int) -> tuple[Tensor, list[int]]:
+    """The norms to clip by, and the rows that must be made and added apart from the others.
+
+    Where a row's terms are huge and cancel, their rounding can move a sum by more than the row
+    does, so it counts towards the norm. Where that matters, or a square overflows, a CPU takes the
+    dense row in its place. A GPU would have to wait to look, and a recording cannot look.
+    """
+    leaves = chunk.pieces["rows", pattern]
+    eps = max(torch.finfo(wide).eps for wide in {chunk.layout.leaves[n].wide for n in leaves})
+    padded = squares = chunk.pieces["squares", pattern]
+    if ("terms", pattern) in chunk.pieces:
+        terms = chunk.pieces["terms", pattern].nan_to_num(torch.inf, torch.inf)
+        padded = squares.add(terms, alpha=(_ROUNDING * eps) ** 2)
+    norms = root(padded)
+    watched = torch_private.dispatch_mode_active() or torch_private.transform_level() is not None
+    if watched or not norms.is_cpu:
+        return norms, []
+    apart = (~(padded - squares <= 128 * eps * squares)).nonzero().squeeze(1)
+    for row in apart.tolist():
+        dense = (Dense(rows[row : row + 1].dense().double()) for rows in leaves.values())
+        exact = root(total(rows.squares() for rows in dense))[0]
+        exact = torch.where(exact.isfinite(), exact, torch.nan)
+        norms = norms.index_put((torch.tensor(row, device="cpu"),), exact.to(norms))
+    return norms, apart.tolist()
 
 
 def _checked_scales(scales: Any, norms: Tensor) -> Tensor:
@@ -114,10 +157,17 @@ def _names(layout: Layout) -> tuple[str, ...]:
 
 @lru_cache(maxsize=16)
 def _matches(patterns: tuple[str, ...], names: tuple[str, ...]) -> Matches:
-    found = [[n for n, p in enumerate(patterns) if fnmatchcase(name, p)] for name in names]
-    leaves_of = tuple(
-        tuple(leaf for leaf, own in enumerate(found) if n in own) for n in range(len(patterns))
-    )
+    order = sorted(range(len(names)), key=names.__getitem__)
+    found: list[list[int]] = [[] for _ in names]
+    leaves_of = []
+    for number, pattern in enumerate(patterns):
+        start = re.split(r"[*?[]", pattern)[0]  # only names that start so can match
+        low = bisect_left(order, start, key=names.__getitem__)
+        high = bisect_left(order, start + chr(sys.maxunicode), key=names.__getitem__)
+        matches = pattern.__eq__ if start == pattern else partial(fnmatchcase, pat=pattern)
+        leaves_of.append(tuple(sorted(leaf for leaf in order[low:high] if matches(names[leaf]))))
+        for leaf in leaves_of[-1]:
+            found[leaf].append(number)
     for pattern, leaves in zip(patterns, leaves_of, strict=True):
         if not leaves:
             raise ValueError(
@@ -138,19 +188,31 @@ def _matches(patterns: tuple[str, ...], names: tuple[str, ...]) -> Matches:
             )
     layers = ({names[leaf].rpartition(".")[0] for leaf in own} for own in leaves_of)
     by_layer = len(patterns) > 1 and all(len(own) == 1 for own in layers)
-    return Matches(tuple(own[0] for own in found), leaves_of, by_layer)
+    return Matches(tuple(own[0] for own in found), tuple(leaves_of), by_layer)
 
 
-def _checked_bound(value: Any, name: str) -> float:
+def _checked_bounds(max_norm: Any, waits: bool) -> tuple[float | Tensor, ...]:
+    """Each pattern's bound. A tensor on a GPU is looked at only if it `waits`."""
+    if not isinstance(max_norm, Mapping):
+        return (_checked_bound(max_norm, "max_norm", waits),)
+    if not max_norm or not all(isinstance(pattern, str) for pattern in max_norm):
+        raise (TypeError if max_norm else ValueError)(
+            f"clipped_sum: `max_norm` has the keys {list(max_norm)[:3]}. Pass patterns of leaf "
+            "names, as in {'body.*': 1.0, 'head.*': 0.5}."
+        )
+    return tuple(_checked_bound(c, f"max_norm[{p!r}]", waits) for p, c in max_norm.items())
+
+
+def _checked_bound(value: Any, name: str, waits: bool) -> float | Tensor:
     constant = isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad
     if isinstance(value, bool) or not (isinstance(value, Real) or constant):
         raise TypeError(
             f"clipped_sum: `{name}` is {value!r}. Pass one plain number, or a dict from patterns "
             "of leaf names to numbers."
         )
-    if not value > 0:
+    if (waits or getattr(value, "is_cpu", True)) and not value > 0:
         raise ValueError(f"clipped_sum: `{name}` is {value}. Pass a number above zero.")
-    return float(value)
+    return value if constant else float(value)
 
 
 def clipped_sum(max_norm: float | Mapping[str, float], *, rule: Rule = "clip") -> Reduction:
@@ -171,7 +233,8 @@ def clipped_sum(max_norm: float | Mapping[str, float], *, rule: Rule = "clip") -
     Args:
         max_norm: The largest norm, over all leaves together, that a row may add. Or a dict from
             glob patterns of leaf names to such bounds: each pattern's leaves are clipped
-            together, and every leaf must match exactly one pattern.
+            together, and every leaf must match exactly one pattern. A bound may be a tensor of one
+            element, which is read at each call.
         rule: `"clip"` scales a row by `min(1, C / norm)`, and `"normalize"` by
             `C / (norm + 0.01)`. A callable takes `(norms, C)` for a few rows, and gives each its
             scale from its own norm alone.
@@ -181,11 +244,5 @@ def clipped_sum(max_norm: float | Mapping[str, float], *, rule: Rule = "clip") -
             f'clipped_sum: `rule` is {rule!r}. Pass "clip", "normalize", or a function of '
             "(norms, max_norm) that gives the scales."
         )
-    if not isinstance(max_norm, Mapping):
-        return ClippedSum(_checked_bound(max_norm, "max_norm"), rule)
-    if not max_norm or not all(isinstance(pattern, str) for pattern in max_norm):
-        raise (TypeError if max_norm else ValueError)(
-            f"clipped_sum: `max_norm` has the keys {list(max_norm)[:3]}. Pass patterns of leaf "
-            "names, as in {'body.*': 1.0, 'head.*': 0.5}."
-        )
-    return ClippedSum({p: _checked_bound(c, f"max_norm[{p!r}]") for p, c in max_norm.items()}, rule)
+    _checked_bounds(max_norm, waits=True)
+    return ClippedSum(max_norm, rule)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import torch_private, trees
 from ..errors import warn
 from ..parameter_names import out_of_order
-from ..rows import Layout, Rows, Sketch, needs_graph, root
+from ..rows import Layout, Rows, Sketch, moved, needs_graph, root
 from .metric import Measured
 from .reduction import Chunk, Reduction, require_count
 
@@ -52,10 +52,11 @@ class Dot(Measured):
     def __repr__(self) -> str:
         return self.spelled("dot", "...", "stacked=True" * self.stacked)
 
-    @cached_property
+    @property
     def queries(self) -> int:
-        lengths = (len(leaf) for leaf in trees.tensors(self.tree) if leaf.dim())
-        return next(lengths, 0) if self.stacked else 1
+        if not self.stacked:
+            return 1
+        return next((len(leaf) for leaf in trees.tensors(self.tree) if leaf.dim()), 0)
 
     def signature(self) -> Hashable:
         return Dot, self.queries
@@ -63,7 +64,7 @@ class Dot(Measured):
     def bind(self, layout: Layout) -> Dot:
         given = layout.like_a_row(self.tree, "tree", (self.queries,) if self.stacked else ())
         matrices = [
-            leaf.matrices((value if self.stacked else value[None]).to(leaf.device))
+            leaf.matrices(moved(value if self.stacked else value[None], leaf.device))
             for leaf, value in zip(layout.leaves, given, strict=True)
         ]
         if self.metric is not None:
@@ -71,7 +72,7 @@ class Dot(Measured):
         return replace(self, matrices=tuple(matrices))
 
     def _through_metric(self, layout: Layout, matrices: list[Tensor]) -> list[Tensor]:
-        """`M @ tree`. It can cost more than a batch's rows, so later batches take the first's."""
+        """`M @ tree`. It can cost more than a batch's rows, so one data set's batches share it."""
         tensors = self.tensors()
         versions = [torch_private.version_of(t) for t in tensors if not t.is_inference()]
         key = trees.paths(layout.template), [(m.shape, m.device) for m in matrices], versions

@@ -62,14 +62,18 @@ class Chunk:
 
 
 class Reduction(ABC):
-    """What to keep of a call's rows. For a reduction `r`, the engine does
+    """What to keep of a call's rows.
 
-    r = r.bind(layout)
-    for chunk in chunks:
-        for leaf, rows in backward_pass(chunk):
-            r.step(chunk, leaf, rows)
-        values = joined_or_merged(values, r.close(chunk))
-    return r.finish(layout, values)
+    For a reduction `r`, the engine does
+
+        r = r.bind(layout)
+        for chunk in chunks:
+            for leaf, rows in backward_pass(chunk):
+                r.step(chunk, leaf, rows)
+            values = joined_or_merged(values, r.close(chunk))
+        return r.finish(layout, values)
+
+    `bind` reads the user's options afresh at each call, since the user may have changed them.
     """
 
     kind: ClassVar[Literal["rows", "total", "pairs"]] = "rows"

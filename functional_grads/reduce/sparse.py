@@ -12,7 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..rows import Layout, Leaf, Rows, Scattered
+from ..rows import Dense, Layout, Leaf, Lookup, Rows, Scattered
+from ..rows.combined import Bands
+from ..rows.grouped import Grouped
 from .reduction import Chunk, Reduction
 from .whole import Flat
 
@@ -27,7 +29,7 @@ class Sparse(Reduction):
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         layout = chunk.layout
-        first = sum(spec.shape.numel() for spec in layout.leaves[:leaf])
+        first = layout.starts[leaf]
         chunk.pieces[leaf] = [
             (entries.to(layout.device), (columns + first).to(layout.device), own.to(layout.device))
             for entries, columns, own in _nonzeros(rows, layout.leaves[leaf])
@@ -37,7 +39,7 @@ class Sparse(Reduction):
         leaves = chunk.layout.leaves
         parts = [part for leaf in range(len(leaves)) for part in chunk.pieces.pop(leaf)]
         entries, columns, rows = map(torch.cat, zip(*parts, strict=True))
-        if len(leaves) > 1:
+        if len(leaves) > 1 or not (rows.diff() >= 0).all():
             order = rows.argsort(stable=True)
             entries, columns = entries[order], columns[order]
         dtype = functools.reduce(torch.promote_types, {leaf.dtype for leaf in leaves})
@@ -72,7 +74,7 @@ class Sparse(Reduction):
         return _Stored(values[1], values[2])
 
     def finish(self, layout: Layout, values: list[Tensor]) -> Any:
-        width = sum(leaf.shape.numel() for leaf in layout.leaves)
+        width = layout.starts[-1]
         parts = [self.select(values, rows) for rows, _ in layout.groups()]
         return layout.by_output([_matrix(part[0], part[1], part[2], width) for part in parts])
 
@@ -98,14 +100,28 @@ class _Stored(Flat):
 
 def _nonzeros(rows: Rows, leaf: Leaf) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """The entries that are not zero, with their columns and rows, a few rows at a time."""
+    rows = rows.plain
+    if isinstance(rows, Lookup):
+        merged, across = rows.merged(), torch.arange(rows.width, device=rows.index.device)
+        columns = merged.index.unsqueeze(2) * rows.width + across
+        rows = Scattered(merged.right.flatten(1), columns.flatten(1), leaf)
     if isinstance(rows, Scattered):
         found = rows.values.nonzero(as_tuple=True)
         yield rows.values[found], rows.columns[found], found[0]
-        return
-    for span, part in rows.parts(rows.scratch + 6 * rows.size):
-        flat = leaf.restore(part.dense()).reshape(part.count, leaf.shape.numel())
-        found = flat.nonzero(as_tuple=True)
-        yield flat[found], found[1], found[0] + span.start
+    elif isinstance(rows, Bands) and not leaf.dtype.is_complex:
+        for span, band in rows.bands or [(slice(0, 0), Dense(rows.like[:, :0]))]:
+            for entries, columns, own in _nonzeros(band, leaf):
+                yield entries, columns + span.start * rows.width, own
+    elif isinstance(rows, Grouped):
+        for (*_, groups), bucket in zip(rows.grouping.buckets, rows.buckets(), strict=True):
+            for entries, columns, own in _nonzeros(bucket, leaf):
+                yield entries, columns, own.new_tensor(groups)[own]
+    else:
+        for span, part in rows.parts(rows.scratch + 6 * rows.size):
+            flat = leaf.restore(part.dense()) if leaf.dtype.is_complex else part.dense()
+            flat = flat.reshape(part.count, flat.shape[1:].numel())
+            found = flat.nonzero(as_tuple=True)
+            yield flat[found], found[1], found[0] + span.start
 
 
 def _starts(counts: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reductions over all the rows, which give trees shaped like one row."""
+"""Sums over all the rows: of the rows, of their squares, and of their outer products."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from ..rows import Layout, Rows, needs_graph
+from ..rows import Layout, Rows, moved, needs_graph, spans
+from ..rows.dense import joined, product, total, workspace
 from .reduction import Chunk, Reduction
 
 
@@ -48,13 +49,16 @@ def _ones(chunk: Chunk, leaf: int) -> Tensor:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Sum(Total):
+class Weighted(Total):
+    """The base of the sums that take a weight for each row."""
+
+    name: ClassVar[str]
     weights: Any
     flat: Tensor | None = None
     """Once bound: a weight for each of the call's rows."""
 
     def __repr__(self) -> str:
-        return "sum()" if self.weights is None else "sum(weights=...)"
+        return f"{self.name}({'' if self.weights is None else 'weights=...'})"
 
     def tensors(self) -> list[Tensor]:
         return trees.tensors(self.weights)
@@ -76,7 +80,8 @@ class Sum(Total):
 
     def _all_weights(self, layout: Layout) -> Tensor:
         if not self.tensors() and not isinstance(self.weights, Mapping):
-            return torch.as_tensor(self.weights, dtype=layout.wide, device=layout.device).flatten()
+            numbers = torch.as_tensor(self.weights, dtype=layout.wide, device="cpu")
+            return moved(numbers, layout.device).flatten()
         if isinstance(self.weights, Tensor):
             parts = [self.weights]
             alone = layout.offset is None
@@ -89,23 +94,63 @@ class Sum(Total):
             parts = [part for part, output in places if output is not None]
             if not all(isinstance(part, Tensor) for part in parts):
                 raise ValueError(
-                    f"sum: `weights` is a {type(self.weights).__name__} that does not hold one "
-                    "tensor for each output of `fn`. Pass a tensor with one weight for each row; "
-                    "to weigh the leaves, scale the result."
+                    f"{self.name}: `weights` is a {type(self.weights).__name__} that does not hold "
+                    "one tensor for each output of `fn`. Pass a tensor with one weight for each "
+                    "row; to weigh the leaves, scale the result."
                 )
-        return torch.cat([part.flatten().to(layout.device, layout.wide) for part in parts])
+        return torch.cat([moved(part.flatten(), layout.device, layout.wide) for part in parts])
 
     def _mismatch(self, layout: Layout) -> ValueError:
         arrived = [tuple(t.shape) for t in self.tensors()] or f"{len(self.weights)} numbers"
         return ValueError(
-            f"sum: `weights` has {arrived}, but the rows have the shape "
+            f"{self.name}: `weights` has {arrived}, but the rows have the shape "
             f"{[tuple(shape) for shape in layout.shapes]}. Pass one weight for each row."
         )
 
+    def weights_of(self, chunk: Chunk) -> Tensor | None:
+        """The weights of a chunk's rows, or None if all are 1."""
+        if self.flat is None or not len(self.flat):
+            return None
+        index = chunk.index
+        return self.flat[index if isinstance(index, slice) else moved(index, self.flat.device)]
+
+
+class Sum(Weighted):
+    name = "sum"
+
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
-        unweighted = self.flat is None or not len(self.flat)
-        weights = _ones(chunk, leaf) if unweighted else self.flat[chunk.index]  # type: ignore[index]
-        chunk.pieces[leaf] = rows.weighted(weights)
+        weights = self.weights_of(chunk)
+        chunk.pieces[leaf] = rows.weighted(_ones(chunk, leaf) if weights is None else weights)
+
+
+class OuterSum(Weighted):
+    """`outer_sum()`. It holds a chunk's rows as they come, and makes a few flat ones at a time."""
+
+    name, holds = "outer_sum", True
+
+    def result_bytes(self, layout: Layout) -> int:
+        side = builtins.sum(leaf.height * leaf.width for leaf in layout.leaves)
+        return side**2 * layout.wide.itemsize
+
+    def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
+        chunk.pieces[leaf] = rows.compact()
+
+    def close(self, chunk: Chunk) -> list[Tensor]:
+        layout, weights = chunk.layout, self.weights_of(chunk)
+        leaves = [chunk.pieces.pop(leaf) for leaf in range(len(layout.leaves))]
+
+        def of(span: slice) -> Tensor:
+            flat = joined([rows[span].dense().flatten(1).to(layout.device) for rows in leaves], 1)
+            flat = flat.to(layout.wide)
+            return product(flat.T if weights is None else flat.T * weights[span], flat)
+
+        # Each part adds to the whole result, so it may be about as large as that.
+        each = builtins.sum(rows.scratch + 2 * rows.size for rows in leaves)
+        side = builtins.sum(rows.size for rows in leaves)
+        return [total(map(of, spans(chunk.count, min(each, workspace.get() // max(side, 1)))))]
+
+    def finish(self, layout: Layout, values: list[Tensor]) -> Any:
+        return values[0]
 
 
 class Moments(NamedTuple):
@@ -126,10 +171,10 @@ class MomentsOf(Total):
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         rows = rows.compact()
-        total = rows.weighted(_ones(chunk, leaf))
-        mean = total / chunk.count
+        summed = rows.weighted(_ones(chunk, leaf))
+        mean = summed / chunk.count
         spread = rows.spread(mean)
-        chunk.pieces[leaf] = total, torch.addcmul(spread, total, mean), spread.detach()
+        chunk.pieces[leaf] = summed, torch.addcmul(spread, summed, mean), spread.detach()
 
     def close(self, chunk: Chunk) -> list[Tensor]:
         return [value for kind in zip(*super().close(chunk), strict=True) for value in kind]
@@ -184,6 +229,26 @@ def sum(weights: Any = None) -> Reduction:
             outputs. None weighs every row by 1.
     """
     return Sum(weights)
+
+
+def outer_sum(weights: Any = None) -> Reduction:
+    """`sum(weight * torch.outer(row, row) for weight, row in zip(weights, flat_rows))`.
+
+    The result is `(n_params, n_params)`, in the order of `flat()`: `JᵀJ` for a Jacobian, or `N`
+    times the Fisher matrix for gradients of losses. The rows are never held all at once.
+
+    Examples:
+        >>> import torch, functional_grads as fg
+        >>> t = torch.tensor([0.0, 1.0, 2.0])
+        >>> normal = fg.pixel_jacobian(lambda p: p[0] + p[1] * t, reduce=fg.reduce.outer_sum())
+        >>> normal(torch.zeros(2))
+        tensor([[3., 3.],
+                [3., 5.]])
+
+    Args:
+        weights: One for each row, as in `sum`.
+    """
+    return OuterSum(weights)
 
 
 def moments() -> Reduction:

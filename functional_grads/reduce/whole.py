@@ -7,7 +7,6 @@ import functools
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -54,16 +53,12 @@ class Flat(Whole):
 
     def allocate(self, layout: Layout, count: int) -> list[Tensor] | None:
         dtype = functools.reduce(torch.promote_types, {leaf.dtype for leaf in layout.leaves})
-        width = sum(leaf.shape.numel() for leaf in layout.leaves)
-        return [_empty((count, width), dtype, layout.device)]
+        return [_empty((count, layout.starts[-1]), dtype, layout.device)]
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
         if chunk.out is None:
             return super().step(chunk, leaf, rows)
-        leaves, (out,) = chunk.layout.leaves, chunk.out
-        if "starts" not in chunk.pieces:
-            chunk.pieces["starts"] = [0, *accumulate(spec.shape.numel() for spec in leaves)]
-        spec, starts = leaves[leaf], chunk.pieces["starts"]
+        spec, starts, (out,) = chunk.layout.leaves[leaf], chunk.layout.starts, chunk.out
         columns = out[:, starts[leaf] : starts[leaf + 1]].view(len(out), *spec.shape)
         _write(chunk, spec, columns, rows)
 

@@ -8,7 +8,7 @@
 from .combined import Window, assemble
 from .contractions import block_products, side_moments
 from .conv import Convolved, Geometry
-from .dense import Dense, Rows, needs_graph, root, spans, widened, workspace
+from .dense import Dense, Rows, indices, moved, needs_graph, root, spans, widened, workspace
 from .layout import Layout, Leaf, Partition, PixelLayout
 from .lookup import Lookup, Scattered
 from .outer import Outer
@@ -32,6 +32,8 @@ __all__ = [
     "Window",
     "assemble",
     "block_products",
+    "indices",
+    "moved",
     "needs_graph",
     "root",
     "side_moments",

@@ -28,19 +28,19 @@ class Window(NamedTuple):
 class Sum(Rows):
     """The sum of rows in different forms, as the uses of a tied weight give."""
 
-    def __init__(self, terms: list[Rows]) -> None:
-        self.terms = terms
-        self.count, self.height, self.width = terms[0].count, terms[0].height, terms[0].width
+    def __init__(self, uses: list[Rows]) -> None:
+        self.uses = uses
+        self.count, self.height, self.width = uses[0].count, uses[0].height, uses[0].width
 
     def __getitem__(self, rows: slice | Tensor) -> Sum:
-        return Sum([term[rows] for term in self.terms])
+        return Sum([term[rows] for term in self.uses])
 
     def tensors(self) -> list[Tensor]:
-        return [tensor for term in self.terms for tensor in term.tensors()]
+        return [tensor for term in self.uses for tensor in term.tensors()]
 
     @property
     def scratch(self) -> int:
-        return self.size + max(term.scratch for term in self.terms)
+        return self.size + max(term.scratch for term in self.uses)
 
     def dense(self) -> Tensor:
         return self.densified().values
@@ -48,7 +48,7 @@ class Sum(Rows):
     def write(self, out: Tensor) -> None:
         if out.element_size() < 4:  # round once, after the sum
             return super().write(out)
-        first, *others = sorted(self.terms, key=lambda term: isinstance(term, Lookup))
+        first, *others = sorted(self.uses, key=lambda term: isinstance(term, Lookup))
         first.write(out)
         for term in others:
             if isinstance(term, Lookup):
@@ -58,31 +58,34 @@ class Sum(Rows):
                     out[span] += part.dense()
 
     def band(self, span: slice) -> Tensor:
-        first, *others = (term.band(span) for term in self.terms)
+        first, *others = (term.band(span) for term in self.uses)
         return sum(others, first)
 
     def explicit(self) -> Rows:
-        return Sum([term.explicit() for term in self.terms])
+        return Sum([term.explicit() for term in self.uses])
 
     def squares(self) -> Tensor:
-        kinds = {type(term): term for term in self.terms}
+        kinds = {type(term): term for term in self.uses}
         table, head = kinds.get(Lookup), kinds.get(Outer)
-        if not (len(self.terms) == 2 and isinstance(table, Lookup) and isinstance(head, Outer)):
+        if not (len(self.uses) == 2 and isinstance(table, Lookup) and isinstance(head, Outer)):
             return super().squares()
         scratch = head.tokens * (self.height + table.tokens) + 2 * table.tokens * self.width
         return self.per_row(_tied_squares, scratch)
 
     def linear(self, measure: Linear, start: int = 0) -> Tensor:
-        return total(term.linear(measure, start) for term in self.terms)
+        return total(term.linear(measure, start) for term in self.uses)
 
     def weighted(self, weights: Tensor) -> Tensor:
-        return total(term.weighted(weights) for term in self.terms)
+        return total(term.weighted(weights) for term in self.uses)
+
+    def terms(self) -> Tensor:
+        return total(term.terms_or_squares() for term in self.uses)
 
 
 def _tied_squares(rows: Sum) -> Tensor:
     """The squared norms of an embedding tied to a linear head. The few lines that the lookup
     touches are made densely, so no cross term can cancel."""
-    table, head = sorted(rows.terms, key=lambda term: isinstance(term, Outer))
+    table, head = sorted(rows.uses, key=lambda term: isinstance(term, Outer))
     assert isinstance(table, Lookup) and isinstance(head, Outer)
     table = table.merged()
     entries = table.index.unsqueeze(1).expand(-1, head.tokens, -1)
@@ -159,6 +162,10 @@ class Bands(Rows):
         for span, band in self.bands:
             out[span] = band.weighted(weights)
         return out
+
+    def terms(self) -> Tensor | None:
+        found = [terms for _, band in self.bands if (terms := band.terms()) is not None]
+        return total(iter(found)) if found else None
 
     def spread(self, mean: Tensor) -> Tensor:
         out = mean.square() * self.count
@@ -252,7 +259,7 @@ def _added(terms: list[Rows]) -> Rows:
 def tokens_of(rows: Rows) -> int | None:
     """How many outer products a row is, or None if it is not held as such."""
     if isinstance(rows, Sum):
-        counts = [tokens_of(term) for term in rows.terms]
+        counts = [tokens_of(term) for term in rows.uses]
         return None if None in counts else sum(filter(None, counts))
     if isinstance(rows, Convolved):
         return rows.tokens if rows.geometry.groups == 1 else None
@@ -262,7 +269,7 @@ def tokens_of(rows: Rows) -> int | None:
 def unfolded_size(rows: Rows) -> int:
     """The elements for each row that `as_outer` copies out of a convolution's input."""
     if isinstance(rows, Sum):
-        return sum(map(unfolded_size, rows.terms))
+        return sum(map(unfolded_size, rows.uses))
     return rows.unfolded_size if isinstance(rows, Convolved) else 0
 
 
@@ -277,7 +284,7 @@ def as_outer(rows: Rows) -> Outer | None:
         left = right.new_zeros(*index.shape, rows.height)
         return Outer(left.scatter_(2, index.unsqueeze(2).long(), 1), right)
     if isinstance(rows, Sum):
-        terms = [outer.factors() for outer in map(as_outer, rows.terms) if outer is not None]
+        terms = [outer.factors() for outer in map(as_outer, rows.uses) if outer is not None]
         left, right = (torch.cat(side, 1) for side in zip(*terms, strict=True))
         return Outer(left, right)
     assert isinstance(rows, Outer)

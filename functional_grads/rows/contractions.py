@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .combined import as_outer, tokens_of, unfolded_size
-from .dense import Rows, joined, needs_graph, spans, total, workspace
+from .dense import Rows, joined, needs_graph, product, spans, total, workspace
 from .lookup import Lookup
 from .mixed import CANCELLATION, Mixed
 from .outer import Outer
@@ -131,7 +131,7 @@ def _cheaper_as_factors(rows: Rows, tokens: int, whole: tuple[bool, bool]) -> bo
 def _moment(x: Tensor, y: Tensor, whole: bool) -> Tensor:
     """`Σ_nt x_nt y_ntᵀ`, or its diagonal."""
     x, y = x.flatten(0, 1), y.flatten(0, 1)
-    return x.T @ y if whole else torch.linalg.vecdot(x, y, dim=0)
+    return product(x.T, y) if whole else torch.linalg.vecdot(x, y, dim=0)
 
 
 def _of_dense(values: Tensor, whole: tuple[bool, bool]) -> list[Tensor]:

@@ -140,6 +140,16 @@ class Convolved(Rows):
         moved = convolve(input.flatten(0, 1), weight, None, stride, padding, dilation, groups)
         return (self.grad * moved.unflatten(0, input.shape[:2])).flatten(1).sum(1, keepdim=True)
 
+    def terms(self) -> Tensor:
+        kernel, stride, padding, dilation, groups = self.geometry
+        grad, input = (
+            widened(t).flatten(0, 1).unflatten(1, (groups, -1)).square().sum(2)
+            for t in (self.grad, self.input)
+        )
+        ones, convolve = input.new_ones(groups, 1, *kernel), _CONVOLVE[len(kernel) - 1]
+        patches = convolve(input, ones, None, stride, padding, dilation, groups)
+        return (grad.view(self.count, -1) * patches.reshape(len(self.input), -1)).sum(1)
+
     def weighted(self, weights: Tensor) -> Tensor:
         if not unrounded.get():
             return self._weighted_by_kernel(weights)

@@ -7,7 +7,7 @@ temporary tensor is large. A form overrides whatever its structure makes cheaper
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -24,6 +24,8 @@ unrounded: ContextVar[bool] = ContextVar("unrounded", default=False)
 """Whether `full_precision` is in force."""
 
 _KEPT_BITS = {"tf32": 11, "bf16": 8}
+_RUN = 2**10
+"""So many terms can be added one after another in float32."""
 
 Linear = Callable[["Rows", slice], Tensor]
 """`(rows, span) -> (count, n)`: values that are linear in a row, for rows that make up the lines
@@ -121,6 +123,14 @@ class Rows(ABC):
         parts = self.parts(self.scratch)
         return total(Dense(part.dense()).weighted(weights[span]) for span, part in parts)
 
+    def terms(self) -> Tensor | None:
+        """`(count,)`: the summed squared norms of the terms that `weighted` adds for each row, or
+        None if it adds whole rows. Its rounding grows with these, however much they cancel."""
+        return None
+
+    def terms_or_squares(self) -> Tensor:
+        return self.squares() if (terms := self.terms()) is None else terms
+
     def spread(self, mean: Tensor) -> Tensor:
         """`(height, width)`: `Σ (row - mean)²`, element by element."""
         gaps = (part.dense() - mean for _, part in self.parts(self.scratch + self.size))
@@ -198,6 +208,19 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.element_size() >= 4 else tensor.float()
 
 
+def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """`tensor.to`, where a copy from the host does not make torch wait for the GPU."""
+    return tensor.to(device, dtype, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
+def indices(numbers: Sequence[int], device: torch.device) -> Tensor:
+    """Small numbers as a tensor. A GPU gathers them itself: a copy from the host may wait."""
+    if device.type == "cpu" or not numbers:
+        return torch.tensor(numbers, dtype=torch.long, device=device)
+    every = torch.arange(max(numbers) + 1, device=device).unbind()
+    return torch.stack([every[number] for number in numbers])
+
+
 def spans(count: int, elements_each: int) -> Iterator[slice]:
     """Slices of `range(count)` whose temporaries fit in the workspace."""
     most = max(1, workspace.get() // max(1, 4 * elements_each))
@@ -252,6 +275,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     a = widened(a)
     if b.dtype != a.dtype:
         b = b.to(a.dtype)
+    if b.dim() == 2 and len(b) > 4 * _RUN and a.shape[:-1].numel() * b.shape[1] <= _RUN:
+        return _in_runs(a, b)
     if not unrounded.get() or (bits := _kept_bits(a)) is None:
         return torch.bmm(a, b) if a.dim() == 3 and a.shape[0] == b.shape[0] else a @ b
     # The kernel's rounding leaves each slice as it is. Products of two late slices are negligible.
@@ -259,9 +284,19 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return total(x @ y for n, x in enumerate(lefts) for y in rights[: len(rights) - n])
 
 
+def _in_runs(a: Tensor, b: Tensor) -> Tensor:
+    """A long sum with a small result, which one kernel would add up term by term, and drift."""
+    matrix, runs, end = a.reshape(-1, len(b)), (-1, _RUN), len(b) - len(b) % _RUN
+    sums = product(matrix[:, :end].unflatten(1, runs).transpose(0, 1), b[:end].unflatten(0, runs))
+    return sums.sum(0).view(*a.shape[:-1], -1) + product(a[..., end:], b[end:])
+
+
 def has_tensor_cores(factor: Tensor) -> bool:
     """Whether a kernel multiplies this half-precision factor as it is, into float32."""
-    return factor.is_cuda and factor.element_size() == 2 and capability(factor.device) >= (8, 0)
+    if not (factor.is_cuda and factor.element_size() == 2 and capability(factor.device) >= (8, 0)):
+        return False
+    # cuBLAS refuses a float32 result while it may add up in float16.
+    return factor.dtype != torch.float16 or not torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 @cache

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .combined import Bands, Sum, assemble
 from .conv import Convolved
-from .dense import Dense, Linear, Rows, joined
+from .dense import Dense, Linear, Rows, indices, joined
 from .lookup import Lookup
 from .outer import Outer
 
@@ -48,12 +48,12 @@ class Grouping:
     @cached_property
     def group_of(self) -> Tensor:
         """For each sample, its group."""
-        return torch.tensor([g for g in self.order for _ in self.members[g]], device=self.device)
+        return indices([g for g in self.order for _ in self.members[g]], self.device)
 
     @cached_property
     def places(self) -> Tensor:
         """For each group, its place in `order`."""
-        return torch.tensor(self.order, device=self.device).argsort()
+        return indices(self.order, self.device).argsort()
 
     def added(self, values: Tensor) -> Tensor:
         """`(samples, ...) -> (groups, ...)`."""
@@ -93,7 +93,7 @@ def _summed(rows: Rows, size: int) -> Rows:
     if isinstance(rows, Convolved):
         return Convolved(end_to_end(rows.grad), end_to_end(rows.input), rows.geometry)
     if isinstance(rows, Sum):
-        return Sum([_summed(term, size) for term in rows.terms])
+        return Sum([_summed(term, size) for term in rows.uses])
     if isinstance(rows, Bands):
         return rows.mapped(lambda band: _summed(band, size), rows.count // size)
     return Dense(rows.dense().unflatten(0, (rows.count // size, size)).sum(1))
@@ -126,7 +126,7 @@ class Grouped(Rows):
             return _summed(self.samples[members[0].start : members[0].stop], len(members[0]))
         part = Grouping(list(map(len, members)), self.grouping.device)
         places = [place for group in part.order for place in members[group]]
-        return grouped(self.samples[torch.tensor(places, device="cpu")], part)
+        return grouped(self.samples[indices(places, self.tensors()[-1].device)], part)
 
     def tensors(self) -> list[Tensor]:
         return self.samples.tensors()
@@ -140,7 +140,7 @@ class Grouped(Rows):
                 rows.write(out[groups[0] : groups[-1] + 1])
                 continue
             for span, part in rows.parts(rows.scratch):
-                out[groups[span]] = part.dense().to(out.dtype)
+                out[indices(groups[span], out.device)] = part.dense().to(out.dtype)
 
     def band(self, span: slice) -> Tensor:
         return self.grouping.in_order([rows.band(span) for rows in self.buckets()])
@@ -153,6 +153,9 @@ class Grouped(Rows):
 
     def weighted(self, weights: Tensor) -> Tensor:
         return self.samples.weighted(weights[self.grouping.group_of.to(weights.device)])
+
+    def terms(self) -> Tensor:
+        return self.grouping.added(self.samples.terms_or_squares())
 
     def explicit(self) -> Rows:
         return grouped(self.samples.explicit(), self.grouping)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -88,6 +89,11 @@ class Layout:
     @cached_property
     def row_bytes(self) -> int:
         return sum(leaf.nbytes for leaf in self.leaves)
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Where each leaf starts in a flat row, and then that row's length."""
+        return [0, *accumulate(leaf.shape.numel() for leaf in self.leaves)]
 
     def flat(self, count: int) -> Layout:
         """The layout of `count` rows on one axis."""

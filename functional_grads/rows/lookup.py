@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .dense import Rows, widened
+from .dense import Dense, Rows, widened
 from .layout import Leaf
 from .outer import OverTokens
 
@@ -75,6 +75,9 @@ class Lookup(OverTokens):
         right = widened(self.right)
         scaled = (right * weights.to(right).view(-1, 1, 1)).flatten(0, 1)
         return right.new_zeros(self.height, self.width).index_add_(0, self.index.flatten(), scaled)
+
+    def terms(self) -> Tensor:
+        return Dense(self.right).squares()
 
     def spread(self, mean: Tensor) -> Tensor:
         merged = self.merged()

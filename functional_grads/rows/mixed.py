@@ -39,7 +39,7 @@ class Mixed(Rows):
         """These rows in the form of `few`, which share their layer's input: only gradients mix."""
         few = self.few
         if isinstance(few, Sum):
-            return Sum([Mixed(term, self.mix).formed() for term in few.terms])
+            return Sum([Mixed(term, self.mix).formed() for term in few.uses])
         if isinstance(few, Bands):
             return few.mapped(lambda band: Mixed(band, self.mix).formed(), self.count)
         if isinstance(few, Outer) and len(few.right) == 1:
@@ -68,6 +68,9 @@ class Mixed(Rows):
 
     def weighted(self, weights: Tensor) -> Tensor:
         return self.few.weighted(weights.to(self.mix) @ self.mix)
+
+    def terms(self) -> Tensor:
+        return Mixed(self.few, self.mix.square()).of(self.few.terms_or_squares())
 
     def squares(self) -> Tensor:
         gram = self.few.inner(self.few)

@@ -22,6 +22,7 @@ from .dense import (
     product,
     spans,
     total,
+    unrounded,
     widened,
     workspace,
 )
@@ -120,7 +121,7 @@ class Outer(OverTokens):
 
     def write(self, out: Tensor) -> None:
         left, right = self.factors()
-        if out.dtype != left.dtype or out.stride()[1:] != (self.width, 1):
+        if out.dtype != left.dtype or out.stride()[1:] != (self.width, 1) or unrounded.get():
             super().write(out)
         elif self.tokens == 1:
             torch.mul(left.mT, right, out=out)
@@ -195,6 +196,12 @@ class Outer(OverTokens):
             right = right * weights
         return product(left.flatten(0, 1).T, right.flatten(0, 1))
 
+    def terms(self) -> Tensor | None:
+        if self.tokens == 1:
+            return None
+        wide = torch.promote_types(self.left.dtype, torch.float32)
+        return (_lengths(self.left, wide) * _lengths(self.right, wide)).square_().sum(1)
+
     def spread(self, mean: Tensor) -> Tensor:
         # A band at a time: a few lines of every row stay in cache, where whole rows would not.
         (left, right), out = self.factors(), torch.zeros_like(mean)
@@ -209,6 +216,13 @@ class Outer(OverTokens):
                     torch.bmm(lefts, right[span], out=gaps).sub_(mean[band])
                 out[band] += gaps.square_().sum(0)
         return out
+
+
+def _lengths(factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`(count, T)`. The kernel for norms is slow where a token's elements lie apart."""
+    if factor.stride(2) == 1:
+        return vector_norm(factor, dim=2, dtype=dtype)
+    return factor.to(dtype).square().sum(2).sqrt_()
 
 
 def _cost_of_gram(factor: Tensor, tokens: int) -> float:

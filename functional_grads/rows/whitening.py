@@ -14,10 +14,13 @@ import torch
 from torch import Tensor
 
 from .combined import Bands, Sum, as_outer, tokens_of, unfolded_size
-from .dense import Dense, Rows, root
+from .dense import Dense, Rows, needs_graph
 from .lookup import Lookup, Scattered
 from .mixed import Mixed
 from .outer import Outer
+
+Change = Callable[[Tensor], Tensor]
+"""A symmetric linear map of `(n, height, width)` matrices."""
 
 
 @dataclass(frozen=True)
@@ -30,19 +33,26 @@ class Metric:
     left: Tensor | None = None
     right: Tensor | None = None
     """Eigenvectors as columns, or None for the identity."""
+    change: Callable[[int], Change] | None = None
+    """Where a matrix factor is differentiated, `Q` is a constant and `M = Q (d + Δ) Qᵀ`. `Δ` is
+    zero but has derivatives, and `change(n)` gives it with the first `n` of them."""
 
     def whitener(self, symmetric: bool = False) -> Callable[[Rows], Rows]:
         """`r ↦ d^½ Qᵀ r`, which has the inner products of `M^½ r`; or, `symmetric`, that itself."""
-        scales = [root(part) for part in self.diagonal()]
+        scales = list(map(_root, self.diagonal()))
 
         def whiten(rows: Rows) -> Rows:
             if isinstance(rows, Mixed):
                 return Mixed(whiten(rows.few), rows.mix)
             if isinstance(rows, Bands) and not rows.bands:
                 return rows
+            if self.change is not None and symmetric:
+                return Dense(self.times(rows.dense(), 0.5))
             rows = _rotated(rows, self.left, self.right)
             for scale in scales:
                 rows = _scaled(rows, scale)
+            if self.change is not None:
+                return Dense(self._bent(rows.dense()))
             return _rotated(rows, *self._back()) if symmetric else rows
 
         return whiten
@@ -60,19 +70,48 @@ class Metric:
     def times(self, matrices: Tensor, power: float = 1.0) -> Tensor:
         """`M^power` of each of `(n, height, width)`."""
         turned = _product(matrices, self.left, self.right)
-        return _product(self._weighed(turned, power), *self._back())
+        found = self._weighed(turned, power)
+        if self.change is not None:
+            found = found + (self.change(2)(turned) if power == 1 else self._root_change(turned))
+        return _product(found, *self._back())
 
     def colour(self, matrices: Tensor) -> Tensor:
         """`Q d^½ z`, the whitener's transpose. It gives white noise the covariance `M`."""
-        return _product(self._weighed(matrices, 0.5), *self._back())
+        return _product(self._weighed(self._bent(matrices), 0.5), *self._back())
 
     def _weighed(self, matrices: Tensor, power: float) -> Tensor:
         for part in self.diagonal():
-            matrices = matrices * (root(part) if power == 0.5 else part)
+            matrices = matrices * (_root(part) if power == 0.5 else part)
         return matrices
+
+    def _bent(self, x: Tensor) -> Tensor:
+        """`(I + A)^½ x` to second order, where `d + Δ = d^½ (I + A) d^½`."""
+        if self.change is None:
+            return x
+        change, scale = self.change(2), self._weighed(x.new_ones(()), 0.5)
+        first = change(x / scale) / scale
+        return x + first / 2 - change(first / scale) / scale / 8
+
+    def _root_change(self, x: Tensor) -> Tensor:
+        """`((d + Δ)^½ − d^½) x` to first order: `∫ exp(−t d^½) Δ exp(−t d^½) x dt` over `t > 0`."""
+        assert self.change is not None
+        change, scale = self.change(1), self._weighed(x.new_ones(()), 0.5)
+        found = torch.zeros_like(x)
+        for u in (0.4 * step for step in range(-8, 48)):  # the trapezoid rule, t = exp(u − exp(−u))
+            t = math.exp(u - math.exp(-u)) / scale.detach().max()
+            decay = torch.exp(-t * scale)
+            found = found + 0.4 * t * (1 + math.exp(-u)) * decay * change(decay * x)
+        return found
 
     def _back(self) -> list[Tensor | None]:
         return [None if vectors is None else vectors.T for vectors in (self.left, self.right)]
+
+
+def _root(values: Tensor) -> Tensor:
+    """`d^½`. Under a graph a zero is raised a hair, to keep the derivative of `d^½ d^½`."""
+    if needs_graph(values):
+        values = values + (values == 0).to(values.dtype) * torch.finfo(values.dtype).tiny ** 0.5
+    return values.sqrt()
 
 
 def _product(matrices: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
@@ -93,8 +132,8 @@ def _rotated(rows: Rows, left: Tensor | None, right: Tensor | None) -> Rows:
         if left is None:
             return Lookup(rows.index, entries, rows.height)
         return Outer(left[rows.index].to(entries.dtype), entries)
-    if isinstance(rows, Sum) and all(isinstance(term, (Outer, Lookup)) for term in rows.terms):
-        rows = Sum([_rotated(term, left, right) for term in rows.terms])
+    if isinstance(rows, Sum) and all(isinstance(term, (Outer, Lookup)) for term in rows.uses):
+        rows = Sum([_rotated(term, left, right) for term in rows.uses])
         return rows if left is None else as_outer(rows) or rows
     if (outer := as_outer(rows)) is None:
         return Dense(_product(rows.dense(), left, right))
@@ -123,7 +162,7 @@ def _scaled(rows: Rows, scale: Tensor) -> Rows:
         bands = [(span, _scaled(b, scale[span] if by_row else scale)) for span, b in rows.bands]
         return Bands(bands, rows.like)
     if isinstance(rows, Sum) and not (by_row and by_column):
-        return Sum([_scaled(term, scale) for term in rows.terms])
+        return Sum([_scaled(term, scale) for term in rows.uses])
     if isinstance(rows, Sum) or (outer := as_outer(rows)) is None:
         return Scaled(rows, scale)
     if by_row and by_column:

@@ -10,8 +10,9 @@ from torch import nn
 
 import functional_grads as fg
 from tests.reduce.test_reductions import leaves_from_autograd
-from tests.support import assert_matches, flat_rows, loop_jacobian
+from tests.support import assert_matches, flat_rows, loop_jacobian, loop_rows
 from tests.support.classifier import classifier
+from tests.support.kernels import Kernels
 
 RULES = {
     "clip": ("clip", lambda norms, bound: (bound / norms).clamp(max=1)),
@@ -137,6 +138,83 @@ def test_removing_one_sample_or_group_moves_the_sum_by_at_most_the_bound(seed, p
             names = [name for name in params if fnmatchcase(name, pattern)]
             change = torch.cat([(more[n].double() - fewer[n]).flatten() for n in names]).norm()
             assert 0.9 * bound < change <= bound * (1 + 1e-5)
+
+
+class Twice(nn.Module):
+    """One layer on both items of a pair, whose terms cancel where the items are the same."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return -F.logsigmoid((self.layer(x[:, 0]) - self.layer(x[:, 1])).sum())
+
+
+@pytest.mark.parametrize("looks", [True, False], ids=["as on a CPU", "as in a recording"])
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(nn.Linear(64, 64), (64,)), (nn.Linear(6, 6), (6,)), (nn.Conv1d(32, 32, 2), (32, 3))],
+    ids=str,
+)
+def test_huge_terms_that_cancel_stay_within_the_bound(layer, shape, looks):
+    model, x = Twice(layer), torch.randn(64, 2, *shape)
+    x[-1, 0, 0] = 1.7e9
+    x[-1, 1] = x[-1, 0]
+    f, params = fg.make_pure(model)
+    total = fg.per_sample_grad(f, reduce=fg.reduce.clipped_sum(1.0))
+    with nullcontext() if looks else Kernels():
+        more, fewer = (flat_rows(total(params, own), 0) for own in (x, x[:-1]))
+    assert (more - fewer).norm() <= 1 + 1e-4
+
+
+def test_huge_terms_of_a_lookup_or_a_group_stay_within_the_bound():
+    params = {"table": torch.randn(50, 8), "weight": torch.randn(64, 64)}
+    signs, x = torch.randn(33, 2), torch.randn(33, 64)
+    signs[-2:], x[-1] = torch.tensor([[1e9, -1e9], [-1e9, 1e9]]), x[-2]
+    groups = torch.arange(33).clamp(max=31)
+
+    def loss(params, signs, x):
+        found = F.embedding(torch.zeros(1, 2, dtype=torch.long), params["table"]).sum(2)
+        return (found * signs).sum() + F.linear(x, params["weight"]).sum() * signs[0, 0]
+
+    more, fewer = (
+        fg.per_sample_grad(loss, reduce=fg.reduce.clipped_sum(1.0), groups=groups[:n])(
+            params, signs[:n], x[:n]
+        )
+        for n in (33, 31)
+    )
+    assert (flat_rows(more, 0) - flat_rows(fewer, 0)).norm() <= 1 + 1e-4
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_finite_row_whose_square_overflows_is_clipped(tokens, rule):
+    model, x = nn.Linear(40, 30), torch.randn(4, tokens, 40)
+    x[1] *= 1e25
+    f, params = fg.make_pure(model)
+    reduce = fg.reduce.clipped_sum(1.0, rule=RULES[rule][0])
+    total = fg.per_sample_grad(lambda p, x: f(p, x).sum(), reduce=reduce)
+    found = total(params, x)
+    with Kernels():  # a recording cannot look, and leaves the row out
+        assert_matches(total(params, x), total(params, x[[0, 2, 3]]))
+    rows = loop_rows(model.double(), lambda m, x: m(x).sum(), x.double())
+    assert_matches(found, clipped(rows, 1.0, RULES[rule][1]))
+
+
+def test_bounds_are_read_at_each_call(device):
+    task, bound = classifier(5, device), torch.tensor(2.0, device=device)
+    by_pattern = {"0.*": bound, "[14].*": 1.0}
+    reduce = {"flat": fg.reduce.clipped_sum(bound), "apart": fg.reduce.clipped_sum(by_pattern)}
+    transform = fg.per_sample_grad(task.loss, reduce=reduce)
+    for _ in range(2):
+        expected = [clipped(task.rows(), own, RULES["clip"][1]) for own in (bound, by_pattern)]
+        assert_matches(list(transform(*task.args).values()), expected)
+        bound.data *= 0.05
+        by_pattern["[14].*"] *= 0.1
+    by_pattern["[14].*"] = 0
+    with pytest.raises(ValueError, match="above zero"):
+        transform(*task.args)
 
 
 def test_a_row_that_is_not_finite_spoils_its_pattern_under_every_rule():

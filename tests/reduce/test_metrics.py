@@ -127,13 +127,151 @@ def test_a_kronecker_survives_saving(tmp_path):
         assert_matches(norms[1], norms[0])
 
 
-def test_a_factor_that_is_changed_in_place_is_decomposed_again():
-    left = torch.eye(2)
-    norm = fg.reduce.norm(metric=fg.Kronecker((left, torch.ones(1))))
-    transform = fg.pixel_jacobian(lambda x: x[0], reduce=norm)
-    assert transform(torch.ones(2)) == 1
-    left *= 4
-    assert transform(torch.ones(2)) == 2
+WRITES = {
+    "in place": lambda t: t.mul_(4),
+    "data": lambda t: t.data.mul_(4),
+    "new data": lambda t: setattr(t, "data", 4 * t),
+    "numpy": lambda t: t.numpy().__imul__(4),
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("write", WRITES)
+def test_nothing_that_the_user_changes_is_kept(write, inference):
+    with torch.inference_mode(inference):
+        left, diagonal, damping, query, weights = (
+            torch.eye(2),
+            *(torch.ones(n) for n in (2, (), 2, 1)),
+        )
+    factors = fg.Kronecker((left, torch.ones(1)))
+    reduce = {
+        "factor": fg.reduce.norm(metric=factors),
+        "inverse": fg.reduce.norm(metric=factors.inverse(damping)),
+        "relative": fg.reduce.norm(metric=factors.inverse(1.0, relative=True)),
+        "diagonal": fg.reduce.norm(metric=diagonal),
+        "query": fg.reduce.dot(query, metric=factors),
+        "weights": fg.reduce.sum(weights),
+    }
+    transform = fg.pixel_jacobian(lambda x: x[:1], reduce=reduce)
+    for scale in (1, 4):
+        found = torch.stack([own[0] for own in transform(torch.ones(2)).values()])
+        inverse = (2 * scale) ** -0.5
+        expected = [scale**0.5, inverse, inverse, scale**0.5, scale**2, scale]
+        assert_matches(found, torch.tensor(expected))
+        with torch.inference_mode(inference):
+            for tensor in (left, diagonal, damping, query, weights):
+                WRITES[write](tensor)
+
+
+def test_a_tree_of_queries_may_be_refilled():
+    queries = {"w": torch.ones(1, 2)}
+    dots = fg.pixel_jacobian(lambda p: p["w"][0], reduce=fg.reduce.dot(queries, stacked=True))
+    assert dots({"w": torch.ones(2)}).tolist() == [1]
+    queries["w"] = 2 * torch.eye(2)
+    assert dots({"w": torch.ones(2)}).tolist() == [2, 0]
+
+
+def dense_blocks(factors):
+    return {
+        name: torch.kron(*(f if f.dim() == 2 else f.diag() for f in pair))
+        for name, pair in factors.items()
+    }
+
+
+@pytest.mark.parametrize("relative", [False, True])
+def test_each_leaf_has_its_own_damping(relative, tmp_path):
+    task = classifier(6)
+    curvature = fg.per_sample_grad(task.loss, reduce=fg.reduce.kronecker(4))(*task.args)
+    curvature.factors["0.bias"][0].zero_()
+    damping = {name: 0.1 * (n + 1) for n, name in enumerate(task.params)}
+    torch.save(curvature.inverse(damping, relative=relative), tmp_path / "inverse.pt")
+    inverses = []
+    for name, block in dense_blocks(curvature.factors).items():
+        scale = float(block.diagonal().mean()) if relative and block.any() else 1
+        inverses.append((block + damping[name] * scale * torch.eye(len(block)).double()).inverse())
+    gram = fg.reduce.gram(metric=torch.load(tmp_path / "inverse.pt"))
+    flat = flat_rows(task.rows())
+    found = fg.per_sample_grad(task.loss, reduce=gram)(*task.args)
+    assert_matches(found, flat @ torch.block_diag(*inverses) @ flat.T)
+    with pytest.raises(ValueError, match=r"damping\['4.bias'\]"):
+        curvature.inverse(damping | {"4.bias": -1})
+    with pytest.raises(ValueError, match=r"`damping` has the entries \['0.bias'\]"):
+        curvature.inverse({"0.bias": 1.0})
+
+
+def _root(matrix):
+    """Denman and Beavers' iteration, which autograd can follow at repeated eigenvalues."""
+    other = torch.eye(len(matrix), dtype=matrix.dtype)
+    for _ in range(12):
+        matrix, other = (matrix + other.inverse()) / 2, (other + matrix.inverse()) / 2
+    return matrix
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.parametrize("kind", ["singular", "product", "inverse", "relative"])
+def test_derivatives_for_factors_with_repeated_eigenvalues(kind, mode):
+    weight, x = torch.randn(3, 4, dtype=torch.float64), torch.randn(4, 2, dtype=torch.float64)
+    flat = torch.func.jacrev(lambda w: (w @ x).tanh())(weight).view(6, 12)
+    turn = torch.linalg.qr(torch.randn(4, 4, dtype=torch.float64)).Q
+    low = 0.5 if kind == "product" else 0.0
+    given = [
+        torch.tensor([low, low, 2]).double().diag(),
+        turn * turn.new_tensor([1, 1, 3, 3]) @ turn.T,
+    ]
+    given = [factor.requires_grad_() for factor in given]
+    left, right = ((factor + factor.T) / 2 for factor in given)
+    metric, matrix = fg.Kronecker((left, right)), torch.kron(left, right)
+    if kind in ("inverse", "relative"):
+        metric = metric.inverse(0.3, relative=kind == "relative")
+        scale = matrix.diagonal().mean() if kind == "relative" else 1
+        matrix = (matrix + 0.3 * scale * torch.eye(12).double()).inverse()
+    cases = [
+        (fg.reduce.gram(metric=metric), flat @ matrix @ flat.T),
+        (fg.reduce.dot(weight, metric=metric), flat @ matrix @ weight.flatten()),
+    ]
+    if kind != "singular":
+        cases.append((fg.reduce.norm(metric=metric), (flat @ matrix * flat).sum(1).sqrt()))
+        cases.append(
+            (fg.reduce.project(5, metric=metric), projected(flat @ _root(matrix), {"w": weight}, 5))
+        )
+    for reduce, expected in cases:
+        found = fg.pixel_jacobian(lambda w: (w @ x).tanh().flatten(), reduce=reduce, mode=mode)(
+            weight
+        )
+        assert_matches(found, expected)
+        first = [
+            torch.autograd.grad(v.sin().sum(), given, create_graph=True) for v in (found, expected)
+        ]
+        assert_matches(*first, 1e-7)
+        second = [
+            torch.autograd.grad(g[0].sum() + g[1].sin().sum(), given, retain_graph=True)
+            for g in first
+        ]
+        if kind == "singular" or "project" in repr(reduce):  # no number passes for the right one
+            assert second[0][0].isnan().any()
+        else:
+            assert_matches(*second)
+
+
+def test_a_zero_of_a_diagonal_metric_has_a_derivative():
+    metric = torch.tensor([0.0, 1.0], requires_grad=True)
+    norm = fg.pixel_jacobian(lambda x: 3 * x[0] + x[1], reduce=fg.reduce.norm(metric=metric))
+    assert_matches(torch.autograd.grad(norm(torch.ones(2)) ** 2, metric)[0], torch.tensor([9.0, 1]))
+
+
+def test_sums_over_a_million_rows_do_not_drift():
+    rows = torch.rand(2**20 + 7, 3) + 1
+    reduce = {
+        "kronecker": fg.reduce.kronecker(),
+        "outer": fg.reduce.outer_sum(),
+        "sum": fg.reduce.sum(),
+    }
+    found = fg.pixel_jacobian(lambda p: rows @ p, reduce=reduce)(torch.ones(3))
+    left, right = found["kronecker"].factors
+    exact = rows.double().T @ rows.double()
+    assert_matches(left * right * len(rows), exact, 2e-6)
+    assert_matches(found["outer"], exact, 2e-6)
+    assert_matches(found["sum"], rows.double().sum(0), 2e-6)
 
 
 def test_batches_share_the_queries_through_the_metric_but_calls_do_not():

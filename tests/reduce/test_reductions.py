@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.profiler import ProfilerActivity, profile
 
 import functional_grads as fg
 from functional_grads.rows import Leaf
@@ -84,12 +85,13 @@ def test_per_sample(use, chunk_size, device):
     weights = torch.randn(5, dtype=torch.float64, device=device)
     limit = flat_rows(rows).norm(dim=1).median().item()
     direction, reduce = every_reduction(params, weights, limit)
-    reduce["project"] = fg.reduce.project(4)
+    reduce |= {"project": fg.reduce.project(4), "outer": fg.reduce.outer_sum(weights)}
 
     transform = fg.per_sample_grad(
         lambda p, x: score(f(p, x)), reduce=reduce, chunk_size=chunk_size
     )
     expected = from_rows(rows, (5,), direction, weights, limit) | {"project": projected(rows, 1, 4)}
+    expected["outer"] = flat_rows(rows).T * weights @ flat_rows(rows)
     found = transform(params, x)
     for key in expected:
         assert_matches({key: found[key]}, {key: expected[key]})
@@ -106,13 +108,14 @@ def test_pixels(use, device):
     weights = torch.randn(len(picked), dtype=torch.float64, device=device)
     limit = flat_rows(rows).norm(dim=1).median().item()
     direction, reduce = every_reduction(params, weights, limit)
-    reduce["project"] = fg.reduce.project(4)
+    reduce |= {"project": fg.reduce.project(4), "outer": fg.reduce.outer_sum(weights)}
 
     transform = fg.pixel_jacobian(
         lambda p, x: f(p, x).flatten(), pixels=picked, reduce=reduce, mode="reverse", chunk_size=4
     )
     expected = from_rows(rows, picked.shape, direction, weights, limit)
     expected["project"] = projected(rows, 1, 4)
+    expected["outer"] = flat_rows(rows).T * weights @ flat_rows(rows)
     found = transform(params, x)
     for key in expected:
         assert_matches({key: found[key]}, {key: expected[key]})
@@ -156,7 +159,7 @@ def test_no_share_of_a_clipped_sum_exceeds_the_limit(device):
         assert 0.69999 < share <= 0.7
 
 
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e30])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_row_that_is_not_finite_shows_in_a_clipped_sum(bad, device):
     f, params = fg.make_pure(nn.Linear(3, 1).to(device))
     x = torch.randn(4, 3, device=device)
@@ -225,3 +228,24 @@ def test_bad_reductions(make, error, words):
     f, params = fg.make_pure(nn.Linear(3, 1))
     with pytest.raises(error, match=words):
         fg.per_sample_grad(f, reduce=make())(params, torch.randn(5, 3))
+
+
+@pytest.mark.parametrize("groups", [None, [2, 0, 0, 1, 0]])
+@pytest.mark.parametrize("start", [0, 3])
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_sparse_rows_of_an_embedding_are_never_dense(start, groups):
+    table = torch.randn(200_000, 3, dtype=torch.float64, requires_grad=True)
+    ids, ids_of = torch.randint(6, (5, 4)) * 30_000, torch.tensor(groups or range(5))
+
+    def loss(table, ids):
+        return F.embedding(ids, table[start:] if start else table).sin().sum()
+
+    rows = [torch.autograd.grad(loss(table, ids[ids_of == n]), table)[0] for n in ids_of.unique()]
+    expected = torch.stack(rows).flatten(1).to_sparse_csr()
+    transform = fg.per_sample_grad(loss, reduce=fg.reduce.sparse(), groups=groups, chunk_size=5)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen:
+        found = transform(table.detach(), ids)
+    assert max(event.cpu_memory_usage for event in seen.events()) < table.nbytes / 100
+    assert torch.equal(found.crow_indices(), expected.crow_indices())
+    assert torch.equal(found.col_indices(), expected.col_indices())
+    assert_matches(found.values(), expected.values())

@@ -61,6 +61,20 @@ def test_matrix_products_rounded_too(name, kind, bits, precision, device):
         assert_at_the_bound(shares(*MODELS[name](), device))
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_weight_whose_two_uses_cancel_in_tf32(groups, precision, device):
+    precision("tf32")
+    f, params = fg.make_pure(nn.Conv2d(64, 64, 3, groups=groups, bias=False).to(device))
+    x, v = torch.randint(256, (1, 64, 4, 4)) / 256, torch.randn(64, 2, 2, device=device).sign()
+
+    def loss(params, x):
+        return ((f(params, x) - f(params, x * (1 + 2**-13))) * 2**13 * v).sum()
+
+    with Rounding(CONVOLUTIONS | PRODUCTS):
+        total = fg.per_sample_grad(loss, reduce=fg.reduce.clipped_sum(1.0))(params, x.to(device))
+    assert total["weight"].norm() <= 1
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_autocast(name, device):
     with torch.autocast(device.type, torch.bfloat16), Rounding(CONVOLUTIONS):

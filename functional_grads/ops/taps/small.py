@@ -123,6 +123,11 @@ class Alike:
     def squares(self) -> Tensor:
         return self.rows.squares().view(self.leaves, self.count)
 
+    @cached_property
+    def terms(self) -> Sequence[Tensor | None]:
+        terms = self.rows.terms()
+        return [None] * self.leaves if terms is None else terms.view(self.leaves, -1).unbind()
+
     def weighted(self) -> Tensor:
         """`(leaves, height, width)`: every leaf's sum under `weights`."""
         rows, leaves, count = self.rows, self.leaves, self.count
@@ -155,6 +160,9 @@ class Member(Rows):
             alike.weights, alike.sums = weights, {}
             return self.plain.weighted(weights)
         return alike.take(alike.sums, self.place, alike.weighted)
+
+    def terms(self) -> Tensor | None:
+        return self.alike.terms[self.place]
 
     def compact(self) -> Rows:
         return self

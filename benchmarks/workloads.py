@@ -133,6 +133,22 @@ def _gpt2(
     return LanguageModel(GPT2LMHeadModel(config)), ids[:, :-1].clone(), ids[:, 1:].clone()
 
 
+def _convnext(n: int) -> Parts:
+    import timm
+
+    model = timm.create_model("convnext_atto", num_classes=10)
+    return model, torch.randn(n, 3, 96, 96), torch.randint(10, (n,))
+
+
+def _llama(n: int) -> Parts:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "vocab_size": 8192}
+    config = LlamaConfig(num_hidden_layers=4, num_attention_heads=4, num_key_value_heads=2, **sizes)
+    ids = torch.randint(8192, (n, 65))
+    return LanguageModel(LlamaForCausalLM(config)), ids[:, :-1].clone(), ids[:, 1:].clone()
+
+
 def _lstm(n: int) -> Parts:
     return Recurrent(), torch.randint(5000, (n, 32)), torch.randint(10, (n,))
 
@@ -162,7 +178,8 @@ GPU_SIZED: Table = {
     "gpt2-small": (_gpt2_small, 16, 16),
     "resnet50": (partial(_resnet, "resnet50", 224), 64, 64),
 }
-ALL = PER_SAMPLE | HOST_BOUND | GPU_SIZED
+MODERN: Table = {"convnext": (_convnext, 32, 256), "llama": (_llama, 16, 256)}
+ALL = PER_SAMPLE | HOST_BOUND | GPU_SIZED | MODERN
 LIBRARIES = ("torchvision", "timm", "transformers.models.gpt2.modeling_gpt2")
 
 

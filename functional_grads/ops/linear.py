@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..rows import Dense, Outer, Rows, widened
+from .. import torch_private
+from ..rows import Dense, Outer, Rows, onednn, widened, workspace
 from .footprints.links import aligned
 from .footprints.step import PRODUCTS_PER_ELEMENT, Cut, Step
 from .registry import Operation, spellings
 from .rule_context import Context
+from .taps.function import Function
 from .taps.tape import Site
 
 
@@ -47,11 +49,40 @@ def factors(context: Context, call: Linear, flipped: bool = False) -> Any:
 
     with site:
         x = site.enter(input)
-        out = F.linear(x, matrix.t() if flipped else matrix, shift)
+        linear = F.linear if site.batch is None else _linear
+        out = linear(x, matrix.t() if flipped else matrix, shift)
         saved = [] if site.weights[0].leaf is None else [x]
         if saved and x.dtype != out.dtype:  # under autocast
             saved = [x.to(out.dtype)]
         return site.leave(out, (of_weight, bias_rows), *saved, kind=("linear", flipped))
+
+
+def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, through oneDNN where that is faster and only `x` is differentiated."""
+    tokens, weights = x.shape[:-1].numel(), [matrix] if bias is None else [matrix, bias]
+    if (
+        onednn.suits(tokens, matrix.shape, workspace.get())
+        and onednn.is_faster(x, *weights)
+        and x.shape[-1] == matrix.shape[1]
+        and not any(weight.requires_grad for weight in weights)
+        and torch_private.transform_level() is None
+        and not torch_private.forward_ad_active()
+    ):
+        return _ThroughOneDnn.apply(x, matrix, bias)
+    return F.linear(x, matrix, bias)
+
+
+class _ThroughOneDnn(Function):
+    """A linear map with constant weights. Unlike a convolution's node, it does not keep `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(matrix)
+        return onednn.linear(x, matrix, bias).detach()  # not a view, so it may be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return onednn.linear(grad, ctx.saved_tensors[0].T), None, None
 
 
 def _tokens(tensor: Tensor, width: int) -> Tensor:

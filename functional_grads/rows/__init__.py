@@ -2,7 +2,8 @@
 
 `dense`, `outer`, `conv` and `lookup` hold the forms that one use of a weight gives. `combined`,
 `grouped` and `mixed` make forms out of those. `layout` describes a whole call's rows, and
-`contractions`, `sketch` and `whitening` each do one job on every form.
+`contractions`, `sketch` and `whitening` each do one job on every form. `onednn` has
+the faster kernels of some processors.
 """
 
 from .combined import Window, assemble

@@ -10,8 +10,9 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
-from .dense import Rows, total, unrounded, widened
-from .outer import Outer
+from . import onednn
+from .dense import Rows, keeps_bfloat16, total, unrounded, widened
+from .outer import Outer, cost_of_gram, gram, squares_by_gram
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
 _WEIGHT_GRADIENT = (conv1d_weight, conv2d_weight, conv3d_weight)
@@ -29,6 +30,10 @@ class Geometry(NamedTuple):
 
 def _padded(input: Tensor, padding: tuple[int, ...]) -> Tensor:
     return F.pad(input, [side for p in reversed(padding) for side in (p, p)])
+
+
+def _tokens(images: Tensor) -> Tensor:
+    return rearrange(images, "n b c ... -> n c (b ...)").mT
 
 
 class Convolved(Rows):
@@ -62,20 +67,29 @@ class Convolved(Rows):
 
     @property
     def scratch(self) -> int:
-        if self.geometry.groups > 1:
+        if self._by_kernel():
             return self.size + 2 * (self.input[0].numel() + self.grad[0].numel())
         return self.size + self.unfolded_size
 
-    def unfolded(self) -> Outer:
-        """The same rows with the input's patches copied out as tokens, if there is one group."""
+    def _patches(self) -> Tensor:
+        """A view of the padded input, `(count or 1, batch, in, *output's space, *kernel)`."""
         kernel, stride, padding, dilation, _ = self.geometry
         patches = _padded(self.input, padding) if any(padding) else self.input
         for axis, (k, s, d) in enumerate(zip(kernel, stride, dilation, strict=True)):
             patches = patches.unfold(3 + axis, d * (k - 1) + 1, s)[..., ::d]
-        space, taps = " ".join("xyz"[: len(kernel)]), " ".join("ijk"[: len(kernel)])
-        right = rearrange(patches, f"n b c {space} {taps} -> n (c {taps}) (b {space})")
-        left = rearrange(self.grad, f"n b o {space} -> n o (b {space})")
-        return Outer(left.mT, right.mT, self.shared)
+        return patches
+
+    def unfolded(self) -> Outer:
+        """The same rows with the input's patches copied out as tokens, if there is one group."""
+        space, taps = (" ".join(names[: self.grad.dim() - 3]) for names in ("xyz", "ijk"))
+        right = rearrange(self._patches(), f"n b c {space} {taps} -> n (c {taps}) (b {space})")
+        return Outer(_tokens(self.grad), right.mT, self.shared)
+
+    def _by_kernel(self) -> bool:
+        """Whether dense rows come from an ordinary backward pass's kernel, with no unfolding."""
+        large = self.tokens >= 256 and self.input.shape[2] >= 32 and max(self.geometry.kernel) > 1
+        fast = large and not self.shares and onednn.is_faster(self.grad, self.input)
+        return fast or self.geometry.groups > 1
 
     def _few_tokens(self) -> bool:
         """Whether the unfolded factors are smaller than the dense rows."""
@@ -83,7 +97,7 @@ class Convolved(Rows):
         return self.geometry.groups == 1 and self.tokens * sides < self.size
 
     def dense(self) -> Tensor:
-        if self.geometry.groups == 1:
+        if not self._by_kernel():
             return self.unfolded().dense()
         # Each row's channels become groups of their own.
         input = self.input.expand(self.count, *self.input.shape[1:])
@@ -111,13 +125,14 @@ class Convolved(Rows):
 
     def _weight_gradient(self, grad: Tensor, input: Tensor, groups: int) -> Tensor:
         kernel, stride, padding, dilation, _ = self.geometry
-        grad = widened(grad)
+        grad = grad if keeps_bfloat16(grad, input) else widened(grad)
         shape = (grad.shape[1], input.shape[1] // groups, *kernel)
         gradient = _WEIGHT_GRADIENT[len(kernel) - 1]
-        return gradient(input.to(grad.dtype), shape, grad, stride, padding, dilation, groups)
+        found = gradient(input.to(grad.dtype), shape, grad, stride, padding, dilation, groups)
+        return widened(found)
 
     def write(self, out: Tensor) -> None:
-        if self.geometry.groups > 1:
+        if self._by_kernel():
             return super().write(out)
         for span, part in self.parts(self.unfolded_size + 1):
             part.unfolded().write(out[span])
@@ -126,9 +141,41 @@ class Convolved(Rows):
         return self.unfolded() if self._few_tokens() else self.densified()
 
     def squares(self) -> Tensor:
+        if (pairs := self._pairs_of_pixels()) is not None:
+            return self.per_row(Convolved._squares_by_pixels, 4 * pairs + 2 * self.input[0].numel())
         if not self._few_tokens():
             return super().squares()
         return self.per_row(lambda part: part.unfolded().squares(), self.unfolded_size + 1)
+
+    def _pairs_of_pixels(self) -> int | None:
+        """The padded input's pairs of pixels, if norms cost least from their inner products."""
+        kernel, _, padding, _, groups = self.geometry
+        batch, channels, *space = self.input.shape[1:]
+        pixels = batch * math.prod(space)
+        pairs = (batch * math.prod(n + 2 * p for n, p in zip(space, padding, strict=True))) ** 2
+        # Multiply-adds for one row. A copied element costs as much as some 32 of them.
+        by_gram = cost_of_gram(self.grad, self.tokens) * self.tokens
+        by_pixels = cost_of_gram(self.input, pixels) * pixels * channels + 24 * pairs * max(kernel)
+        by_patches = min(by_gram * self.width, self.tokens * self.size - by_gram * self.height)
+        cheaper = by_pixels < by_patches + 32 * self.tokens * self.width
+        return pairs if cheaper and groups == 1 and not self.shares else None
+
+    def _squares_by_pixels(self) -> Tensor:
+        """Two patches' inner product is the sum of their pixels' in the same places."""
+        kernel, stride, padding, dilation, _ = self.geometry
+        places = self.input.shape[1], *self.input.shape[3:]
+        products = gram(_tokens(self.input)).view(self.count, *places, *places)
+        products = _padded(products, (*padding, 0, *padding))
+        for axis, (k, s, d) in enumerate(zip(kernel, stride, dilation, strict=True), 2):
+            index, terms = [slice(None)] * products.dim(), []
+            for start in range(0, k * d, d):
+                stop = start + (self.grad.shape[axis + 1] - 1) * s + 1
+                index[axis] = index[axis + len(places)] = slice(start, stop, s)
+                terms.append(products[tuple(index)])
+            products = sum(terms[1:], terms[0])
+        of_patches = products.reshape(self.count, self.tokens, self.tokens)
+        patches = self._patches().movedim(2, 1 + len(places))
+        return squares_by_gram(_tokens(self.grad), patches, of_patches)
 
     def dots(self, matrices: Tensor) -> Tensor:
         if len(matrices) != 1:  # a dense row is made once for all the queries
@@ -151,7 +198,7 @@ class Convolved(Rows):
         return (grad.view(self.count, -1) * patches.reshape(len(self.input), -1)).sum(1)
 
     def weighted(self, weights: Tensor) -> Tensor:
-        if not unrounded.get():
+        if not unrounded.get() or onednn.convolves_exactly(self.grad):
             return self._weighted_by_kernel(weights)
         # cuDNN rounds to TF32 by default, so the sum is made of the very products that norms are.
         if self.geometry.groups > 1:
@@ -160,14 +207,16 @@ class Convolved(Rows):
         return total(part.unfolded().weighted(weights[span]) for span, part in parts)
 
     def _weighted_by_kernel(self, weights: Tensor) -> Tensor:
-        grad, input = widened(self.grad), widened(self.input)
-        weights = weights.to(grad).view(-1, *[1] * (grad.dim() - 1))
+        grad, input = self.grad, self.input
+        weights = weights.to(widened(grad[:0])).view(-1, *[1] * (grad.dim() - 1))
         if self.shares:
             grad = (grad * weights).sum(0, keepdim=True)
         elif grad.numel() <= input.numel():
             grad = grad * weights
         else:
             input = input * weights
+        if keeps_bfloat16(self.grad, self.input):
+            grad, input = grad.bfloat16(), input.bfloat16()
         summed = self._weight_gradient(
             grad.flatten(0, 1), input.flatten(0, 1), self.geometry.groups
         )

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from . import onednn
 
 workspace: ContextVar[int] = ContextVar("workspace", default=2**23)
 """The bytes that one temporary tensor may take. On a CPU, a size that stays in cache is fastest."""
@@ -24,6 +25,8 @@ unrounded: ContextVar[bool] = ContextVar("unrounded", default=False)
 """Whether `full_precision` is in force."""
 
 _KEPT_BITS = {"tf32": 11, "bf16": 8}
+_LARGE = 2**21
+"""The multiply-adds from which a CPU's product in bfloat16 is worth its rounding."""
 _RUN = 2**10
 """So many terms can be added one after another in float32."""
 
@@ -88,8 +91,8 @@ class Rows(ABC):
         return Dense(out)
 
     def compact(self) -> Rows:
-        """The smaller of this form and the dense one, for a reduction that holds the rows."""
-        return self.densified() if 4 * self.count * self.size <= self.nbytes else self
+        """The form for rows that are held or used twice: the dense one, if it is about as small."""
+        return self.densified() if 4 * self.count * self.size <= 1.25 * self.nbytes else self
 
     def explicit(self) -> Rows:
         """A form whose `band` is cheap."""
@@ -272,6 +275,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, added up in float32 or better."""
     if a.dtype == b.dtype and a.dim() == 3 and len(a) == len(b) and has_tensor_cores(a):
         return torch.bmm(a, b, out_dtype=torch.float32)
+    if a.is_cpu and a.numel() * b.shape[-1] >= _LARGE and keeps_bfloat16(a, b):
+        return (a @ b).float()
     a = widened(a)
     if b.dtype != a.dtype:
         b = b.to(a.dtype)
@@ -289,6 +294,14 @@ def _in_runs(a: Tensor, b: Tensor) -> Tensor:
     matrix, runs, end = a.reshape(-1, len(b)), (-1, _RUN), len(b) - len(b) % _RUN
     sums = product(matrix[:, :end].unflatten(1, runs).transpose(0, 1), b[:end].unflatten(0, runs))
     return sums.sum(0).view(*a.shape[:-1], -1) + product(a[..., end:], b[end:])
+
+
+def keeps_bfloat16(a: Tensor, b: Tensor) -> bool:
+    """Whether to multiply two factors in bfloat16, as an ordinary backward pass does. Its kernels
+    add up in float32, and round the result once."""
+    if not a.dtype == b.dtype == torch.bfloat16 or unrounded.get():
+        return False
+    return onednn.multiplies_bfloat16() if a.is_cpu else has_tensor_cores(a)
 
 
 def has_tensor_cores(factor: Tensor) -> bool:

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from . import onednn
 from .dense import (
     Dense,
     Rows,
     capability,
     has_tensor_cores,
-    joined,
+    keeps_bfloat16,
     product,
     spans,
     total,
@@ -138,7 +139,7 @@ class Outer(OverTokens):
         on_cpu, sides = self.left.is_cpu, self.height + (0 if self.shares else self.width)
         # A dense row is also written and read, which costs as much as some more tokens.
         dense = (self.tokens + (8 if on_cpu else 64)) * self.size
-        by_gram = _cost_of_gram(self.left, self.tokens) * self.tokens * sides
+        by_gram = cost_of_gram(self.left, self.tokens) * self.tokens * sides
         at_once = 4 * self.count * self.size <= workspace.get()
         return by_gram + at_once * _GRAM_START[on_cpu] / max(self.count, 1) < dense
 
@@ -154,23 +155,10 @@ class Outer(OverTokens):
         return self.per_row(Outer._squares_by_gram, 2 * self.tokens * (self.tokens + copies))
 
     def _squares_by_gram(self) -> Tensor:
-        """`Σ_st (g_s·g_t)(a_s·a_t)`, as accurate as the dense row where its terms cancel.
-
-        Rounded Gram matrices lose twice the digits that the dense row does. A CPU looks which rows
-        have lost any. On another device looking would be a wait, so there they are in float64.
-        """
-
-        def gram(factor: Tensor) -> Tensor:
-            factor = factor if factor.is_cpu else factor.double()
-            return product(factor, factor.mT)
-
-        left, right = self.wide()
-        of_right = self.shared["gram"] if "gram" in self.shared else gram(right)
+        of_right = self.shared["gram"] if "gram" in self.shared else gram(self.right)
         if self.shares:
             self.shared["gram"] = of_right
-        if left.is_cpu:
-            return torch.ops.functional_grads.checked_squares(gram(left), of_right, left, right)
-        return (gram(left) * of_right).sum((1, 2)).clamp_min_(0).to(left.dtype)
+        return squares_by_gram(self.left, self.right, of_right)
 
     def dots(self, matrices: Tensor) -> Tensor:
         def of_one(part: Outer) -> Tensor:
@@ -184,17 +172,24 @@ class Outer(OverTokens):
         return total(Dense(self.band(span)).dots(matrices[:, span]) for span in bands)
 
     def weighted(self, weights: Tensor) -> Tensor:
-        if self.tokens >= 64 and not self.shares and has_tensor_cores(self.left):
+        halves = keeps_bfloat16(self.left, self.right) and self.count * self.tokens >= 256
+        if not halves and self.tokens >= 64 and not self.shares and has_tensor_cores(self.left):
             return super().weighted(weights)  # a scaled factor would need float32, and lose them
-        left, right = self.wide()
-        weights = weights.to(left).view(-1, 1, 1)
+        left, right = (self.left, self.right) if halves else self.wide()
+        weights = weights.to(left.device, torch.promote_types(left.dtype, torch.float32))
         if self.shares:
-            left = product(weights.view(1, -1), left.flatten(1)).view(1, self.tokens, self.height)
+            left = product(weights, left.flatten(1)).view(1, self.tokens, self.height)
         elif self.height <= self.width:
-            left = left * weights
+            left = left * weights.view(-1, 1, 1)
         else:
-            right = right * weights
-        return product(left.flatten(0, 1).T, right.flatten(0, 1))
+            right = right * weights.view(-1, 1, 1)
+        left, right = left.flatten(0, 1), right.flatten(0, 1)
+        if halves:
+            return product(left.bfloat16().T[None], right.bfloat16()[None])[0]
+        sides = self.height, self.width
+        if onednn.suits(len(left), sides, workspace.get()) and onednn.is_faster(left, right):
+            return onednn.sum_of_outer_products(left, right)
+        return product(left.T, right)
 
     def terms(self) -> Tensor | None:
         if self.tokens == 1:
@@ -225,7 +220,26 @@ def _lengths(factor: Tensor, dtype: torch.dtype) -> Tensor:
     return factor.to(dtype).square().sum(2).sqrt_()
 
 
-def _cost_of_gram(factor: Tensor, tokens: int) -> float:
+def gram(factor: Tensor) -> Tensor:
+    """`(count, T, T)`: the inner products of each row's tokens."""
+    factor = factor if factor.is_cpu else factor.double()
+    return product(factor, factor.mT)
+
+
+def squares_by_gram(left: Tensor, right: Tensor, of_right: Tensor) -> Tensor:
+    """`Σ_st (g_s·g_t)(a_s·a_t)`, as accurate as the dense row where its terms cancel.
+
+    Rounded Gram matrices lose twice the digits that the dense row does. A CPU looks which rows have
+    lost any. On another device looking would be a wait, so there `gram` is in float64. `right` is
+    read only for such rows, and may have any shape that flattens to `(count or 1, T, width)`.
+    """
+    if left.is_cpu:
+        return torch.ops.functional_grads.checked_squares(gram(left), of_right, left, right)
+    squares = (gram(left) * of_right).sum((1, 2)).clamp_min_(0)
+    return squares.to(torch.promote_types(left.dtype, torch.float32))
+
+
+def cost_of_gram(factor: Tensor, tokens: int) -> float:
     """The cost of a Gram matrix for each element of a factor, in a dense row's multiply-adds."""
     if factor.is_cpu or factor.dtype == torch.float64:
         return tokens
@@ -245,10 +259,10 @@ def _checked_squares(of_left: Tensor, of_right: Tensor, left: Tensor, right: Ten
     doubtful = (~((squares >= least) & (squares < torch.inf))).nonzero().squeeze(1)
     if len(doubtful):  # rows that are plainly zero are common, and right as they are
         doubtful = doubtful[left[doubtful].flatten(1).any(1) | (squares[doubtful] != 0)]
-    if len(doubtful):
-        right, size = right.expand(len(left), -1, -1), left.shape[2] * right.shape[2]
-        groups = [doubtful[span] for span in spans(len(doubtful), size)]
-        squares[doubtful] = joined([Dense(product(left[g].mT, right[g])).squares() for g in groups])
+    right = right.expand(len(left), *right.shape[1:])
+    for span in spans(len(doubtful), right[0].numel() * (1 + left.shape[2] // left.shape[1])):
+        g, a = widened(left[doubtful[span]]), right[doubtful[span]]
+        squares[doubtful[span]] = Dense(product(g.mT, a.reshape(*g.shape[:2], -1))).squares()
     return squares
 
 

@@ -18,13 +18,13 @@ MODELS = {
 }
 
 
-def shares(model, shape, device):
+def shares(model, shape, device, dtype=torch.float32):
     """Each sample's share of a clipped sum, in a batch whose other losses are zero."""
     f, params = fg.make_pure(model.to(device))
     total = fg.per_sample_grad(
         lambda p, x, on: on * f(p, x).float().sin().sum(), reduce=fg.reduce.clipped_sum(1e-3)
     )
-    x = torch.randn(8, *shape, device=device)
+    x = torch.randn(8, *shape, device=device, dtype=dtype)
     assert fg.explain(total)(params, x, x.new_ones(8)).route == "factored"
     sums = [total(params, x, on) for on in torch.eye(8, device=device)]
     return torch.stack([flat_rows(own, 0).double().norm() for own in sums]) / 1e-3
@@ -36,11 +36,13 @@ def assert_at_the_bound(lengths):
 
 @pytest.fixture
 def precision():
-    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv
     before = [backend.fp32_precision for backend in backends]
 
-    def lower(name):
-        backends[0].fp32_precision, backends[1].fp32_precision = "tf32", name
+    def lower(name, products=True):
+        backends[2].fp32_precision = name
+        if products:
+            backends[0].fp32_precision, backends[1].fp32_precision = "tf32", name
 
     yield lower
     for backend, own in zip(backends, before, strict=True):
@@ -48,7 +50,20 @@ def precision():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_convolutions_in_tf32(name, device):
+def test_default_precision(name, device):
+    assert_at_the_bound(shares(*MODELS[name](), device))
+
+
+def test_a_float16_product_while_cublas_may_add_up_in_float16(monkeypatch):
+    if not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert_at_the_bound(shares(nn.Linear(8, 8).half(), (70, 8), "cuda", torch.float16))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_convolutions_in_tf32(name, precision, device):
+    precision("tf32", products=False)
     with Rounding(CONVOLUTIONS):
         assert_at_the_bound(shares(*MODELS[name](), device))
 
@@ -76,7 +91,8 @@ def test_a_weight_whose_two_uses_cancel_in_tf32(groups, precision, device):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_autocast(name, device):
+def test_autocast(name, precision, device):
+    precision("tf32", products=False)
     with torch.autocast(device.type, torch.bfloat16), Rounding(CONVOLUTIONS):
         assert_at_the_bound(shares(*MODELS[name](), device))
 

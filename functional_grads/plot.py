@@ -1,7 +1,9 @@
 """Pictures of gradients. They need matplotlib, which is imported only when one is drawn.
 
 Each function draws on `ax`, or on a new figure, and returns the axes. Tensors may be on any device
-and may require grad.
+and may require grad. A signed scale runs from `-limit`, in blue, to `limit`, in red, and `colorbar`
+says whether to draw it. By default a scale covers 99.5% of the non-zero values, so that a few peaks
+do not hide the rest.
 """
 
 from __future__ import annotations
@@ -21,10 +23,6 @@ if TYPE_CHECKING:
 
 __all__ = ["fields", "gram", "heatmap", "layer_norms", "signed_map"]
 
-_SATURATED = 0.005
-"""The share of the non-zero values that may lie beyond the default scale."""
-_MOST_LINES = 200
-
 
 def signed_map(
     values: Tensor,
@@ -34,40 +32,26 @@ def signed_map(
     colorbar: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw a gradient on a scale centred on zero: red is positive, and blue is negative.
+    """Draw one sample's gradient on a signed scale, over its `image` in grey.
 
     `values` is `(H, W)`, or `(C, H, W)` to be summed over channels; a batch axis of length one may
-    come first. Over an image, which is drawn in grey, values fade out as they approach zero.
+    come first. `image` is laid out likewise, in any range, and shows where values are near zero.
 
-    Examples:
-        >>> import torch, functional_grads as fg
-        >>> x = torch.randn(4, 3, 8, 8)
-        >>> grads = fg.per_sample_grad(lambda x: x.sin().sum())(x)
-        >>> ax = fg.plot.signed_map(grads[0], x[0])
-
-    Args:
-        values: One sample's map.
-        image: What lies under it: channels first, of the same height and width, in any range.
-        limit: The scale runs from `-limit` to `limit`. By default it covers 99.5% of the non-zero
-            values, so that a few peaks do not hide the rest.
-        colorbar: Whether to draw the scale.
-        ax: Where to draw. None makes a new figure.
+    >>> import torch, functional_grads as fg
+    >>> x = torch.randn(4, 3, 8, 8)
+    >>> ax = fg.plot.signed_map(fg.per_sample_grad(lambda x: x.sin().sum())(x)[0], x[0])
     """
-    owner = "plot.signed_map"
-    plane = _channels_first(values, "values", owner).sum(0)
-    grey = _grey(image, owner)
+    plane, grey = _channels_first(values, "values").sum(0), _grey(image)
     if grey is not None and grey.shape != plane.shape:
         raise ValueError(
-            f"{owner}: `image` is {tuple(grey.shape)} pixels, but `values` is "
-            f"{tuple(plane.shape)}. For a patch, crop the image to it. For a coarse map of the "
-            "whole image, resize it first, or use plot.heatmap(values.abs(), image)."
+            f"`image` is {tuple(grey.shape)} pixels, but `values` is {tuple(plane.shape)}. For a "
+            "patch, crop the image to it. For a coarse map, use plot.heatmap(values.abs(), image)."
         )
-    limit, ax = _limit(plane, limit, owner), _axes(ax, owner)
-    if grey is None:
-        _draw(ax, plane, limit, colorbar)
-    else:
+    limit, ax, opacity = _limit(plane, limit), _axes(ax, "signed_map"), None
+    if grey is not None:
         ax.imshow(grey.numpy(), cmap="gray", alpha=0.55)
-        _draw(ax, plane, limit, colorbar, (2 * plane.abs() / limit).clamp(max=1).nan_to_num(0))
+        opacity = (2 * plane.abs() / limit).clamp(max=1).nan_to_num(0).numpy()
+    _draw(ax, plane, -limit, limit, colorbar, opacity)
     ax.set(xticks=[], yticks=[])
     return ax
 
@@ -75,43 +59,25 @@ def signed_map(
 def heatmap(values: Tensor, image: Tensor | None = None, *, ax: Axes | None = None) -> Axes:
     """Draw non-negative values, such as norms or uncertainties, from dark to bright.
 
-    `values` is `(H, W)`, or `(C, H, W)` to be summed over channels; a batch axis of length one may
-    come first. The scale covers 99.5% of the non-zero values. It starts at zero, unless that would
-    leave over a quarter of it unused.
+    `values` and `image` are laid out as for `signed_map`, and a coarser map is resized to the
+    image. The scale starts at zero, unless that would leave over a quarter of it unused.
 
-    Examples:
-        >>> import torch, functional_grads as fg
-        >>> ax = fg.plot.heatmap(torch.rand(14, 14), torch.randn(3, 224, 224))
-
-    Args:
-        values: One sample's map. If it is coarser than the image, it is resized to it.
-        image: What lies under it, in grey: channels first, in any range.
-        ax: Where to draw. None makes a new figure.
+    >>> import torch, functional_grads as fg
+    >>> ax = fg.plot.heatmap(torch.rand(14, 14), torch.randn(3, 224, 224))
     """
-    owner = "plot.heatmap"
-    channels, grey = _channels_first(values, "values", owner), _grey(image, owner)
+    channels, grey = _channels_first(values, "values"), _grey(image)
     plane = channels.sum(0)
-    high = _limit(plane, None, owner)
+    low, high = plane.nan_to_num(math.inf).min().item(), _limit(plane, None)
     if (channels < -1e-4 * high).any():  # a variance may round to just below zero
-        raise ValueError(
-            f"{owner}: `values` has negative entries. Pass its .abs(), or use plot.signed_map."
-        )
-    low = plane.nan_to_num(math.inf).min().item()
-    low = low if high / 4 < low < high else 0
+        raise ValueError("`values` has negative entries. Pass its .abs(), or use plot.signed_map.")
     if grey is not None and grey.shape != plane.shape:
-        if any(ours > theirs for ours, theirs in zip(plane.shape, grey.shape, strict=True)):
-            raise ValueError(
-                f"{owner}: `values` is {tuple(plane.shape)}, which is larger than the "
-                f"{tuple(grey.shape)} of `image`. Pass the map first, then its image."
-            )
+        if plane.numel() > grey.numel():
+            raise ValueError("`values` has more pixels than `image`. Pass the map first.")
         plane = F.interpolate(plane[None, None], grey.shape, mode="bilinear")[0, 0]
-    ax = _axes(ax, owner)
+    ax = _axes(ax, "heatmap")
     if grey is not None:
         ax.imshow(grey.numpy(), cmap="gray")
-    alpha = None if grey is None else 0.65
-    drawn = ax.imshow(plane.numpy(), cmap="inferno", vmin=low, vmax=high, alpha=alpha)
-    beyond = "max" if (plane > high).any() else "neither"
-    ax.figure.colorbar(drawn, ax=ax, extend=beyond, shrink=0.8)
+    _draw(ax, plane, low if high / 4 < low < high else 0, high, True, 1 if grey is None else 0.65)
     ax.set(xticks=[], yticks=[])
     return ax
 
@@ -123,45 +89,31 @@ def fields(
     colorbar: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw receptive fields as a grid: a tile for each output position, on one signed scale.
+    """Draw one image's receptive fields on a signed scale, with a tile for each output position.
 
-    `values` is `(H', W', C, rf_h, rf_w)`, summed over `C`; a batch axis of length one may come
-    first. A large grid is thinned to 8 evenly spaced positions a side, or as few as 4 if the fields
-    are large, and the ticks name them. To choose others, pass a slice: `values[0, 20:24, 20:24]`.
+    `values` is what `receptive_field_grad` returned, or a slice `(H', W', C, rf_h, rf_w)` of its
+    `.values`, to be summed over `C`. A large grid is thinned to 8 evenly spaced positions a side,
+    or as few as 4 if the fields are large, and the ticks name them.
 
-    Examples:
-        >>> import torch, functional_grads as fg
-        >>> model = torch.nn.Conv2d(3, 4, 5, stride=4)
-        >>> result = fg.receptive_field_grad(model)(torch.randn(1, 3, 17, 17))
-        >>> ax = fg.plot.fields(result)
-
-    Args:
-        values: What `receptive_field_grad` returned for one image, or part of its `.values`.
-        limit: The scale runs from `-limit` to `limit`. By default it covers 99.5% of the non-zero
-            values.
-        colorbar: Whether to draw the scale.
-        ax: Where to draw. None makes a new figure.
+    >>> import torch, functional_grads as fg
+    >>> result = fg.receptive_field_grad(torch.nn.Conv2d(3, 4, 5))(torch.randn(1, 3, 17, 17))
+    >>> ax = fg.plot.fields(result)
     """
-    owner = "plot.fields"
-    given = _on_cpu(values[0] if hasattr(values, "origins") else values, "values", owner)
-    tiles = given[0] if given.ndim == 6 and len(given) == 1 else given
+    tiles = _on_cpu(values[0] if hasattr(values, "origins") else values, "values")
+    tiles = tiles[0] if tiles.ndim == 6 and len(tiles) == 1 else tiles
     if tiles.ndim != 5:
-        raise ValueError(
-            f"{owner}: `values` has the shape {tuple(given.shape)}, not (H', W', C, rf_h, rf_w). "
-            "Pass the fields of one image, as in result.values[0]."
-        )
-    most = min(8, max(4, 200 // max(tiles.shape[3:])))  # about 200 pixels a side can be read
+        raise _shape_error(tiles, "values", "not (H', W', C, rf_h, rf_w). Pass one image's fields")
+    height, width = tiles.shape[3:]
+    most = min(8, max(4, 200 // max(height, width)))  # about 200 pixels a side can be read
     rows, columns = (_spread(count, most) for count in tiles.shape[:2])
-    tiles = tiles[rows][:, columns].sum(2)
-    limit, ax = _limit(tiles, limit, owner), _axes(ax, owner)
-    gap = 1 + max(tiles.shape[2:]) // 24
-    spaced = F.pad(tiles, (0, gap, 0, gap), value=math.nan)
-    _draw(ax, rearrange(spaced, "i j h w -> (i h) (j w)")[:-gap, :-gap], limit, colorbar)
-    for axis, chosen, size in zip(
-        (ax.yaxis, ax.xaxis), (rows, columns), tiles.shape[2:], strict=True
-    ):
-        axis.set_ticks([n * (size + gap) + (size - 1) / 2 for n in range(len(chosen))], chosen)
-    ax.set(facecolor="0.75")
+    gap = 1 + max(height, width) // 24
+    tiles = F.pad(tiles[rows][:, columns].sum(2), (0, gap, 0, gap), value=math.nan)
+    limit, ax = _limit(tiles, limit), _axes(ax, "fields")
+    _draw(ax, rearrange(tiles, "i j h w -> (i h) (j w)")[:-gap, :-gap], -limit, limit, colorbar)
+    for axis, chosen, size in (ax.yaxis, rows, height), (ax.xaxis, columns, width):
+        middles = [n * (size + gap) + (size - 1) / 2 for n in range(len(chosen))]
+        axis.set_ticks(middles, map(str, chosen))
+    ax.set_facecolor("0.75")
     return ax
 
 
@@ -172,40 +124,35 @@ def layer_norms(
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw gradient norms by layer, on a log scale: faint lines for rows, and their median.
+    """Draw `reduce.norm(per_leaf=True)` by layer: faint lines for up to 200 rows, and the median.
 
-    `norms` is `{name: (B,)}`, or has any other shape of rows. A layer's parameters are merged as
-    the root of their sum of squares. Of more than 200 rows, 200 evenly spaced ones get a line, and
-    the median is of all. Draw twice on the same axes to compare two groups.
+    A layer's parameters are merged as the root of their sum of squares, and so are layers whose
+    dotted names share `depth` parts. To compare groups, draw each on the same axes with a `label`.
 
-    Examples:
-        >>> import torch, functional_grads as fg
-        >>> from torch import nn
-        >>> f, params = fg.make_pure(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)))
-        >>> by_leaf = fg.per_sample_grad(f, reduce=fg.reduce.norm(per_leaf=True))
-        >>> ax = fg.plot.layer_norms(by_leaf(params, torch.randn(16, 3)))
-        >>> [tick.get_text() for tick in ax.get_xticklabels()]
-        ['0', '2']
-
-    Args:
-        norms: The result of `reduce.norm(per_leaf=True)`.
-        depth: Merge the layers whose dotted names share this many parts: 1 makes `layer1` of
-            `layer1.0.conv1` and `layer1.1.bn2`. None keeps every layer.
-        label: This group's name in the legend.
-        ax: Where to draw. None makes a new figure.
+    >>> import torch, functional_grads as fg
+    >>> f, params = fg.make_pure(torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 1)))
+    >>> by_leaf = fg.per_sample_grad(f, reduce=fg.reduce.norm(per_leaf=True))
+    >>> ax = fg.plot.layer_norms(by_leaf(params, torch.randn(16, 3)))
     """
-    owner = "plot.layer_norms"
+    remedy = "Pass the result of reduce=fg.reduce.norm(per_leaf=True)"
+    if not isinstance(norms, Mapping) or not norms:
+        raise TypeError(f"`norms` is not a dict of norms by parameter name. {remedy}.")
     if depth is not None and (not isinstance(depth, int) or depth < 1):
-        raise ValueError(f"{owner}: `depth` is {depth!r}. Pass a whole number from 1 up, or None.")
+        raise ValueError(f"`depth` is {depth!r}. Pass a whole number from 1 up, or None.")
     squares: dict[str, Tensor] = {}
-    for name, leaf in _leaf_norms(norms, owner).items():
-        layer = ".".join((name.split(".")[:-1] or [name])[:depth])
+    for name, given in norms.items():
+        leaf = _on_cpu(given, f"norms[{name!r}]")
+        if leaf.shape != next(iter(norms.values())).shape:
+            raise _shape_error(leaf, f"norms[{name!r}]", f"unlike the first entry. {remedy}")
+        if (leaf < 0).any():
+            raise ValueError(f"`norms[{name!r}]` has negative values. {remedy}.")
+        layer = ".".join(str(name).rsplit(".", 1)[0].split(".")[:depth])
         squares[layer] = squares.get(layer, 0) + leaf.flatten().double().square()
     table = torch.stack(list(squares.values())).sqrt()  # (layers, rows)
 
-    ax = _axes(ax, owner)
+    ax = _axes(ax, "layer_norms")
     (median,) = ax.plot(table.nanquantile(0.5, dim=1).numpy(), "o-", ms=4, zorder=3, label=label)
-    shown = table[:, _spread(table.shape[1], _MOST_LINES)]
+    shown = table[:, _spread(table.shape[1], 200)]
     faint = min(0.5, 1.2 / math.sqrt(shown.shape[1]))
     ax.plot(shown.numpy(), ".-", color=median.get_color(), alpha=faint, lw=0.6, ms=2)
     ax.set_xticks(range(len(squares)), list(squares), rotation=45, ha="right")
@@ -225,96 +172,78 @@ def gram(
     colorbar: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw inner products of gradients on a scale centred on zero.
+    """Draw the inner products of `reduce.gram()` or `cross_gram` on a signed scale.
 
-    `matrix` is `(N, N)` from `reduce.gram()`, or `(N_a, N_b)` from `cross_gram`. `labels` and
-    `cosine` are for the first kind.
+    For a square matrix, `labels` gives each row a class to sort and name its block by, and `cosine`
+    divides by the rows' norms, the roots of the diagonal.
 
-    Examples:
-        >>> import torch, functional_grads as fg
-        >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
-        >>> matrix = fg.per_sample_grad(f, reduce=fg.reduce.gram())(params, torch.randn(4, 3))
-        >>> ax = fg.plot.gram(matrix, ["cat", "dog", "dog", "cat"], cosine=True)
-
-    Args:
-        matrix: The inner products.
-        labels: A class for each row. Rows and columns are sorted by it, and the blocks are named.
-        cosine: Whether to divide by the rows' norms, the roots of the diagonal.
-        limit: The scale runs from `-limit` to `limit`. By default it covers 99.5% of the non-zero
-            values, or is 1 for cosines.
-        colorbar: Whether to draw the scale.
-        ax: Where to draw. None makes a new figure.
+    >>> import torch, functional_grads as fg
+    >>> f, params = fg.make_pure(torch.nn.Linear(3, 1))
+    >>> matrix = fg.per_sample_grad(f, reduce=fg.reduce.gram())(params, torch.randn(4, 3))
+    >>> ax = fg.plot.gram(matrix, ["cat", "dog", "dog", "cat"], cosine=True)
     """
-    owner = "plot.gram"
-    matrix = _on_cpu(matrix, "matrix", owner)
+    matrix = _on_cpu(matrix, "matrix")
     if matrix.ndim != 2:
-        problem = f"`matrix` has the shape {tuple(matrix.shape)}, not (N, N) or (N_a, N_b)"
-        raise ValueError(f"{owner}: {problem}. Pass the result of reduce.gram() or cross_gram.")
+        raise _shape_error(matrix, "matrix", "not (N, N) or (N_a, N_b). Pass one Gram matrix")
     square = matrix.shape[0] == matrix.shape[1]
     if not square and (cosine or labels is not None):
-        raise ValueError(
-            f"{owner}: `matrix` has the shape {tuple(matrix.shape)}, but `labels` and `cosine` "
-            "need the same rows on both sides. Leave them out, or pass the result of reduce.gram()."
-        )
+        problem = "but `labels` and `cosine` need the same rows on both sides. Leave them out"
+        raise _shape_error(matrix, "matrix", problem)
     if cosine:
         lengths = matrix.diagonal().sqrt()
         matrix = (matrix / lengths[:, None] / lengths).clamp(-1, 1)
         limit = 1 if limit is None else limit
-    blocks = {} if labels is None else _blocks(labels, len(matrix), owner)
-    if blocks:
-        order = [row for rows in blocks.values() for row in rows]
+    names: Any = labels.tolist() if isinstance(labels, Tensor) else labels
+    if names is not None:
+        if len(names) != len(matrix) or getattr(labels, "ndim", 1) != 1:
+            raise ValueError(f"`labels` is not {len(matrix)} labels. Pass one class for each row.")
+        order, names = sorted(range(len(names)), key=list(names).__getitem__), sorted(names)
         matrix = matrix[order][:, order]
 
-    limit, ax = _limit(matrix, limit, owner), _axes(ax, owner)
-    _draw(ax, matrix, limit, colorbar)
+    limit, ax = _limit(matrix, limit), _axes(ax, "gram")
+    _draw(ax, matrix, -limit, limit, colorbar)
     ax.set_aspect("equal" if square else "auto")
     ax.locator_params(integer=True)
-    if blocks:
-        sizes = torch.tensor([len(rows) for rows in blocks.values()])
-        ends = sizes.cumsum(0) - 0.5
-        for axis in (ax.xaxis, ax.yaxis):
-            axis.set_ticks((ends - sizes / 2).tolist(), [str(name) for name in blocks])
-        for end in ends[:-1].tolist():
-            ax.axhline(end, color="0.4", lw=0.4)
-            ax.axvline(end, color="0.4", lw=0.4)
+    if names is not None:
+        starts = {name: names.index(name) for name in dict.fromkeys(names)}
+        middles = [start + (names.count(name) - 1) / 2 for name, start in starts.items()]
+        for axis, line in (ax.xaxis, ax.axvline), (ax.yaxis, ax.axhline):
+            axis.set_ticks(middles, map(str, starts))
+            for start in list(starts.values())[1:]:
+                line(start - 0.5, color="0.4", lw=0.4)
     return ax
 
 
-def _axes(ax: Axes | None, owner: str) -> Axes:
+def _axes(ax: Axes | None, picture: str) -> Axes:
     try:
         from matplotlib.axes import Axes
     except ImportError as error:
-        raise ImportError(
-            f"{owner}: pictures need matplotlib, which is optional. Run: pip install matplotlib"
-        ) from error
+        raise ImportError(f"plot.{picture} needs matplotlib: pip install matplotlib") from error
     if ax is None:
         from matplotlib import pyplot
 
         return pyplot.subplots(layout="constrained")[1]
     if not isinstance(ax, Axes):
-        problem = f"`ax` is a {type(ax).__name__}. Pass one matplotlib Axes, such as axes[0]."
-        raise TypeError(f"{owner}: {problem}")
+        raise TypeError(f"`ax` is a {type(ax).__name__}. Pass one matplotlib Axes, as in axes[0].")
     return ax
 
 
-def _draw(
-    ax: Axes, plane: Tensor, limit: float, colorbar: bool, opacity: Tensor | None = None
-) -> None:
-    alpha = None if opacity is None else opacity.numpy()
-    drawn = ax.imshow(plane.numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit, alpha=alpha)
-    if colorbar:
-        beyond = "both" if (plane.abs() > limit).any() else "neither"
-        ax.figure.colorbar(drawn, ax=ax, extend=beyond, shrink=0.8)
+def _draw(ax: Axes, plane: Tensor, low: float, high: float, bar: bool, alpha: Any = None) -> None:
+    """Draw `plane` on the scale from `low` to `high`, a signed one if `low` is negative."""
+    colours, ends = ("RdBu_r", "both") if low < 0 else ("inferno", "max")
+    drawn = ax.imshow(plane.numpy(), cmap=colours, vmin=low, vmax=high, alpha=alpha)
+    if bar:
+        beyond = (plane.abs() > high).any()
+        ax.figure.colorbar(drawn, ax=ax, extend=ends if beyond else "neither", shrink=0.8)
 
 
-def _limit(values: Tensor, limit: float | None, owner: str) -> float:
+def _limit(values: Tensor, limit: float | None) -> float:
     if limit is None:
         sizes = values[values.isfinite() & (values != 0)].abs()
-        rank = math.ceil(len(sizes) * (1 - _SATURATED))
-        return sizes.kthvalue(rank).values.item() if rank else 1.0
+        return sizes.kthvalue(math.ceil(0.995 * len(sizes))).values.item() if len(sizes) else 1.0
     number = limit.item() if isinstance(limit, Tensor) and limit.numel() == 1 else limit
     if not isinstance(number, Real) or not 0 < float(number) < math.inf:
-        raise ValueError(f"{owner}: `limit` is {limit!r}. Pass a positive number, or None.")
+        raise ValueError(f"`limit` is {limit!r}. Pass a positive number, or None.")
     return float(number)
 
 
@@ -324,63 +253,31 @@ def _spread(count: int, most: int) -> list[int]:
     return [(2 * n + 1) * count // (2 * parts) for n in range(parts)]
 
 
-def _grey(image: Any, owner: str) -> Tensor | None:
-    return None if image is None else _channels_first(image, "image", owner)[:3].mean(0)
+def _shape_error(tensor: Tensor, name: str, problem: str) -> ValueError:
+    return ValueError(f"`{name}` has the shape {tuple(tensor.shape)}, {problem}.")
 
 
-def _on_cpu(value: Any, name: str, owner: str) -> Tensor:
+def _on_cpu(value: Any, name: str) -> Tensor:
     if not isinstance(value, Tensor):
         if not hasattr(value, "__array__"):
-            raise TypeError(f"{owner}: `{name}` is a {type(value).__name__}. Pass one tensor.")
+            raise TypeError(f"`{name}` is a {type(value).__name__}. Pass one tensor.")
         value = torch.from_numpy(value.__array__().copy())
     if value.is_complex():
-        raise TypeError(f"{owner}: `{name}` is complex. Pass its .real, .imag or .abs().")
+        raise TypeError(f"`{name}` is complex. Pass its .real, .imag or .abs().")
     if not value.numel():
-        problem = f"`{name}` has the shape {tuple(value.shape)}, so there is nothing to draw"
-        raise ValueError(f"{owner}: {problem}. Pass at least one value.")
+        raise _shape_error(value, name, "so there is nothing to draw. Pass at least one value")
     return value.detach().cpu().to(torch.promote_types(value.dtype, torch.float32))
 
 
-def _channels_first(value: Any, name: str, owner: str) -> Tensor:
+def _channels_first(value: Any, name: str) -> Tensor:
     """One sample as `(C, H, W)`."""
-    tensor = _on_cpu(value, name, owner)
-    problem = f"{owner}: `{name}` has the shape {tuple(tensor.shape)}"
+    tensor = _on_cpu(value, name)
     if tensor.ndim < 2 or tensor.shape[:-3].numel() > 1:
-        raise ValueError(f"{problem}, not (H, W) or (C, H, W). Pass one sample, as in {name}[0].")
+        raise _shape_error(tensor, name, f"not (H, W) or (C, H, W). Pass one sample: {name}[0]")
     if tensor.ndim > 2 and tensor.shape[-1] in (1, 3, 4) and min(tensor.shape[-3:-1]) > 4:
-        raise ValueError(
-            f"{problem}, which looks like (H, W, C). Put its channels first with .movedim(-1, -3), "
-            "or sum them yourself."
-        )
+        raise _shape_error(tensor, name, "like (H, W, C). Put channels first with .movedim(-1, -3)")
     return tensor.reshape(-1, *tensor.shape[-2:])
 
 
-def _leaf_norms(norms: Any, owner: str) -> dict[str, Tensor]:
-    remedy = "Pass the result of reduce=fg.reduce.norm(per_leaf=True)."
-    if not isinstance(norms, Mapping) or not norms:
-        kind = "empty" if isinstance(norms, Mapping) else f"a {type(norms).__name__}"
-        raise TypeError(f"{owner}: `norms` is {kind}, not norms by parameter name. {remedy}")
-    leaves = {str(key): _on_cpu(leaf, f"norms[{key!r}]", owner) for key, leaf in norms.items()}
-    first = next(iter(leaves.values())).shape
-    for name, leaf in leaves.items():
-        if leaf.shape != first:
-            problem = f"has the shape {tuple(leaf.shape)}, but the first entry has {tuple(first)}"
-            raise ValueError(f"{owner}: `norms[{name!r}]` {problem}. {remedy}")
-        if (leaf < 0).any():
-            raise ValueError(f"{owner}: `norms[{name!r}]` has negative values. {remedy}")
-    return leaves
-
-
-def _blocks(labels: Any, count: int, owner: str) -> dict[Any, list[int]]:
-    """The rows of each label, in the labels' sorted order."""
-    names = labels.tolist() if hasattr(labels, "tolist") else labels
-    flat = isinstance(names, Sequence) and not any(isinstance(name, list) for name in names)
-    if not flat or len(names) != count:
-        raise ValueError(
-            f"{owner}: `labels` is not a flat sequence of {count} labels. Pass one class for each "
-            "row of `matrix`."
-        )
-    blocks: dict[Any, list[int]] = {name: [] for name in sorted(set(names))}
-    for row, name in enumerate(names):
-        blocks[name].append(row)
-    return blocks
+def _grey(image: Any) -> Tensor | None:
+    return None if image is None else _channels_first(image, "image")[:3].mean(0)

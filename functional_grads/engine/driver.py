@@ -46,7 +46,7 @@ def result(call: Call) -> Any:
 
 def _keeps_graph(call: Call) -> bool:
     """A result that is going to be differentiated is best made once, with its graph. The guess is
-    that it will be if the function's last one was, in a backward pass that took a single chunk."""
+    that it will be if the function's last one was, and that one's whole graph would have fitted."""
     expected = _DIFFERENTIATED in call.memo and call.memo.pop(_DIFFERENTIATED) == _job(call)
     if not call.autograd_state.grad or _needs_graph(call, call.reductions):
         return False
@@ -58,8 +58,7 @@ def _keeps_graph(call: Call) -> bool:
 
 
 def _result_with_graph(call: Call) -> Any:
-    size = None if call.settings.automatic else call.settings.chunk_size
-    kept = replace(call, settings=replace(call.settings, chunk_size=size, keeps_graph=True))
+    kept = replace(call, settings=replace(call.settings, chunk_size=None, keeps_graph=True))
     run, values = Run.of(kept, call.reductions, True).differentiable_values()
     call.require_reached()
     memo, job = call.memo, _job(call)
@@ -70,6 +69,14 @@ def _result_with_graph(call: Call) -> Any:
             value.register_hook(lambda _: memo.update({_DIFFERENTIATED: job}))
     found = run.finished(values, None)
     return found if call.wants_graph else trees.map_tensors(Tensor.detach, found)
+
+
+def _graph_fits(call: Call, cost: Cost | None) -> bool:
+    count = call.layout.count
+    if not call.settings.automatic:
+        return call.settings.fixed_size(count) == count
+    nbytes = 2 * call.cost_with_graph(cost).peak(count, call.device)
+    return nbytes <= call.budget.room_for(nbytes)
 
 
 def _job(call: Call) -> Hashable:
@@ -462,9 +469,8 @@ class Run:
             if (own := call.backward_parts(span)) is not None:
                 yield from own
                 return
-            spans = list(backward_spans(call, cost, span))
-            yield from (partial(share, rows) for rows in spans)
-            if spans == [slice(0, call.layout.count)]:
+            yield from (partial(share, rows) for rows in backward_spans(call, cost, span))
+            if length(span) == call.layout.count and _graph_fits(call, cost):
                 call.memo[_DIFFERENTIATED] = _job(call)
 
         return Backward(values[:carrying], parts)

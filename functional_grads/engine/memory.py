@@ -314,7 +314,7 @@ def measure(prepare: Callable[[], Any], trials: Trials = list, meter: Meter | No
 
 
 def cost_of_rows(route: Route, run: Run, meter: Meter, first: int | None, number: int) -> Cost:
-    """What a route's rows cost with their reductions: each output's first `number`, or row `first`."""
+    """What rows cost with their reductions: each output's first `number`, or row `first`."""
     sink = _Sink(meter)
 
     def trials() -> Iterable[tuple[int, Callable[[], Any]]]:

@@ -28,7 +28,7 @@ class Map(Reduction):
         return replace(self)
 
     def step(self, chunk: Chunk, leaf: int, rows: Rows) -> None:
-        chunk.pieces[leaf] = rows
+        chunk.pieces[leaf] = rows.compact()
 
     def close(self, chunk: Chunk) -> list[Tensor]:
         layout, results = chunk.layout, []

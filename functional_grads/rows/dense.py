@@ -38,7 +38,7 @@ Linear = Callable[["Rows", slice], Tensor]
 class Rows(ABC):
     """`count` gradients of one leaf, each seen as a real `(height, width)` matrix.
 
-    Results are in float32 or better. Only `Dense` is differentiable.
+    Results are in float32 or better. Only `Dense` and `Factors` are differentiable.
     """
 
     count: int

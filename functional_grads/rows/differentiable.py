@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .combined import as_outer
 from .dense import Dense, Rows
+from .outer import Outer
 
 
 def differentiable(rows: Rows) -> Rows:
@@ -44,6 +45,9 @@ class Factors(Rows):
             return Dense(self.dense()).dots(matrices)
         moved = self.right @ matrices.to(self.right.dtype).flatten(0, 1).T
         return (moved.unflatten(2, matrices.shape[:2]) * self.left.unsqueeze(2)).sum((1, 3))
+
+    def terms(self) -> Tensor | None:
+        return Outer(self.left.detach(), self.right.detach()).terms()
 
     def weighted(self, weights: Tensor) -> Tensor:
         left = self.left * weights.to(self.left).view(-1, 1, 1)

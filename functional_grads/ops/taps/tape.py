@@ -127,7 +127,8 @@ class Listener:
         self.waiting[leaf] -= 1
         if window is None and not self.waiting[leaf] and leaf not in self.terms:
             return self.hand_on(leaf, [(rows, None)])
-        self.terms[leaf].append((rows.plain, window))
+        waits = self.waiting[leaf] and window is None and not torch.is_grad_enabled()
+        self.terms[leaf].append((rows.plain.compact() if waits else rows.plain, window))
         if not self.waiting[leaf]:
             self.hand_on(leaf, self.terms.pop(leaf))
 

@@ -15,7 +15,7 @@ from ..engine.driver import Run
 from ..engine.options import repack
 from ..reduce.reduction import Reduction
 from ..reduce.sparse import stacked
-from ..reduce.totals import Sum
+from ..reduce.totals import Weighted
 from ..routes.groups import Seen
 from ..rows import Layout, needs_graph
 from .batches import Batches
@@ -160,7 +160,7 @@ class Gathering:
 
     def _require_rising_ids(self) -> None:
         """A weighted sum hands out its weights as the rows come, so groups must come in order."""
-        weighted = any(isinstance(r, Sum) and r.weights is not None for r in self.reductions)
+        weighted = any(isinstance(r, Weighted) and r.weights is not None for r in self.reductions)
         if weighted and self.batches.ids and (torch.cat(self.batches.ids).diff() < 0).any():
             raise ValueError(
                 "over_batches: sum(weights) has a weight for each group in the order of their ids, "
@@ -184,7 +184,7 @@ class Gathering:
             self.last.require_reached()
         self.pairs.require_intact()
         for reduction in self.reductions:
-            if isinstance(reduction, Sum):
+            if isinstance(reduction, Weighted):
                 reduction.require_length(self.last.layout, self.rows)
 
 

@@ -100,9 +100,15 @@ class ShardedWeights:
             models.reshard(model)
             own[model] = [(n, p) for n, p in model.named_parameters() if trees.is_dtensor(p)]
         every = [weight for _, named in (*own.items(), *given) for _, weight in named]
-        self.shapes, mesh = [tuple(weight.shape) for weight in every], every[0].device_mesh
-        device = torch.empty(0, device=mesh.device_type).device
-        self.ranks = Ranks(owner, mesh.get_all_groups(), device)
+        self.shapes = [tuple(weight.shape) for weight in every]
+        meshes = {weight.device_mesh for weight in every}
+        widest = max(every, key=lambda weight: weight.device_mesh.size())
+        if not all(_ranks_in(mesh) <= _ranks_in(widest.device_mesh) for mesh in meshes):
+            raise ValueError(
+                f"{owner}: the weights are on several device meshes, and none has all their ranks. "
+                "Apply fully_shard to the whole model on a mesh of all the ranks."
+            )
+        self.ranks = Ranks(owner, widest.device_mesh.get_all_groups(), models.device_of(widest))
         self._stand_ins: dict[int, Tensor] = {}
         self._gathered: dict[int, tuple[str, list[Tensor]]] = {}
         """By its request's number: a gathered block's prefix, and its weights."""
@@ -121,6 +127,10 @@ class ShardedWeights:
         if trees.is_dtensor(tensor) and id(tensor) not in self._stand_ins:
             self._add([("", tensor)])
         return self._stand_ins.get(id(tensor), tensor)
+
+    def is_on_all_ranks(self, weight: Any) -> bool:
+        """False for a block on a part of the mesh, as experts are."""
+        return bool(weight.device_mesh.size() == self.ranks.size)
 
     def release(self) -> None:
         self._gathered = {}
@@ -164,7 +174,7 @@ class ShardedWeights:
     def _gather(self, weights: list[Any], dtypes: list[torch.dtype]) -> list[Tensor]:
         device, found, small = self.ranks.device, {}, {}
         for n, (weight, dtype) in enumerate(zip(weights, dtypes, strict=True)):
-            if not is_small(weight):
+            if not (is_small(weight) and self.is_on_all_ranks(weight)):
                 found[n] = weight.detach().to(device, dtype).full_tensor().contiguous()
                 continue
             small[n] = torch.zeros(weight.shape, dtype=dtype, device=device)
@@ -182,6 +192,10 @@ class ShardedWeights:
                 "they are constants, so the rows miss that part of the gradient. Use `params`; if "
                 "constants are meant, detach those."
             )
+
+
+def _ranks_in(mesh: Any) -> set[int]:
+    return set(mesh.mesh.flatten().tolist())
 
 
 def is_small(weight: Tensor) -> bool:

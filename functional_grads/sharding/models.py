@@ -30,6 +30,9 @@ Named = list[tuple[str, Any]]
 _known: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
 """The models that `make_pure` has seen, oldest first, each with its DTensors by name."""
 
+_roots: weakref.WeakKeyDictionary[nn.Module, torch.device] = weakref.WeakKeyDictionary()
+"""The outermost blocks of those models, each with the device that FSDP moves its inputs to."""
+
 in_transform: ContextVar[bool] = ContextVar("in_transform", default=False)
 """Whether a transform is running, so that every sharded weight should have its stand-in."""
 
@@ -44,6 +47,11 @@ def blocks_of(root: nn.Module) -> dict[str, Any]:
     """The sharded modules, by the prefix of their weights' names, outer ones first."""
     named = root.named_modules(remove_duplicate=False)
     return {f"{name}." if name else "": module for name, module in named if is_block(module)}
+
+
+def device_of(weight: Any) -> torch.device:
+    """Where a DTensor is computed with. Its shard may have been offloaded to the CPU."""
+    return torch.empty(0, device=weight.device_mesh.device_type).device
 
 
 def reshard(root: nn.Module) -> None:
@@ -65,6 +73,11 @@ def register(root: nn.Module) -> None:
             f"{type(root).__name__} is both sharded by fully_shard and tensor-parallel, which "
             "cannot be combined here. Shard it with fully_shard alone, over the whole mesh."
         )
+    blocks = blocks_of(root)
+    for prefix, block in blocks.items():
+        weight = next(filter(is_dtensor, block.parameters()), None)
+        if weight is not None and not any(map(prefix.startswith, blocks.keys() - {prefix})):
+            _roots[block] = device_of(weight)
     _known.pop(root, None)
     _known[root] = {n: p for n, p in root.named_parameters(remove_duplicate=False) if is_dtensor(p)}
 
@@ -120,7 +133,7 @@ def _is_of(library: str, hook: Any) -> bool:
 
 
 class _Hooks:
-    """Hooks that keep a block's mixed precision, and gather its weights outside a transform."""
+    """Hooks that move and cast as FSDP's do, and gather a block's weights outside a transform."""
 
     def __init__(self, block: nn.Module) -> None:
         self.block, self.policy = block, torch_private.precision_policy(block)
@@ -135,6 +148,8 @@ class _Hooks:
                 if is_dtensor(weight):
                     self.shards[-1].append((slots, name, weight))
                     slots[name] = self._gathered(weight)
+        if (device := _roots.get(self.block)) is not None and device.type != "cpu":
+            args, kwargs = trees.map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
         cast = self.policy.cast_forward_inputs
         return _cast((args, kwargs), self.policy.param_dtype if cast else None)
 
@@ -160,7 +175,8 @@ class _Hooks:
         from torch.distributed.tensor import Partial
 
         averaged = [Partial("avg")] * weight.device_mesh.ndim  # as FSDP's own gradients are
-        return _cast(weight, self.policy.param_dtype).full_tensor(grad_placements=averaged)
+        weight = _cast(weight.to(device_of(weight)), self.policy.param_dtype)
+        return weight.full_tensor(grad_placements=averaged)
 
 
 def _members(module: nn.Module) -> Iterator[nn.Module]:

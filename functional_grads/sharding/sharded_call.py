@@ -21,7 +21,7 @@ from .. import trees
 from ..datasets.ranks import active, without_derivatives
 from ..engine.arguments import flattened
 from ..interpreter import DefaultAutogradMode, substituted
-from ..reduce.totals import Sum
+from ..reduce.totals import Weighted
 from ..routes.groups import Seen
 from ..rows import Layout
 from ..trees import is_dtensor
@@ -103,6 +103,12 @@ class _FullySharded:
         def scattered(own: Any) -> Any:
             if own is None or own.kind != "total" or own.paired:
                 return own
+            if not all(map(weights.is_on_all_ranks, picked)):
+                raise ValueError(
+                    f"{transform.__name__}: some weights are sharded over only a part of the "
+                    f"ranks, and may differ on the others, so {own} cannot add up all the ranks' "
+                    "rows. Leave them out with make_pure's `select=`, or shard them on all ranks."
+                )
             if isinstance(own, LIKE_THE_WEIGHTS):
                 self.totals.append(ShardedTotal(own, weights, by_stand_in))
             else:
@@ -189,7 +195,7 @@ class _FullySharded:
         if (layout := total.layout) is None:  # this rank had no batch
             given = flattened(self.ranks.owner, self.args, {}, self.options["argnums"])
             return Layout(given.leaves(), given.tree(given.differentiated), given.tree, [])
-        if isinstance(total.reduction, Sum) and layout.offset is not None:
+        if isinstance(total.reduction, Weighted) and layout.offset is not None:
             total.reduction.require_length(layout, len(total.rows))
         return layout
 

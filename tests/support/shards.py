@@ -14,7 +14,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
@@ -233,6 +238,42 @@ def frozen_weights_checkpoints_and_other_placements():
     Task(shard_placement_fn=lambda p: Shard(1) if p.shape[1:] == (6,) else None).assert_right()
     for shape in ((2, 1), (1, 2)):
         Task(shape=shape).assert_right()
+
+
+@check
+def blocks_on_other_meshes():
+    x = torch.randn(2, 3, 6, dtype=torch.float64).to(DEVICE)[RANK, RANK:]
+    both = init_device_mesh(DEVICE.type, (2, 1), mesh_dim_names=("experts", "data"))
+    for mesh in both, both["data"]:
+        torch.manual_seed(0)
+        twin = nn.Sequential(Block(), Block()).to(DEVICE, torch.float64)
+        twin[1].up.bias.data += RANK * (mesh is not both)  # each rank has an expert of its own
+        model = copy.deepcopy(twin)
+        fully_shard(model[1], mesh=mesh)
+        fully_shard(model, mesh=init_device_mesh(DEVICE.type, (2,)))
+        rows = loop_rows(twin, lambda m, x: m(x).sin().sum(), x)
+
+        def run(reduce, select=None, model=model):
+            f, params = fg.make_pure(model, select=select)
+            return fg.per_sample_grad(lambda p, x: f(p, x).sin().sum(), reduce=reduce)(params, x)
+
+        assert_matches(run(None), rows)
+        if mesh is not both:
+            with pytest.raises(ValueError, match="only a part of the ranks"):
+                run(fg.reduce.sum())
+        found = whole(run(fg.reduce.sum(), None if mesh is both else "0.*"))
+        expected = {name: rows[name].sum(0) for name in found}
+        for total in expected.values():
+            dist.all_reduce(total)
+        assert_matches(found, expected)
+
+
+@check
+def inputs_and_offloaded_shards_move_to_the_device():
+    task = Task(offload_policy=CPUOffloadPolicy(pin_memory=False))
+    assert_matches(task.f(task.params, task.ids.cpu()), task.twin(task.ids))
+    task.loss = lambda params, ids: loss_of(lambda ids: task.f(params, ids.cpu()), ids)
+    assert_matches(task(fg.reduce.norm()), flat_rows(task.rows()).norm(dim=1)[task.mine])
 
 
 @check

@@ -19,7 +19,7 @@ from .. import torch_private, trees
 from ..errors import warn
 from ..interpreter import DefaultAutogradMode, current
 from ..parameter_names import are_parameters
-from ..rows import Leaf
+from ..rows import Leaf, indices
 
 Axis = int | str | None
 """Where a leaf has its samples: on an axis, as the `"items"` of a list, or nowhere."""
@@ -141,7 +141,7 @@ class Arguments:
         if value.layout == torch.strided and (samples == run or samples == list(run)):
             return value.narrow(axis, samples[0], len(samples))
         if value.layout in (torch.strided, torch.sparse_coo):
-            return value.index_select(axis, torch.tensor(samples, device=value.device))
+            return value.index_select(axis, indices(samples, value.device))
         return _compressed(value, axis, samples)
 
 

@@ -6,7 +6,6 @@ a chunk's share only when the whole chunk is done.
 
 from __future__ import annotations
 
-import ctypes
 import sys
 import time
 import warnings
@@ -38,8 +37,6 @@ def chunks(
     with Progress(settings.owner, rows.stop, wanted, start, unit) as progress:
         while start < rows.stop:
             span = slice(start, min(start + size, rows.stop))
-            if settings.memory is not None:
-                _return_freed_pages()
             try:
                 done = [work(span)]
             except (RuntimeError, MemoryError) as error:
@@ -54,13 +51,6 @@ def chunks(
 
 _PATIENCE = 2.0
 """Seconds of work before a bar appears unasked."""
-
-
-def _return_freed_pages() -> None:
-    """Tensors are aligned, and glibc reuses an aligned block poorly: left alone, a process holds
-    up to three times the memory of its live tensors."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 class Progress:

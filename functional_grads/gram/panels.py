@@ -18,7 +18,7 @@ from torch import Tensor
 from ..engine.chunks import Collector, length, numbers_of, shifted
 from ..reduce.pairs import Gram
 from ..reduce.reduction import Chunk, Index
-from ..rows import Layout, Rows
+from ..rows import Layout, Rows, indices
 from ..rows.combined import concatenated
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ class Panel:
 
     def _write(self, group: int, rows: Index, columns: Index, block: Tensor) -> None:
         if not (isinstance(rows, slice) and isinstance(columns, slice)):
-            rows, columns = (torch.tensor(numbers_of(i), device="cpu") for i in (rows, columns))
+            rows, columns = (indices(numbers_of(i), self.out.device) for i in (rows, columns))
             rows = rows.unsqueeze(1)
         if self.adds:
             self._terms.append((rows, columns, block))

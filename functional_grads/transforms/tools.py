@@ -9,7 +9,7 @@ from typing import Any
 from ..engine.check import check as check_call
 from ..engine.check import explain as explain_call
 from ..engine.reports import Check, Plan
-from .transform import Applied, P, Transform, entered
+from .transform import Applied, P, Transform, budgeted, entered
 
 
 def explain(transform: Transform[P, Any]) -> Callable[P, Plan]:
@@ -71,7 +71,7 @@ def stream(transform: Transform[P, Any]) -> Callable[P, Iterator[tuple[slice, An
     """
 
     def entering(parts: Iterator[tuple[slice, Any]]) -> Iterator[tuple[slice, Any]]:
-        while found := entered(lambda: list(islice(parts, 1))):
+        while found := entered(budgeted(transform, list), islice(parts, 1)):
             yield found.pop()  # no name holds it while the next chunk is made
 
     return Applied("stream", transform, lambda own, a, k: entering(own._stream(a, k)))

@@ -6,6 +6,7 @@ import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from .. import torch_private
 from ..engine import driver
 from ..engine.call import Call
+from ..engine.heap import trimmed
 from ..engine.options import Settings
 from ..interpreter import restoring
 from ..sharding import sharded_call
@@ -96,9 +98,15 @@ class Applied:
 
 
 def _called(transform: Any, way: str, work: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
+    work = budgeted(transform, work)
     if sharded_call.is_possible():
         return entered(sharded_call.run, transform, way, work, args, kwargs)
     return entered(work, transform, args, kwargs)
+
+
+def budgeted(transform: Transform[..., Any], work: Callable[..., T]) -> Callable[..., T]:
+    memory = transform._settings.memory
+    return work if memory is None else partial(trimmed, memory, work)
 
 
 def entered(work: Callable[..., T], /, *args: Any) -> T:

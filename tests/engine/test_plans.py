@@ -1,5 +1,7 @@
 """A plan's peak is an upper estimate, by a measure that is not the package's own meter."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -60,3 +62,12 @@ def test_a_plan_stops_after_the_first_chunks_and_leaves_no_trace(capsys):
     assert len(calls) < 12 and not mapped
     assert torch.equal(torch.get_rng_state(), before)
     assert capsys.readouterr().err == ""
+
+
+def test_the_thread_that_trims_the_heap_ends_with_an_error_and_between_streamed_chunks():
+    threads = threading.active_count()
+    with pytest.raises(ZeroDivisionError):
+        fg.per_sample_grad(lambda x: 1 / 0, memory="1GB")(torch.ones(2))
+    assert threading.active_count() == threads
+    rows = fg.stream(fg.per_sample_grad(torch.sum, memory="1GB", chunk_size=1))
+    assert [threading.active_count() for _ in rows(torch.ones(2, 3))] == [threads] * 2

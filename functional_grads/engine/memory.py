@@ -362,7 +362,8 @@ class _Sink:
 
     def add(self, leaf: int, rows: Rows) -> None:
         if len(self.reductions) > 1:
-            rows = rows.compact()
+            with self.meter.aside():
+                rows = rows.compact()
         if any(reduction.holds for reduction in self.reductions):
             self.held.append(rows)
         for reduction, chunk, dense in zip(self.reductions, self.chunks, self.dense, strict=True):

@@ -12,6 +12,7 @@ from . import (
 from .cones.geometry import ReceptiveField
 from .engine.reports import Check, Plan
 from .indexing import at
+from .operators.operator import Operator
 from .reduce.estimate import Estimate
 from .reduce.metric import Kronecker
 from .reduce.totals import Moments
@@ -20,6 +21,7 @@ from .transforms.cross_gram import cross_gram
 from .transforms.input_patch_grad import input_patch_grad
 from .transforms.load import load
 from .transforms.make_pure import make_pure
+from .transforms.operators import gauss_newton_operator, hessian_operator, jacobian_operator
 from .transforms.over_batches import over_batches
 from .transforms.per_sample_grad import per_sample_grad
 from .transforms.pixel_jacobian import pixel_jacobian
@@ -34,6 +36,7 @@ __all__ = [
     "FieldGradients",
     "Kronecker",
     "Moments",
+    "Operator",
     "Plan",
     "ReceptiveField",
     "Transform",
@@ -42,7 +45,10 @@ __all__ = [
     "compile",
     "cross_gram",
     "explain",
+    "gauss_newton_operator",
+    "hessian_operator",
     "input_patch_grad",
+    "jacobian_operator",
     "load",
     "make_pure",
     "over_batches",

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from torch import Tensor
 
@@ -19,11 +19,22 @@ from ..engine import driver
 from ..engine.call import Call
 from ..engine.chunks import Progress
 from ..engine.options import Settings
+from ..operators.operator import Operator
+from .operators import OperatorTransform
 from .transform import Args, Kwargs, R, Transform, require_transform
 
 _NAME = "over_batches"
 
 
+@overload
+def over_batches(
+    transform: OperatorTransform[...],
+    batches: Iterable[Any],
+    *,
+    group: Any = None,
+    progress: bool | None = None,
+) -> Callable[..., Operator]: ...
+@overload
 def over_batches(
     transform: Transform[..., R],
     batches: Iterable[Any],
@@ -31,13 +42,22 @@ def over_batches(
     group: Any = None,
     progress: bool | None = None,
     store: str | os.PathLike[str] | None = None,
-) -> Transform[..., R]:
+) -> Transform[..., R]: ...
+def over_batches(
+    transform: Any,
+    batches: Iterable[Any],
+    *,
+    group: Any = None,
+    progress: bool | None = None,
+    store: str | os.PathLike[str] | None = None,
+) -> Any:
     """A transform over all of a data set. `over_batches(transform, loader)(params)` merges
 
         [transform(params, *batch) for batch in loader]
 
     into what one call on all the samples would give. Results for each row are joined in order on
-    axis 0; sums and moments are merged exactly; `gram` includes the blocks between batches.
+    axis 0; sums and moments are merged exactly; `gram` includes the blocks between batches. A
+    Hessian or Gauss-Newton operator is the sum of the batches' own.
 
     Examples:
         >>> import torch, functional_grads as fg
@@ -57,7 +77,8 @@ def over_batches(
             `fg.load` gives it, and has no graph. Running the same call again resumes after the
             last finished batch, and a call that differs is refused.
     """
-    require_transform(transform, _NAME)
+    if not isinstance(transform, OperatorTransform):
+        require_transform(transform, _NAME)
     iterable = hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
     if isinstance(batches, (Tensor, Mapping, str)) or not iterable:
         raise TypeError(
@@ -67,6 +88,10 @@ def over_batches(
     if isinstance(transform, OverBatches):
         raise TypeError(f"{_NAME}: `transform` already runs over batches. Chain the iterables.")
     settings = Settings.checked(_NAME, "auto", transform._settings.memory, progress)
+    if isinstance(transform, OperatorTransform):
+        if store is not None:
+            raise ValueError(f"{_NAME}: an operator has no result to store. Leave out `store`.")
+        return transform._over(batches, group, progress)
     if store is None:
         return OverBatches(transform, batches, group, settings)
     from ..datasets.store.folder import checked_path  # only stores need NumPy

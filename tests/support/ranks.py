@@ -58,6 +58,26 @@ def check_groups(task):
             fg.over_batches(transform, batches, group=world)(task.params)
 
 
+def check_operators(task, batches):
+    rank, size, world = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+    hessian = fg.hessian_operator(task.loss)
+    alone = fg.over_batches(hessian, batches)(task.params)
+    v = torch.linspace(-1, 1, alone.shape[1]).to(task.x)
+    for cut in (1, 0):
+        mine = batches if size == 1 else batches[cut:] if rank else batches[:cut]
+        H = fg.over_batches(hessian, mine, group=world)(task.params)
+        assert_matches(H @ v, alone @ v)
+        assert_matches(H.solve(v, 100.0), alone.solve(v, 100.0))
+    with pytest.raises(RuntimeError, match="has no derivative"):
+        (H @ v.clone().requires_grad_()).sum().backward()
+    if size > 1:
+        with pytest.raises(ValueError, match="different vectors"):
+            H @ (v + rank)
+        mine.reverse()
+        with pytest.raises(ValueError if rank else RuntimeError, match="other data"):
+            H @ v
+
+
 def main(backend, kind, folder):
     dist.init_process_group(backend)
     rank, size, world = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
@@ -79,6 +99,7 @@ def main(backend, kind, folder):
         assert_matches(fg.over_batches(transform, mine, group=world)(task.params), expected)
     check_stores(folder, transform, task, batches, expected)
     check_groups(task)
+    check_operators(task, batches)
 
     curvature = fg.per_sample_grad(task.loss, reduce=fg.reduce.kronecker())
     metric = fg.over_batches(curvature, batches[rank::size], group=world)(task.params)

@@ -10,7 +10,7 @@ import torch
 import functional_grads as fg
 
 COMMON = "chunk_size='auto', memory=None, progress=None"
-TYPES = "Check Estimate FieldGradients Kronecker Moments Plan ReceptiveField Transform"
+TYPES = "Check Estimate FieldGradients Kronecker Moments Operator Plan ReceptiveField Transform"
 SIGNATURES = {
     fg: {
         "make_pure": "(module, *, select=None, batch_norm='error', detach=True)",
@@ -21,6 +21,10 @@ SIGNATURES = {
         "input_patch_grad": f"(fn, patch, argnums=0, *, cotangent=None, has_aux=False, {COMMON})",
         "receptive_field_grad": f"(fn, argnums=0, *, channels='sum', {COMMON})",
         "receptive_field": "(fn, argnums=0)",
+        **dict.fromkeys(
+            ["jacobian_operator", "hessian_operator", "gauss_newton_operator"],
+            "(fn, argnums=0, *, chunk_size='auto', memory=None)",
+        ),
         "cross_gram": "(transform, *, metric=None)",
         "over_batches": "(transform, batches, *, group=None, progress=None, store=None)",
         "load": "(path)",
@@ -42,6 +46,7 @@ SIGNATURES = {
         "sparse": "()",
         "project": "(dim, seed=0, *, metric=None)",
         "sum": "(weights=None)",
+        "outer_sum": "(weights=None)",
         "clipped_sum": "(max_norm, *, rule='clip')",
         "moments": "()",
         "map": "(fn)",
@@ -49,6 +54,7 @@ SIGNATURES = {
     fg.plot: {
         "signed_map": "(values, image=None, *, limit=None, colorbar=True, ax=None)",
         "fields": "(values, *, limit=None, colorbar=True, ax=None)",
+        "heatmap": "(values, image=None, *, ax=None)",
         "layer_norms": "(norms, *, depth=None, label=None, ax=None)",
         "gram": "(matrix, labels=None, *, cosine=False, limit=None, colorbar=True, ax=None)",
     },

@@ -615,6 +615,9 @@ def precision_policy(sharded: Any) -> Any:
 weight_norm: Callable[..., Tensor] = _optional("_weight_norm")
 """The kernel behind both kinds of `weight_norm`. It has no batching rule."""
 
+onednn_linear = _look_up("ops.mkldnn._linear_pointwise")
+"""oneDNN's float32 `(x, weight, bias, "none", [], "")`, or None. Public products go to MKL."""
+
 pack_sequences: Callable[..., Any] = _optional("_pack_padded_sequence")
 """The kernel behind `pack_padded_sequence`, whose result has no axis for the sample."""
 

@@ -221,6 +221,13 @@ def test_what_log_softmax_saves():
     assert torch.equal(result, y) and axis in (-1, 1)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+def test_onednn_linear_takes_any_strides():
+    x, weight, bias = torch.randn(5, 3, 8).transpose(0, 1), torch.randn(8, 6).T, torch.randn(6)
+    found = torch_private.onednn_linear(x, weight, bias, "none", [], "")
+    torch.testing.assert_close(found, x @ weight.T + bias)
+
+
 def test_whose_hooks_pack_saved_tensors():
     assert not torch_private.packs_saved_tensors()
     with torch.autograd.graph.save_on_cpu():

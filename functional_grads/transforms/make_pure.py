@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
 from operator import attrgetter
@@ -13,9 +15,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from .. import torch_private
-from ..errors import Signal
+from .. import torch_private, trees
+from ..errors import Signal, mark
 from ..interpreter import Context, KeyWatch, RetryFlags, current, journal, restoring, wrappers
+from ..interpreter.batch_norm import warn_if_left_behind
 from ..interpreter.modules import Scope, members_of
 from ..parameter_names import remember
 from ..sharding import models, sharded_call
@@ -37,7 +40,8 @@ def make_pure(
 
     `f(params, *args, **kwargs)` is `module(*args, **kwargs)` with `params` in place of the
     module's own. It reads the module's buffers, other parameters and train/eval mode at each
-    call, and never changes the module. `f.method("encode")` is the same for `module.encode`.
+    call, and never changes the module. `f.method("encode")` is the same for `module.encode`;
+    `f.upto(name)` and `f.replacing(name)` reach a hidden layer.
 
     `params` maps each name to a tensor of the parameter's shape. A tied weight appears once.
 
@@ -122,9 +126,46 @@ class PureFunction:
                 f"{self}.method: `method` is a {type(method).__name__}. Pass a name, or a "
                 "function of the module and the arguments."
             )
+        return self._with(partial(_by_name, method) if isinstance(method, str) else method)
+
+    def upto(self, name: str) -> PureFunction:
+        """The pure function of a submodule's output. The forward pass stops there.
+
+        Examples:
+            >>> import torch, functional_grads as fg
+            >>> layers = torch.nn.Linear(3, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2)
+            >>> f, params = fg.make_pure(torch.nn.Sequential(*layers))
+            >>> f.upto("1")(params, torch.randn(5, 3)).shape
+            torch.Size([5, 8])
+
+        Args:
+            name: The submodule's name in `module.named_modules()`. It must run exactly once.
+        """
+        _submodule(self.module, name, where := f"{self}.upto")
+        return self._with(partial(_upto, where, name, self._method))
+
+    def replacing(self, name: str) -> PureFunction:
+        """`g(params, h, *args)` is `f(params, *args)`, with `h` as a submodule's output.
+
+        Examples:
+            >>> import torch, functional_grads as fg
+            >>> layers = torch.nn.Linear(3, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2)
+            >>> f, params = fg.make_pure(torch.nn.Sequential(*layers))
+            >>> x = torch.randn(5, 3)
+            >>> h, head = f.upto("1")(params, x), f.replacing("1")
+            >>> fg.per_sample_grad(lambda h, x: head(params, h, x)[:, 0], in_dims=0)(h, x).shape
+            torch.Size([5, 8])
+
+        Args:
+            name: The submodule's name in `module.named_modules()`. It must run exactly once.
+        """
+        _submodule(self.module, name, where := f"{self}.replacing")
+        return self._with(partial(_replacing, where, name, self._method))
+
+    def _with(self, method: Method) -> PureFunction:
         other = copy.copy(self)
-        other._method = partial(_by_name, method) if isinstance(method, str) else method
-        other._handed_out = self._handed_out
+        other._method, other._handed_out = method, self._handed_out
+        other._key_watch = KeyWatch()
         return other
 
     def __call__(self, params: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
@@ -161,6 +202,8 @@ class PureFunction:
                 if context.autograd_state is not None:
                     context.cautions.in_pure_call(name, own[name], tensor, self._warned)
             self._caution_if_stale(context.flags, own, params)
+            if context.statistics is not None and context.statistics.recording:
+                warn_if_left_behind(self.module, params.values())
         if self._key_watch.clean:
             return self._call(context, members, given, args, kwargs)
         self._key_watch.ids = {key for key, tensor in given.items() if key != id(tensor)}
@@ -216,7 +259,7 @@ class PureFunction:
             if name not in own:
                 raise KeyError(
                     f"{self}: `params` has {name!r}, which is not a parameter of the module. "
-                    f"Its names look like {list(own)[:3]}."
+                    f"{_hint(name, list(own))}"
                 )
             if not isinstance(tensor, Tensor):
                 raise TypeError(
@@ -265,6 +308,109 @@ class _Holder(nn.Module):
 
 def _by_name(name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return attrgetter(name)(module)(*args, **kwargs)
+
+
+# Hidden layers
+
+
+class _Reached(BaseException):
+    """Ends the forward pass of `f.upto`."""
+
+
+def _submodule(module: nn.Module, name: str, where: str) -> nn.Module:
+    if not isinstance(name, str):
+        raise TypeError(f"{where}: `name` is a {type(name).__name__}. Pass a submodule's name.")
+    named = dict(module.named_modules(remove_duplicate=False))
+    if name not in named:
+        hint = _hint(name, list(filter(None, named)))
+        raise ValueError(f"{where}: the module has no submodule {name!r}. {hint}")
+    if isinstance(named[name], torch_private.ScriptModule):
+        raise ValueError(
+            f"{where}: {name!r} is scripted, which hides its output. Use the source model."
+        )
+    return named[name]
+
+
+def _hint(name: Any, names: list[str]) -> str:
+    close = get_close_matches(str(name), names, n=1)
+    return f"The nearest name is {close[0]!r}." if close else f"Its names look like {names[:3]}."
+
+
+@contextmanager
+def _run_once(
+    where: str, name: str, layer: nn.Module, change: Callable[[Any], Any]
+) -> Iterator[list[Any]]:
+    """A block in which `layer` must run once, and gives `change(output)`. It yields that output."""
+    outputs: list[Any] = []
+
+    def hook(_: nn.Module, args: Any, output: Any) -> Any:
+        if outputs:
+            problem = f"{name!r} runs more than once, so it has no single output"
+            raise mark(ValueError(f"{where}: {problem}. Name a submodule beside it."), "final")
+        outputs.append(output)
+        return change(output)
+
+    with layer.register_forward_hook(hook):
+        yield outputs
+    if not outputs:
+        raise ValueError(
+            f"{where}: {name!r} never ran. Name a submodule that the forward pass calls: a "
+            "ModuleList's entry, say, and not the list."
+        )
+
+
+def _copied(output: Any) -> Any:
+    """What the rest of the forward pass gets, since it may write to it."""
+    return trees.map_tensors(lambda tensor: tensor.clone(), output)
+
+
+def _upto(
+    where: str, name: str, method: Method | None, module: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Once the layer has run, the call of the next module ends the pass."""
+    layer = _submodule(module, name, where)
+    passed = {*layer.modules(), *_may_come_between(module, name)}
+
+    def stop(*_: Any) -> None:
+        if outputs:
+            raise _Reached
+
+    with (
+        _run_once(where, name, layer, _copied) as outputs,
+        ExitStack() as hooks,
+        suppress(_Reached),
+    ):
+        for other in module.modules():
+            if other not in passed and not isinstance(other, torch_private.ScriptModule):
+                hooks.enter_context(other.register_forward_pre_hook(stop, prepend=True))
+        (method or _call)(module, *args, **kwargs)
+    return outputs[0]
+
+
+def _may_come_between(module: nn.Module, name: str) -> Iterable[nn.Module]:
+    """The modules that `f.upto` lets run, to see whether the layer then runs again. A block often
+    uses one activation after each of its layers, and a `Sequential` lists its repeats."""
+    layer, parent = module.get_submodule(name), module.get_submodule(name.rpartition(".")[0])
+    if isinstance(parent, nn.Sequential):
+        return parent.modules() if sum(own is layer for own in parent) > 1 else ()
+    if next(layer.parameters(), None) is not None:
+        return ()
+    if parent is module:  # its stages are costly, and an activation is not shared across them
+        return [child for child in parent.children() if next(child.children(), None) is None]
+    return parent.modules()
+
+
+def _replacing(
+    where: str, name: str, method: Method | None, module: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    if len(args) + len(kwargs) < 2 or not args:
+        raise TypeError(f"{where}: call it as g(params, h, x), with `h` before the model's inputs.")
+    with _run_once(where, name, _submodule(module, name, where), lambda _: _copied(args[0])):
+        return (method or _call)(module, *args[1:], **kwargs)
+
+
+def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
 
 
 def _selected(module: nn.Module, trainable: Mapping[str, Tensor], select: Select) -> list[str]:

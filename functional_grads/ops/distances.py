@@ -1,14 +1,33 @@
-"""`cdist`, whose backward pass is batched wrongly."""
+"""Distances that torch gets wrong: `cdist`'s backward under `vmap`, and `l1_loss` under a mode."""
 
 from __future__ import annotations
 
+import sys
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from .. import torch_private
+from .registry import opened, rule
+from .rule_context import Context
+
+_l1_loss = opened(F.l1_loss)
+
+
+@rule(F.l1_loss)
+def weighted_l1_loss(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`F.l1_loss` does not pass its `weight` on to a mode, so we take that from its frame."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    weights = (frame.f_locals.get("weight") for frame in frames if frame.f_code is func.__code__)
+    if (weight := next((own for own in weights if own is not None), None)) is None:
+        return NotImplemented
+    with context.watching():
+        return _l1_loss(*args, **{**kwargs, "weight": weight})
 
 
 def mend_distances(node: Node) -> None:

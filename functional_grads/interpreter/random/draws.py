@@ -17,6 +17,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache, partial
+from hashlib import blake2b
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -37,12 +38,14 @@ class RNGState:
     """The random state of one call. `PassDraws` is one pass over it."""
 
     def __init__(self, devices: Iterable[torch.device] = (), randomness: str = "same") -> None:
-        self.randomness = randomness
+        self.randomness, devices = randomness, list(devices)
         self.offset = 0
         """Samples that came before this call's, in earlier batches."""
         own = self.torch = TorchSource(devices)
         self.generators = [torch.device("cpu"), *own.devices]
         """The devices whose generators it follows."""
+        self._seeding = [n for n, device in enumerate(self.generators) if n and device in devices]
+        """The places among those of the arguments' accelerators, whose states give the seed."""
         self.sources: dict[str, Source] = {
             "torch": own,
             "python": PythonSource(),
@@ -70,8 +73,13 @@ class RNGState:
 
     @cached_property
     def seed(self) -> Tensor:
-        """The first number that the caller's generator would have given."""
-        return _draw_one(self.start["torch"][0])
+        """A digest of the states of the arguments' accelerators, where a draw would be a wait; or
+        else the first number that the CPU's generator would have given."""
+        if not self._seeding:
+            return _draw_one(self.start["torch"][0])
+        states = b"".join(self.start["torch"][place] for place in self._seeding)
+        with torch_private.unobserved():
+            return torch.tensor(int(blake2b(states, digest_size=7).hexdigest(), 16), device="cpu")
 
     @cached_property
     def counter(self) -> Tensor:
@@ -106,6 +114,9 @@ class RNGState:
                 journal.claim([journal.GENERATORS])
                 if self.randomness == "different":
                     _draw_one()
+                    for place in self._seeding:
+                        with torch_private.unobserved():
+                            torch.rand((), device=self.generators[place])
                 for name, state in self.after.items():
                     self.sources[name].write(state)
         self._committed = self.used

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import torch_private
-from ..errors import Unsupported
-from ..ops.registry import name_of, rule, spellings
+from .. import torch_private, trees
+from ..errors import Unsupported, refusable
+from ..ops.registry import functions, name_of, rule, spellings
 from . import monkeypatches
 from .batch import Batch
 from .context import Context
 
 _T: Any = Tensor  # mypy takes its properties for their values
+_FACTORIES = "zeros ones full rand randn linspace arange zeros_like ones_like full_like rand_like "
+_FACTORIES += "randn_like new_zeros new_ones new_full"
 
 
 def _physical(batch: Batch, tensor: Tensor) -> tuple[Tensor, int]:
@@ -43,12 +45,34 @@ def set_requires_grad(
 ) -> Any:
     if isinstance(tensor, nn.Parameter):
         return _switched(context, tensor, requires_grad)
+    if requires_grad and not (leaf := torch_private.innermost(tensor)).requires_grad:
+        context.new_leaves[id(leaf)] = leaf
     if (batch := context.own_batch()) is None:
         return NotImplemented
     if requires_grad or batch.holds(tensor):
         with torch_private.OneLevelDown():
             _physical(batch, tensor)[0].requires_grad_(requires_grad)
     return tensor
+
+
+@rule(torch.asarray, torch.tensor, Tensor.new_tensor, *functions(_FACTORIES))
+def made_with_requires_grad(
+    context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """`requires_grad=` would be set on `vmap`'s wrapper, and not on the samples' tensor."""
+    if (asked := kwargs.pop("requires_grad", None)) is None:
+        return NotImplemented
+    if func is torch.asarray and not asked:
+        args, kwargs = trees.map_operands(Tensor.detach, (args, kwargs))
+        return context.run(func, *args, **kwargs)
+    if not asked:
+        return NotImplemented
+    result, batch = context.run(func, *args, **kwargs), context.own_batch()
+    if batch is None or batch.holds(result):
+        return context.run(Tensor.requires_grad_, result)
+    context.new_leaves[id(result)] = result
+    with torch_private.OneLevelDown():
+        return result.requires_grad_()
 
 
 def _switched(context: Context, parameter: Tensor, on: bool) -> Tensor:
@@ -170,7 +194,7 @@ def grad(
         for output, seed in zip(outputs, grad_outputs, strict=True)
     ]
     physical, axes = zip(*(_physical(batch, tensor) for tensor in inputs), strict=True)
-    with torch_private.OneLevelDown():
+    with torch_private.OneLevelDown(), refusable():
         found = func(tuple(map(batch.unwrap, outputs)), physical, seeds, **options)
     return tuple(
         None if tensor is None else torch_private.add_batch_axis(tensor, axis, batch.level)

@@ -17,6 +17,7 @@ from ..ops import Tape
 from . import batch_norm, graph, journal, monkeypatches, scripts, wrappers
 from .batch import Batch
 from .cautions import Cautions, KeyWatch
+from .checkpoints import Checkpoints
 from .mode import Mode, Watching, run
 from .modules import Modules, Scope, TrainingModes, members_of
 from .random.draws import PassDraws, RNGState
@@ -65,6 +66,7 @@ class Context:
         self.modules = Modules(self.stand_ins, training, split=statistics is not None)
         self.cautions = Cautions(self.flags)
         self.draws: PassDraws | None = None
+        self.checkpoints: Checkpoints | None = None
         self._mode: Mode | None = None
         self._signal: Signal | None = None
 
@@ -88,6 +90,8 @@ class Context:
         """The operations that ran for each sample in turn."""
         self.missed_nodes = False
         """Whether autograd nodes were made unseen, as by a Function that has an alias."""
+        self.new_leaves: dict[int, Tensor] = {}
+        """The tensors that it made require grad; once it has returned, those that it alone had."""
         self.reads_strides = False
         self.failed_at: str | None = None
         """An operation that raised an error, which the function caught."""
@@ -144,6 +148,8 @@ class Context:
                 pass
             if self.tape is not None:
                 self.tape.rewind()
+        if self.new_leaves:
+            self.new_leaves = graph.private_leaves(self.new_leaves, trees.tensors((args, kwargs)))
         self._bring_what_is_left()
         return result
 
@@ -177,6 +183,8 @@ class Context:
             mode.look_for_unseen_calls()
         except Exception as error:  # under a transform, torch refuses most of what needs a patch
             raise_any_interrupt(error)
+            if self.checkpoints is not None and "saved tensor hooks" in str(error):
+                flags.require("inline")
             if patched or is_out_of_memory(error) or isinstance(error, Warning):
                 raise
             flags.patches = True
@@ -204,6 +212,7 @@ class Context:
         self._mode = Mode(self, self._under_jvp)
         self.stand_ins.reset(outer.stand_ins.aliases if outer else None, self.batch)
         self.modules.begin()
+        self.new_leaves = {}
         if self.rng is not None:
             self.draws = PassDraws(self.rng, self.sample, self.batch is not None)
         if self.batch is not None:
@@ -215,6 +224,7 @@ class Context:
         self.stand_ins.undo_unseen_writes()
         self.stand_ins.reset({}, None)
         self.cautions.reset()
+        self.checkpoints = None
         mode, self._mode, self.draws, self._signal = self._mode, None, None, None
         if self.batch is not None:
             self.batch.draws = None
@@ -238,6 +248,8 @@ class Context:
             self.flags.require("writes_anywhere")  # its writes cannot be seen
             if self.statistics and "BatchNorm" in script.original_name:
                 scripts.use_running_statistics(script, self.modules)
+            if self.flags.independent and "BatchNorm" in script.original_name and script.training:
+                raise batch_norm.unbounded(script, self.modules)
             scripts.check_calls(self, script, script.original_name)
 
     def meet(self, module: nn.Module) -> Scope | None:
@@ -293,6 +305,7 @@ class Context:
         if older and graph.survey(older.values(), own, {}).reached:
             older.clear()  # `fn` ran part of its work in a thread, which numbers nodes anew
         found = graph.survey(outputs, own, older)
+        found.closed = [tensor for tensor in found.closed if id(tensor) not in self.new_leaves]
         if self.hooks or not all(getattr(f, "is_ours", False) for f in found.functions):
             found.closed += self.modules.trainable.values()  # backward code may read any of them
         return found
@@ -328,6 +341,8 @@ class Context:
 
     def before_write(self, target: Tensor) -> None:
         self.stand_ins.before_write(target)
+        if self.checkpoints is not None:
+            self.checkpoints.before_write(target)
         if self.trace is not None:
             self.trace.before_write(target)
 
@@ -358,7 +373,7 @@ class Context:
     def batch_statistics(
         self, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, affine: bool
     ) -> tuple[Tensor, Tensor] | None:
-        if self.statistics is None:
+        if self.statistics is None and not (self.flags.independent and len(input) > 1):
             return None
         running = running_mean, running_var
         return batch_norm.constant_statistics(
@@ -404,6 +419,8 @@ class RetryFlags:
     """Whether it uses tensors made in inference mode, which autograd may save only as copies."""
     patches: bool = False
     """Whether it makes calls that only `monkeypatches` can see."""
+    inline: bool = False
+    """Whether its checkpoints must run straight through, since it uses `torch.func` inside one."""
     plain_autograd: bool = False
     """Whether it cannot run under `torch.func.vjp`."""
     independent: bool = False

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -81,6 +83,27 @@ def survey(
     found.reached = ends.keys() & mine.keys()
     found.closed = [tensor for key, tensor in ends.items() if key not in mine]
     return found
+
+
+def private_leaves(leaves: dict[int, Tensor], arguments: Iterable[Tensor]) -> dict[int, Tensor]:
+    """Of the leaves that a function made, those whose gradient nobody could read: its `arguments`,
+    which are our aliases of the caller's, and any that only the graph still refers to."""
+    ours = set(map(id, map(torch_private.innermost, arguments)))
+    counts = _references(leaves)
+    return {key: leaves[key] for key in leaves if key in ours or counts[key] <= _unreferenced()}
+
+
+def _references(tensors: dict[int, Tensor]) -> dict[int, int]:
+    return dict(zip(tensors, map(sys.getrefcount, tensors.values()), strict=True))
+
+
+@cache
+def _unreferenced() -> int:
+    """The count of references of a tensor that only torch holds, here as a view's base."""
+    with torch_private.unobserved():
+        tensors = {0: torch.empty(1, device="cpu")}
+        _view = tensors[0].view(())
+        return _references(tensors)[0]
 
 
 def nodes_behind(roots: Iterable[Any], stops: Iterable[Any] = ()) -> Iterator[Any]:

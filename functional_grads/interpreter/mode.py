@@ -80,6 +80,8 @@ class Mode(TorchFunctionMode):
         if visible_nodes() != self.nodes:
             self.missed_nodes = True
             context.flags.require("patches")
+        if context.checkpoints is not None and context.checkpoints.open is not None:
+            context.checkpoints.open.grad = torch.is_grad_enabled()
         if (packer := saved_tensors_packer()) is not None:
             if packer == "torch.utils.checkpoint":
                 context.flags.require("patches")

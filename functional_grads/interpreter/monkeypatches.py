@@ -1,8 +1,8 @@
 """Every change that we make to torch for the whole process, and the calls that no mode sees.
 
 An ordinary model needs only a global forward pre-hook. The patches of `autograd.Function`s,
-checkpoints, backward hooks and scripts go in on the retry that needs them. Each change lasts while
-any thread's function needs it, and passes other threads' calls straight through.
+checkpoints, backward hooks, `Variable` and scripts go in on the retry that needs them. Each change
+lasts while any thread's function needs it, and passes other threads' calls straight through.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from .. import torch_private, trees
 from . import journal, scripts
 from .batch import Batch
+from .checkpoints import checkpointed
 from .modules import Modules, Scope, Undos
 
 if TYPE_CHECKING:
@@ -172,9 +174,9 @@ def apply_function(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if not _thread.contexts or getattr(function, "is_ours", False):
         return apply(*args, **kwargs)
     if function is CheckpointFunction:
-        # Its second run would come after the module has its own parameters back.
         block, _, *inputs = args
-        return block(*inputs)
+        with checkpointed(_thread.contexts[-1]):
+            return block(*inputs)
     depth = len(_thread.applying)
     try:
         _thread.applying.append(function)
@@ -259,7 +261,20 @@ def _call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _checkpoint_steps(*args: Any, **kwargs: Any) -> Iterator[None]:
     if not _thread.contexts:
         return _originals[torch_private.CHECKPOINT_STEPS](*args, **kwargs)
-    return (None for _ in range(1))
+    return _steps_around(checkpointed(_thread.contexts[-1]))
+
+
+def _steps_around(block: AbstractContextManager[None]) -> Iterator[None]:
+    with block:
+        yield
+
+
+def _variable(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    """`Variable(x, requires_grad=True)`, in operations that the mode sees."""
+    asked = args[1] if len(args) > 1 else kwargs.get("requires_grad")
+    if _thread.contexts and kind is torch.autograd.Variable and args and asked:
+        return args[0].detach().requires_grad_()
+    return type.__call__(kind, *args, **kwargs)
 
 
 def _backward_hook(*args: Any) -> Any:
@@ -295,6 +310,9 @@ def _install_patches(undos: Undos) -> None:
             _originals[owner, name] = original
             undos.append(partial(setattr, owner, name, original))
             setattr(owner, name, replacement)
+    variables: Any = type(torch.autograd.Variable)
+    undos.append(lambda: "__call__" in vars(variables) and delattr(variables, "__call__"))
+    variables.__call__ = _variable
 
 
 _PATCHES = Shared(_install_patches)

@@ -44,7 +44,11 @@ def check_calls(context: Context, script: Any, name: str) -> None:
         elif kind in _NORMS:
             context.require_plain_double_backward(f"{kind.partition('::')[2]} in a script")
         couples = kind == "aten::batch_norm" and arguments[_TRAINING] is True
-        if couples and arguments[_RUNNING_MEAN] is not None and context.statistics:
+        if (
+            couples
+            and arguments[_RUNNING_MEAN] is not None
+            and (context.statistics or context.flags.independent)
+        ):
             raise ValueError(
                 f"{name} was traced with a BatchNorm in training mode, so each sample's "
                 "result depends on the others. Call model.eval() and then trace it."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ from ..interpreter import (
 )
 
 _SUMS = 251
+
+verifies: ContextVar[bool] = ContextVar("verifies", default=True)
+"""False while a result is made whose backward pass follows at once, as when both are recorded."""
 
 Part = Callable[[list[Tensor], list[Tensor]], Tensor]
 """`(inputs, cotangents) ->` one chunk's share of `Σ ⟨cotangent, value⟩`, with its graph."""
@@ -57,6 +61,7 @@ def recomputed(
         return list(values)
     with DefaultAutogradMode():
         modules = ModuleState(module for state in autograd_states for module in state.modules())
+        witness = witness if verifies.get() else None
         digest, remake = (_digest(witness.values), witness.remake) if witness else ([], None)
         count = len(inputs)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,47 +15,66 @@ from .. import torch_private
 from ..errors import warn
 from ..interpreter import DefaultAutogradMode
 from .program import Function, Program
+from .recorder import Value
+from .replayed_draws import lent_generators
 
+_COUNTER, _RNG = -2, -1
 _MOST_BREAKS = 64
 """Each guard or draw splits a compiled graph, and each part is compiled on its own."""
 
 
-def plain(program: Program) -> Function:
-    function = program.quick()
+class Replay:
+    """A program, as a function of the tensors that stand for the `given` values.
 
-    def run(*inputs: Any) -> Any:
-        with torch_private.without_function_modes(), torch_private.below_autograd():
-            return function(*inputs)
+    `random` are the values for `RNGState.counter` and for the `RNGState` itself.
+    """
 
-    return run
+    def __init__(self, program: Program, given: Sequence[Value], random: Sequence[Value]) -> None:
+        places = {value: place for place, value in enumerate(given)}
+        places.update(zip(random, (_COUNTER, _RNG), strict=True))
+        self._places = [places[value] for value in program.inputs]
+        self._counts, self._draws = _COUNTER in self._places, _RNG in self._places
+        self._function = partial(_plainly, program.quick())
+        self.dtypes, self.operations = program.dtypes, len(program.steps)
+        self.note = "called one by one"
 
+    def __call__(self, inputs: Sequence[Any], rng: Any) -> Any:
+        """The outputs, or None if a guard fails."""
+        inputs = [*inputs, rng.counter if self._counts else None, rng]
+        # Without grad mode, the CPU's recurrent kernel keeps nothing for its backward pass.
+        with DefaultAutogradMode(), lent_generators(rng) if self._draws else nullcontext():
+            return self._function(*map(inputs.__getitem__, self._places))
 
-def accelerated(
-    program: Program,
-    function: Function,
-    is_right: Callable[[Function], bool],
-    backend: Any,
-    memory: int | None,
-) -> tuple[Function, str]:
-    """The fastest form of `function` that `is_right`, and words for it."""
-    note = "called one by one"
-    if backend is not None:
+    def accelerated(
+        self, program: Program, backend: Any, memory: int | None, is_right: Callable[[Replay], bool]
+    ) -> Replay:
+        """The same through a backend of `torch.compile`, if that `is_right`."""
+        if backend is None:
+            return self
         if program.breaks > _MOST_BREAKS:
-            note += f", since {program.breaks} guards and draws would split a compiled graph"
+            self.note += f", since {program.breaks} guards and draws would split a compiled graph"
         elif memory is not None and program.allocated > memory:
-            note += ", since a compiler could reorder them beyond `memory`"
-        elif (failure := _failure(compiled := _Compiled(program, backend), is_right)) is None:
-            function = compiled.direct or compiled
-            note = f"compiled by {getattr(backend, '__name__', backend)}"
+            self.note += ", since a compiler could reorder them beyond `memory`"
         else:
-            note += f", since the backend {failure}"
+            twin: Any = copy.copy(self)
+            twin._function = _Compiled(program, backend)
+            if (failure := _failure(twin, is_right)) is None:
+                twin._function = twin._function.direct or twin._function
+                twin.note = f"compiled by {getattr(backend, '__name__', backend)}"
+                return twin
+            self.note += f", since the backend {failure}"
             warn(f"compile: the backend {failure}. The recording is replayed without it.")
-    return function, note
+        return self
 
 
-def _failure(function: Function, is_right: Callable[[Function], bool]) -> str | None:
+def _plainly(function: Function, *inputs: Any) -> Any:
+    with torch_private.without_function_modes(), torch_private.below_autograd():
+        return function(*inputs)
+
+
+def _failure(replay: Replay, is_right: Callable[[Replay], bool]) -> str | None:
     try:
-        return None if is_right(function) else "gave other values than the eager call"
+        return None if is_right(replay) else "gave other values than the eager call"
     except RuntimeError as error:  # which the compiler's errors are
         return f"raised {type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..engine.arguments import Arguments
 from ..engine.call import Call
@@ -81,16 +81,25 @@ def padded(arguments: Arguments, capacity: int) -> tuple[list[Any], dict[str, An
     return args, {**kwargs, WEIGHTS: numbers < count}
 
 
-def weighed(fn: Callable[..., Any], has_aux: bool, *args: Any, **kwargs: Any) -> Any:
-    weight = kwargs.pop(WEIGHTS).squeeze(0)
-    if isinstance(owner := getattr(fn, "__self__", fn), nn.Module) and (context := current()):
-        context.meet(owner)  # the context sees only this wrapper
-    result = fn(*args, **kwargs)
-    loss = result[0] if has_aux and isinstance(result, (tuple, list)) else result
-    if not isinstance(loss, Tensor):  # the call will say so
-        return result
-    loss = loss * weight.to(loss.device)
-    return (loss, *result[1:]) if has_aux and not isinstance(result, Tensor) else loss
+class Weighed:
+    """`fn`, with each sample's loss times its weight."""
+
+    has_backward_code = False
+    """Whether the user's code runs in the backward pass, where it may add to a row of zeros."""
+
+    def __init__(self, fn: Callable[..., Any], has_aux: bool) -> None:
+        self.fn, self.has_aux = fn, has_aux
+        self.__self__ = getattr(fn, "__self__", fn)  # a context takes charge of a module there
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        weight = kwargs.pop(WEIGHTS).squeeze(0)
+        result = self.fn(*args, **kwargs)
+        loss = result[0] if self.has_aux and isinstance(result, (tuple, list)) else result
+        if not isinstance(loss, Tensor):  # the call will say so
+            return result
+        loss, context = loss * weight.to(loss.device), current()
+        self.has_backward_code |= context is not None and context.has_backward_code()
+        return (loss, *result[1:]) if self.has_aux and not isinstance(result, Tensor) else loss
 
 
 def ignores_zero_rows(reductions: Sequence[Reduction], of_zeros: Sequence[list[Tensor]]) -> bool:

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from .recorder import NO_GUARD, Instruction, Storage, Unrecordable, Value, aten, values_in
+from .recorder import NO_GUARD, Instruction, Recorder, Storage, Unrecordable, Value, aten, values_in
 
 Function = Callable[..., Any]
 
 
 class Program:
-    """The steps that `outputs` need.
+    """Those of a recorder's `steps` that `outputs` need, and the values to be `saved` after them.
 
     Attributes:
         inputs: Those of the given values that it reads, in the order of its functions' arguments.
@@ -28,29 +28,37 @@ class Program:
 
     def __init__(
         self,
+        recorder: Recorder,
         steps: Sequence[Instruction],
         given: Sequence[Value],
-        outputs: list[Value],
-        irregular: bool,
+        outputs: Sequence[Value],
+        saved: Sequence[Value] = (),
     ) -> None:
-        self.irregular, self.constants = irregular, dict[Value, Any]()
-        if not irregular:
+        self.irregular, self.constants = recorder.irregular, dict[Value, Any]()
+        every = [*outputs, *saved]
+        if not self.irregular:
             with torch_private.below_autograd():
-                steps, self.constants = with_constants(without_dead_steps(steps, outputs))
-        self.steps, self.outputs = list(steps), []
-        for output in outputs:  # the caller may write to a result
-            if output.memory.given or output in self.constants:
+                steps, self.constants = with_constants(without_dead_steps(steps, every))
+        self.steps, self.outputs = list(steps), list[Value]()
+        kept = {value.memory for value in saved}
+        for place, output in enumerate(every):
+            is_shared = output.memory.given or output.memory in kept
+            if output in self.constants or (is_shared and place < len(outputs)):
                 source, output = output, Value(dtype=output.dtype, device=output.device)
+                # The caller may write to a result.
                 self.steps.append(Instruction(aten.clone.default, [source], results=output))
             self.outputs.append(output)
         read = {value for step in self.steps for value in step.reads()}
         self.constants = {value: own for value, own in self.constants.items() if value in read}
         self.inputs = [value for value in given if value in read]
         made = {value for step in self.steps for value in values_in(step.results)}
-        if not read.union(self.outputs) <= made.union(given, self.constants):
-            raise Unrecordable("it sets the state of torch's generator")
-        self.values = made | read
-        self.dtypes = {value.dtype for value in self.values}
+        if missing := read.union(self.outputs) - made.union(given, self.constants):
+            raise Unrecordable(
+                "it sets the state of torch's generator"
+                if missing.isdisjoint(recorder.loose)
+                else "it uses a tensor that another thread made, or no kernel did"
+            )
+        self.dtypes = {value.dtype for value in made | read}
         self.allocated = sum(memory.nbytes for memory in {value.memory for value in made})
         """The bytes of all the tensors that it makes."""
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -95,6 +96,7 @@ class Recorder(torch_private.DispatchMode):
     Attributes:
         inputs: A value for each of the given tensors.
         loose: Tensors that were used, and that neither were given nor came from a step.
+        foreign: An operator from outside torch, if one ran.
         irregular: Whether some step defeats the reasoning about views and writes.
     """
 
@@ -103,13 +105,14 @@ class Recorder(torch_private.DispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.steps: list[Instruction] = []
-        self.loose: list[tuple[weakref.ref[Tensor], Value]] = []
+        self.loose: dict[Value, weakref.ref[Tensor]] = {}
+        self.foreign: Any = None
         self.irregular = self.paused = False
         self.refusal: str | None = None
         self.around_draw: Callable[[Instruction, Callable[[], Any]], Any] = lambda _, run: run()
         """Runs each operation that may draw, and may rewrite its step."""
         self._known: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
-        self._inputs = {id(tensor): tensor for tensor in inputs}
+        self._precision = precision_switches()
         self.inputs = list(map(self._given, inputs))
 
     def refuse(self, reason: str) -> NoReturn:
@@ -123,13 +126,10 @@ class Recorder(torch_private.DispatchMode):
         reference, value, storage = self._known.get(id(tensor), (None, None, 0))
         if reference is None or value is None or reference() is not tensor:
             value = self._given(tensor)
-            self.loose.append((weakref.ref(tensor), value))
+            self.loose[value] = weakref.ref(tensor)
         elif storage != torch_private.storage_id(tensor):
             self.refuse("it gives a tensor another storage")
         return value
-
-    def is_input(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._inputs
 
     @contextmanager
     def pause(self) -> Iterator[None]:
@@ -178,7 +178,10 @@ class Recorder(torch_private.DispatchMode):
         if step.op is aten.as_strided.default and len(args) > 3 and step.args[0].memory.given:
             self.guard(Tensor.storage_offset, args[0])
         foreign = op.namespace not in ("aten", "prims", __name__.partition(".")[0])
-        step.host = foreign  # it may read anything
+        if foreign:  # it may read anything
+            step.host, self.foreign = True, op
+        if _multiplies(op) and precision_switches() != self._precision:
+            self.refuse("it changes torch's switches of precision")
         if foreign or torch.Tag.nondeterministic_seeded in op.tags:
             result = self.around_draw(step, lambda: op(*args, **kwargs))
         else:
@@ -240,6 +243,23 @@ class Recorder(torch_private.DispatchMode):
             )
         self.rebind(tensor, value)
         return value
+
+
+def precision_switches() -> Hashable:
+    """Those that products and convolutions read as they run, and that our routes heed."""
+    cuda, cudnn, mkldnn = torch.backends.cuda.matmul, torch.backends.cudnn, torch.backends.mkldnn
+    kernels = cuda, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn  # type: ignore[attr-defined]
+    return (
+        *[kernel.fp32_precision for kernel in kernels],
+        cuda.allow_fp16_accumulation,
+        cuda.allow_fp16_reduced_precision_reduction,
+        cuda.allow_bf16_reduced_precision_reduction,
+    )
+
+
+@cache
+def _multiplies(op: Any) -> bool:
+    return op.__name__.partition(".")[0].endswith(("mm", "convolution", "rnn"))
 
 
 def extent(tensor: Tensor) -> Any:

@@ -1,274 +1,242 @@
 """One recording: how it is made, which calls it serves, and its replay.
 
-The work runs twice. The first run shows which Python it runs, and fills its caches; the second is
-recorded. The replay must then give what the first run gave, or it is not used.
+The work runs twice. The first run fills its caches, and the second is recorded. The replay must
+then give what the first run gave, or it is not used.
 """
 
 from __future__ import annotations
 
 import gc
-import weakref
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
-from ..interpreter import DefaultAutogradMode, journal, locks
-from .backends import accelerated, plain
+from ..interpreter import RNGState, journal
+from .backends import Replay
+from .dry_run import Constant, DryRun
+from .hidden_reads import AsCompiled, HiddenReads
 from .program import Program
-from .reach import Names, Reach, Steady
-from .reads import HiddenReads, Profile, Tracing
 from .recorder import Recorder, Unrecordable, Value
-from .replayed_draws import Draws, lent_generators
-from .request import PLAIN, Request, Trial, described, difference, digest, switches, tolerance
+from .replayed_draws import Draws
+from .request import Like, Request, Trial, alias, difference, digest, tolerance
+from .transcript import PLAIN, Transcript, Watch
 
 STATIC = PLAIN | {trees.Spec}
 """What a result may hold besides tensors."""
-_COUNTER, _RNG = -2, -1
-"""The places of the random state among a replay's inputs."""
+
+
+class Take:
+    """A run of a request under the recorder, on aliases of its tensors.
+
+    Attributes:
+        given: The values of those aliases, and then of the `others` that it was made with.
+    """
+
+    def __init__(self, request: Request, first: Trial, others: Sequence[Tensor] = ()) -> None:
+        self.aliases, self.trial = list(map(alias, request.tensors)), Trial(request, first)
+        recorder = self.recorder = Recorder([*self.aliases, *others, self.trial.rng.counter])
+        *self.given, counter = recorder.inputs
+        self.trial.rng.recorder = recorder
+        self.draws = recorder.around_draw = Draws(self.trial.rng)
+        self.random = counter, self.draws.rng
+        self._rng, self._memory = request.rng, first.call.settings.memory
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        recorder, reads = self.recorder, HiddenReads(self.recorder)
+        scripts = torch_private.scripts_run()
+        try:
+            with journal.Block(), torch.autograd.set_multithreading_enabled(False), reads, recorder:
+                reads.start_profile()
+                yield
+        except (RuntimeError, TypeError) as error:  # which the first run did not raise
+            raise Unrecordable(recorder.refusal or f"recording it raised {error!r:.200}") from None
+        if torch_private.scripts_run() != scripts:
+            recorder.refuse("it runs TorchScript, which hides what it reads")
+        if recorder.refusal is not None:
+            raise Unrecordable(recorder.refusal)
+
+    def outputs(self, result: Any) -> list[Value]:
+        """The values of a result's tensors, and of the state that it leaves torch's generator."""
+        values, after = map(self.recorder.value_of, trees.tensors(result)), self.trial.rng.after
+        return [*values, *([self.draws.end(after["torch"])] if "torch" in (after or {}) else [])]
+
+    def survivors(self) -> dict[Value, Tensor]:
+        """At its end: the other tensors that it read. One that has died was made unseen."""
+        del self.trial.call, self.trial.rng.seed
+        gc.collect(1)
+        found = {value: reference() for value, reference in self.recorder.loose.items()}
+        return {value: tensor for value, tensor in found.items() if tensor is not None}
+
+    def verified(
+        self,
+        program: Program,
+        given: Sequence[Value],
+        inputs: Sequence[Any],
+        expected: list[Tensor],
+        backend: Any,
+    ) -> Replay:
+        """The program's fastest replay whose first outputs for `inputs` have this `digest`."""
+
+        def is_right(replay: Replay) -> bool:
+            if (found := replay(inputs, self._rng)) is None:
+                return False
+            return difference(digest(found[: len(expected)]), expected) <= tolerance(replay.dtypes)
+
+        replay = Replay(program, given, self.random)
+        try:
+            if not is_right(replay):
+                raise Unrecordable("it gives other values at each run, from state of its own")
+        except RuntimeError as error:
+            raise Unrecordable(f"its replay raised {error!r:.200}") from None
+        return replay.accelerated(program, backend, self._memory, is_right)
 
 
 class Recording:
-    """A request's program, or the `refusal` that says why it has none.
+    """A request's replay, or the `refusal` that says why it has none.
 
-    Args:
-        root: What holds all the Python that the work runs, besides the request's objects.
+    A replay's *inputs* are the request's tensors, and then all the others that its kernels read.
 
     Attributes:
         modes: The modules that the work calls, as `AutogradState.training` has them.
         differentiable: The outputs that have a graph in an eager call.
-        closed: The places of the inputs, other than arguments, that those may depend on.
-        note: What runs the program.
+        closed: The places of the inputs, other than the request's, that those may depend on.
+        passes: Once they have been differentiated: a replay of both passes (see `backward`).
     """
 
-    _reach: Reach
-    _outline: list[Any]
-    _loose: list[weakref.ref[Tensor]]
-    _described: list[Any]
+    passes: Any = None
+    _shared_weights: bool | None = None
 
-    def __init__(self, request: Request, root: Any, backend: Any) -> None:
+    def __init__(self, request: Request, backend: Any, frozen: bool) -> None:
         self.refusal: str | None = None
-        self._root = root
-        first, profile = Trial(request), Profile()
-        with profile.watching():
-            expected = digest(first.run())
-        call = first.call
+        self.backend, self._as_compiled = backend, AsCompiled()
+        self._checks = not frozen or bool(request.objects)
+        first = Trial(request)
+        expected, call = digest(first.run()), first.call
         self.modes, self.randomness = call.autograd_state.training, call.rng.randomness
         self.couples = call.statistics is not None and call.statistics.recorded is not None
         self.slow = first.slow
         self.reached, self.aux = call.findings.reached, call.findings.aux.spec
         self.rows = call.findings.outputs if request.keeps_rows else None
         try:
-            if profile.obstacle is not None or first.rng.sets_torch:
-                raise Unrecordable(profile.obstacle or "it seeds torch's generator")
+            if first.rng.sets_torch:
+                raise Unrecordable("it seeds torch's generator")
             if first.rng.drawn - {"torch"}:
                 raise Unrecordable("it draws random numbers outside torch")
-            tracing, settings = Tracing(), (backend, call.settings.memory)
             try:
-                program = self._record(request, Trial(request, first), profile, tracing)
-                self._verify(request, program, expected, *settings)
+                self._record(request, first, expected)
             except Unrecordable:
-                if not tracing.was_asked:
+                if not self._as_compiled.was_asked:
                     raise
-                profile.obstacle = None
-                program = self._record(request, Trial(request, first), profile, None)
-                self._verify(request, program, expected, *settings)
+                self._as_compiled.active = False
+                self._record(request, first, expected)
         except Unrecordable as refusal:
             self.refusal = str(refusal)
 
     # Which calls it serves
 
     def inputs(self, request: Request) -> list[Any] | None:
-        """The arguments' tensors and those that the work closes over, if all else is as it was."""
+        """A replay's inputs, if the functions still do what they did."""
         if self.refusal is not None:  # it may be recordable in another mode
             return [] if all(m.training == mode for m, mode in self.modes.values()) else None
-        if not self._reach.is_current(request.objects):
-            try:
-                self._reach = self._walk(request)
-            except Unrecordable:
+        others = self._others
+        if self._checks:
+            with self.as_compiled():
+                if not (dry_run := DryRun()).passes(self._transcripts, request):
+                    return None
+            others = [dry_run.bound.get(v, t) for v, t in zip(self._values, others, strict=True)]
+            if dry_run.weights and self._has_old_weights(dry_run.weights, request.tensors + others):
                 return None
-            self._fits = self._reach.outline == self._outline
-        if not self._fits:
-            return None
-        tensors = request.tensors + self._reach.tensors
-        if self._loose:
-            loose = [t for reference in self._loose if (t := reference()) is not None]
-            if len(loose) < len(self._loose) or described(loose) != self._described:
-                return None
-            tensors += loose
-        return tensors
+        return request.tensors + others if self._like(others) else None
 
-    def _walk(self, request: Request) -> Reach:
-        with journal.Block():  # another thread's call may have its stand-ins in the modules
-            locks.claim(id(module) for module, _ in self.modes.values())
-            return Reach([*request.objects, self._root], self._names, self._steady)
+    def _has_old_weights(self, weights: list[Tensor], inputs: list[Tensor]) -> bool:
+        """Whether `params` have ceased to share their module's storage. An eager call warns."""
+        shared = {*map(torch_private.storage_id, weights)} <= {
+            *map(torch_private.storage_id, inputs)
+        }
+        self._shared_weights = shared if self._shared_weights is None else self._shared_weights
+        return self._shared_weights and not shared
+
+    def as_compiled(self) -> AsCompiled:
+        """A block in which the functions are told what they were told as they were recorded."""
+        block = AsCompiled()
+        block.active = self._as_compiled.active and self._as_compiled.was_asked
+        return block
 
     # Its replay
 
-    def outputs(self, request: Request, inputs: list[Any]) -> list[Tensor] | None:
+    def outputs(self, replay: Replay, inputs: list[Any], request: Request) -> list[Any] | None:
         """None if a guard fails. The request's random state is left ready for its `commit`."""
-        with DefaultAutogradMode(), self._lent(request):
-            found = self._function(*self._arguments(request, inputs))
-        if found is not None and self.draws:
-            request.rng.after = {"torch": found.pop().state} if self._leaves_state else {}
+        rng: RNGState | None = request.rng if self.draws else None
+        if (found := replay(inputs, rng)) is not None and rng is not None:
+            rng.after = {"torch": found.pop(self.count).state} if self._leaves_state else {}
         return found
-
-    def shortcut(self, request: Request) -> Callable[[Any], Any] | None:
-        """For a plain request that it has just served: all of the above in one function, from the
-        arguments to the result or None. A small model's kernels take less time than those steps."""
-        spec, reach, function = request.only_tensors, self._reach, self._function
-        tensors, places, result = reach.tensors, self._places, self.result
-        if (
-            spec is None
-            or self.draws
-            or self.differentiable
-            or self._loose
-            or request.state.autocast
-        ):
-            return None
-        if torch.is_inference_mode_enabled():
-            return None
-        if any(t.layout is not torch.strided or torch_private.level_of(t) >= 0 for t in tensors):
-            return None
-        alike, then = torch_private.alike(request.tensors + tensors), switches()
-        grad = torch.is_grad_enabled()
-
-        def again(arguments: Any) -> Any:
-            inputs, structure = trees.flatten(arguments)
-            inputs += tensors
-            if structure != spec or not alike(*inputs) or not reach.holds_the_same():
-                return None
-            if torch.is_grad_enabled() is not grad or switches() != then:
-                return None
-            own = [inputs[place] for place in places]
-            outputs = function(*own) if grad else _with_grad(function, own)
-            return None if outputs is None else result(outputs)
-
-        return again
 
     def result(self, outputs: list[Tensor]) -> Any:
         own = iter(outputs)
         return self._spec.unflatten([next(own) if x is Tensor else x for x in self._leaves])
 
-    def _arguments(self, request: Request, inputs: list[Any]) -> list[Any]:
-        if self.draws:
-            inputs = [*inputs, request.rng.counter if _COUNTER in self._places else 0, request.rng]
-        return [inputs[place] for place in self._places]
-
-    def _lent(self, request: Request) -> Any:
-        return lent_generators(request.rng) if _RNG in self._places else nullcontext()
-
     # Making it
 
-    def _record(
-        self, request: Request, trial: Trial, profile: Profile, tracing: Tracing | None
-    ) -> Program:
-        self._names, self._steady = Names(profile), Steady()
-        before = self._walk(request)
-        own = list(map(_alias, request.tensors))
-        given = own + before.tensors
-        recorder = profile.recorder = trial.rng.recorder = Recorder([*given, trial.rng.counter])
-        draws = recorder.around_draw = Draws(trial.rng)
-        try:
-            with journal.Block(), HiddenReads(recorder), recorder, profile.watching():
-                if tracing is not None:
-                    tracing.start()
-                result = trial.run(request.with_tensors(own))
-        except (RuntimeError, TypeError) as error:  # which the first run did not raise
-            raise Unrecordable(recorder.refusal or f"recording it raised {error!r:.200}") from None
-        if reason := recorder.refusal or profile.obstacle:
-            raise Unrecordable(reason)
-        outputs = self._outputs_of(result, recorder)
-        self.draws, self._leaves_state = trial.rng.used, "torch" in (trial.rng.after or {})
-        if trial.rng.after and self._leaves_state:
-            outputs.append(draws.end(trial.rng.after["torch"]))
-        del result, trial.call, trial.rng.seed
+    def _record(self, request: Request, first: Trial, expected: list[Tensor]) -> None:
+        take = Take(request, first)
+        recorder, rng, noted = take.recorder, take.trial.rng, set[Value]()
 
-        after = self._walk(request)
-        self._names, self._steady = Names(profile), after.steady_since(before)
-        self._reach, self._fits = self._walk(request), True
-        self._outline, self._opaque = self._reach.outline, self._reach.opaque
-        if before.has_changed_inside():
-            raise Unrecordable("it changes a NumPy array or a generator that it closes over")
+        def note(tensor: Tensor) -> Value | Constant:
+            if (value := recorder.value_of(tensor)) in recorder.loose:
+                noted.add(value)
+                return value
+            with recorder.pause():
+                return Constant.of(tensor)
 
-        *values, counter = recorder.inputs
-        possible = [*values, *(value for _, value in recorder.loose), counter, draws.rng]
-        program = Program(recorder.steps, possible, outputs, recorder.irregular)
-        places = self._placed(
-            own, dict(zip(values, given, strict=True)), recorder, {*program.inputs}
-        )
-        places.update({counter: _COUNTER, draws.rng: _RNG})
-        self._places = [places[value] for value in program.inputs]
-        return program
+        watch = Watch(request, note, take.aliases)
+        with take.recording(), self._as_compiled:
+            result = take.trial.run(take.aliases, watch.functions if self._checks else ())
+        outputs = take.outputs(result)
+        self._describe(result)
+        del result
+        others = take.survivors()
+        self.draws, self._leaves_state = rng.used, "torch" in (rng.after or {})
+        self.is_foreign, self._transcripts = recorder.foreign, list[Transcript](watch.transcripts)
+        given = [*take.given, *others]
+        program = Program(recorder, recorder.steps, [*given, *take.random], outputs)
+        if self._checks:
+            _require_plain_sight(watch, recorder, [*request.tensors, *others.values()])
 
-    def _outputs_of(self, result: Any, recorder: Recorder) -> list[Value]:
+        read = {value for step in recorder.steps for value in step.reads()}
+        pairs = enumerate(others.items(), len(request.tensors))
+        self.closed = [n for n, (value, tensor) in pairs if value in read and tensor.requires_grad]
+        self._like, self._values = Like(list(others.values())), list(others)
+        self._others: list[Any] = [None if v in noted else t for v, t in others.items()]
+        if not noted <= others.keys() or (inputs := self.inputs(request)) is None:
+            raise Unrecordable(
+                "a dry run cannot follow it: it does something else at each run, as with a "
+                "generator or a counter, or does it unseen, as in an autograd.Function"
+            )
+        self.replay = take.verified(program, given, inputs, expected, self.backend)
+
+    def _describe(self, result: Any) -> None:
         leaves, self._spec = trees.flatten(result)
         self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         for leaf in self._leaves:
             if leaf is not Tensor and type(leaf) not in STATIC:
                 raise Unrecordable(f"its result holds a {type(leaf).__name__}, which is no pytree")
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        self.count = len(tensors)
         self.differentiable = [n for n, tensor in enumerate(tensors) if tensor.requires_grad]
-        return list(map(recorder.value_of, tensors))
-
-    def _placed(
-        self, own: list[Tensor], given: dict[Value, Tensor], recorder: Recorder, needed: set[Value]
-    ) -> dict[Value, int]:
-        """Where each tensor that was read is among the inputs, of which `own` come first.
-
-        One that no walk finds may be in a cache, and serves while it lives. If it has died with
-        the call, it was made where no mode sees.
-        """
-        tensors = {id(tensor): tensor for tensor in (*own, *self._reach.tensors)}
-        if any(value in needed and id(t) not in tensors for value, t in given.items()):
-            raise Unrecordable("it replaces a tensor that it closes over")
-        if any(value in needed for _, value in recorder.loose):
-            gc.collect()
-        found = len(tensors)
-        for reference, value in recorder.loose:
-            if (tensor := reference()) is not None and (value in needed or tensor.requires_grad):
-                given[value] = tensors[id(tensor)] = tensor
-            elif value in needed:
-                raise Unrecordable("it uses a tensor that another thread made, or no kernel did")
-        inputs, numbers = list(tensors.values()), {key: n for n, key in enumerate(tensors)}
-        self._loose = list(map(weakref.ref, inputs[found:]))
-        self._described = described(inputs[found:])
-        places = {value: numbers[id(t)] for value, t in given.items() if id(t) in numbers}
-        read = {places.get(value, 0) for step in recorder.steps for value in step.reads()}
-        self.closed = [n for n in sorted(read) if n >= len(own) and inputs[n].requires_grad]
-        return places
-
-    def _verify(
-        self, request: Request, program: Program, expected: Any, backend: Any, memory: int | None
-    ) -> None:
-        self.operations, self._function = len(program.steps), plain(program)
-        inputs, slack = self.inputs(request) or [], tolerance(program.dtypes)
-        arguments = self._arguments(request, inputs)
-
-        def is_right(function: Any) -> bool:
-            with DefaultAutogradMode(), self._lent(request):
-                found = function(*arguments)
-            return found is not None and difference(digest(found), expected) <= slack
-
-        try:
-            if not is_right(self._function):
-                raise Unrecordable("it gives other values at each run, from state of its own")
-        except RuntimeError as error:
-            raise Unrecordable(f"its replay raised {error!r:.200}") from None
-        self._function, self.note = accelerated(program, self._function, is_right, backend, memory)
 
 
-def _with_grad(function: Callable[..., Any], inputs: list[Tensor]) -> Any:
-    """Without it, the CPU's recurrent kernel keeps nothing for its backward pass."""
-    with torch.enable_grad():
-        return function(*inputs)
-
-
-def _alias(tensor: Tensor) -> Tensor:
-    """An argument may be another one too, or be closed over, and at the next call not be."""
-    if type(tensor) is nn.Parameter:
-        return nn.Parameter(tensor.detach(), tensor.requires_grad)
-    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor.detach()
+def _require_plain_sight(watch: Watch, recorder: Recorder, tensors: Sequence[Tensor]) -> None:
+    """Refuse a call that runs Python which a dry run would not, or that needs real values."""
+    if watch.obstacle is not None:
+        raise Unrecordable(watch.obstacle)
+    if recorder.foreign is not None:
+        raise Unrecordable(f"it calls `{recorder.foreign}`, whose gradient a dry run cannot see")
+    for kind in set(map(type, tensors)) - {Tensor, nn.Parameter}:
+        raise Unrecordable(f"it computes with a {kind.__name__}, which has code of its own")
+    if watch.keeps_tensors():
+        raise Unrecordable("it keeps a tensor that it computes")

@@ -22,20 +22,19 @@ from ..engine.chunks import Values
 from ..engine.route import AllAtOnce, Backward
 from ..errors import Unsupported
 from ..reduce.reduction import Reduction
-from ..reduce.totals import Sum
+from ..reduce.totals import Weighted
 from . import padding
 from .cache import Replays
 from .recording import STATIC, Recording
 from .request import Request, Trial, difference, digest
 
-Bind = Callable[..., Call]
-"""A transform's `_bind`."""
-
+_SUM_WEIGHTS = "weights of the sums"
+"""A keyword that no function can have."""
 _safely_padded: weakref.WeakSet[Recording] = weakref.WeakSet()
 
 
-def result_of(bind: Bind, arguments: Any, prepared: Callable[[Call], Call]) -> Any:
-    return driver.result(prepared(bind(*arguments)))
+def result_of(transform: Any, args: Any, kwargs: Any, prepared: Callable[[Call], Call]) -> Any:
+    return driver.result(prepared(transform._bind(args, kwargs)))
 
 
 @dataclass
@@ -43,7 +42,8 @@ class Bound:
     """How a compiled transform was called. With a call, it gives the route."""
 
     replays: Replays
-    bind: Bind
+    transform: Any
+    """The eager one."""
     args: Any
     kwargs: Any
     shared: int | None
@@ -69,7 +69,7 @@ class Replayed(AllAtOnce):
         call, count = self.call, self.call.arguments.count or 0
         if not all(any(asked is own for own in call.reductions) for asked in run.asked):
             raise Unsupported("the rows are wanted for another reduction than the transform's")
-        recording, (values, aux, notes), closed = self._replayed(self._request(run.asked))
+        recording, (values, aux, notes, _), closed = self._replayed(self._request(run.asked))
         for reduction, noted in zip(run.reductions, notes, strict=True):
             state = vars(reduction)
             state.update({name: note for name, note in noted.items() if state.get(name) is None})
@@ -95,7 +95,7 @@ class Replayed(AllAtOnce):
         weights = {  # this batch's, which a recording must not freeze
             n: own.bind(call.layout).flat  # type: ignore[attr-defined]
             for n in places
-            if isinstance(own := call.reductions[n], Sum)
+            if isinstance(own := call.reductions[n], Weighted)
             and own.weights is not None
             and offset is None
         }
@@ -103,45 +103,46 @@ class Replayed(AllAtOnce):
             if shared is None and len(args) == 1 and not trees.tensors(kwargs):
                 shared = 0  # a lone argument is batched
             args, kwargs = padding.padded(call.arguments, bound.capacity)
-        work = partial(_values_of, bound.bind, shared, places, offset)
-        arguments = (tuple(args), dict(kwargs), weights)
-        request = Request(
-            ("values", shared, places, offset), arguments, work, call.autograd_state, call.rng
+        work, kwargs = (
+            partial(_values_of, shared, places, offset),
+            {**kwargs, _SUM_WEIGHTS: weights},
         )
-        request.keeps_rows = call.findings.outputs is None
-        return request
+        return Request((shared, places, offset), work, bound.transform, args, kwargs, call)
 
-    def _replayed(self, request: Request) -> tuple[Recording, Any, Any]:
-        found, sizes = self.bound.replays.run(request), self.bound.sizes
-        if self.bound.capacity is not None and sizes and found[0] not in _safely_padded:
-            args, kwargs, weights = request.arguments
-            none = {padding.WEIGHTS: torch.zeros_like(kwargs[padding.WEIGHTS])}
-            of_zeros, *_ = Trial(request).run((args, {**kwargs, **none}, weights))
-            reductions = [self.call.reductions[n] for n in request.name[2]]  # type: ignore[index]
-            if found[0].couples or not padding.ignores_zero_rows(reductions, of_zeros):
+    def _replayed(self, request: Request, insist: bool = False) -> tuple[Recording, Any, Any]:
+        found, sizes = self.bound.replays.run(request, insist=insist), self.bound.sizes
+        recording, result, _ = found
+        if self.bound.capacity is not None and sizes and recording not in _safely_padded:
+            hidden = recording.couples or recording.is_foreign or result[3]
+            if hidden or not self._ignores_padding(request):
                 sizes.can_pad = False
                 raise Unsupported("its batch cannot be padded")
-            _safely_padded.add(found[0])
+            _safely_padded.add(recording)
         return found
+
+    def _ignores_padding(self, request: Request) -> bool:
+        weights = request.rebuilt(request.tensors, request.functions)[2][padding.WEIGHTS]
+        none = [torch.zeros_like(t) if t is weights else t for t in request.tensors]
+        reductions = [self.call.reductions[n] for n in request.name[1]]  # type: ignore[index]
+        return padding.ignores_zero_rows(reductions, Trial(request).run(none)[0])
 
     # For `explain` and `check`
 
     def _as_called(self) -> Request:
         bound, call = self.bound, self.call
         if bound.shared is None and bound.capacity is None:
-            work = partial(result_of, bound.bind)
-            return Request("result", (bound.args, bound.kwargs), work, call.autograd_state)
+            return Request("result", result_of, bound.transform, bound.args, bound.kwargs, call)
         own = [r for r in call.reductions if bound.shared is None or r.kind != "pairs"]
         if not own:
             raise Unsupported("it pairs rows of different batches")
         return self._request(own)
 
     def plan(self, run: Any) -> tuple[int, int]:
-        recording, *_ = self._replayed(self._as_called())
+        replay = self._replayed(self._as_called(), insist=True)[0].replay
         call, capacity = self.call, self.bound.capacity
         plan = explain(replace(call, settings=replace(call.settings, shortcut=None)))
         self._notes = [
-            f"{recording.operations} operations of the {plan.route} route, {recording.note}",
+            f"{replay.operations} operations of the {plan.route} route, {replay.note}",
             *([f"the batch is padded to {capacity} samples"] if capacity else []),
             *plan.why.splitlines(),
         ]
@@ -153,33 +154,38 @@ class Replayed(AllAtOnce):
     def error(self) -> float | None:
         """How far the replay is from the eager call; None if there is no replay."""
         try:
-            replayed = digest(self._replayed(request := self._as_called())[1])
+            replayed = digest(self._replayed(request := self._as_called(), insist=True)[1])
         except Unsupported:
             return None
         return difference(replayed, digest(Trial(request).run()))
 
 
 def _values_of(
-    bind: Bind,
     shared: int | None,
     places: Sequence[int],
     offset: int | None,
-    arguments: Any,
+    transform: Any,
+    args: Any,
+    kwargs: Any,
     prepared: Any,
-) -> tuple[Values, list[Any], list[dict[str, Any]]]:
-    """The values, the aux leaves, and what each reduction has noted for its `finish`."""
-    args, kwargs, weights = arguments
-    call = replace(bind(args, kwargs, shared), offset=offset)
-    if padding.WEIGHTS in kwargs:
-        call = replace(call, fn=partial(padding.weighed, call.fn, call.has_aux))
-    call = prepared(call)
-    reductions = [Sum(weights[n]) if n in weights else call.reductions[n] for n in places]
-    runner, values = driver.Run.of(call, reductions).differentiable_values()
-    notes = [{n: v for n, v in vars(r).items() if type(v) in STATIC} for r in runner.reductions]
-    if not call.has_aux:
-        return values, [], notes
-    aux = runner.aux(range(call.arguments.count or 0))
-    return values, call.findings.aux.spec.flatten_up_to(aux), notes
+) -> tuple[Values, list[Any], list[dict[str, Any]], bool]:
+    """The values, the aux leaves, what each reduction has noted for its `finish`, and whether the
+    function of a padded batch has backward code."""
+    weights = kwargs.pop(_SUM_WEIGHTS)
+    call = replace(transform._bind(args, kwargs, shared), offset=offset)
+    weighed = padding.Weighed(call.fn, call.has_aux)
+    call = prepared(replace(call, fn=weighed) if padding.WEIGHTS in kwargs else call)
+    every: list[Any] = call.reductions
+    reductions = [
+        replace(every[n], weights=weights[n]) if n in weights else every[n] for n in places
+    ]
+    run, values = driver.Run.of(call, reductions).differentiable_values()
+    notes = [{n: v for n, v in vars(r).items() if type(v) in STATIC} for r in run.reductions]
+    aux = []
+    if call.has_aux:
+        tree = run.aux(range(call.arguments.count or 0))
+        aux = call.findings.aux.spec.flatten_up_to(tree)
+    return values, aux, notes, weighed.has_backward_code
 
 
 class _Gathered(Aux):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..interpreter import RNGState, journal, locks
+from ..interpreter import RNGState, journal
 from .recorder import Instruction, Recorder, Value
 
 _FIRST = "first"
@@ -110,5 +110,5 @@ class lent_generators(journal.Block):
         self._source = rng.sources["torch"]
 
     def start(self) -> None:
-        locks.claim([locks.GENERATORS])
+        journal.claim([journal.GENERATORS])
         journal.record(self._source.write, self._source.read())

@@ -1,98 +1,115 @@
-"""Work that may be recorded: the key that picks its recordings, and runs that leave no trace."""
+"""Work that may be recorded: what picks its recordings, and runs of it that leave no trace."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.backends import cuda, cudnn, mkldnn
+from torch import Tensor, nn
+from torch.backends import mha, mkldnn, opt_einsum
 
 from .. import torch_private, trees
 from ..engine.call import Call
 from ..engine.check import relative_error
+from ..engine.recompute import verifies
 from ..interpreter import AutogradState, DefaultAutogradMode, RNGState
+from .recorder import precision_switches
 from .replayed_draws import TrialRNG
+from .transcript import Invocation, attention_switches
 
-PLAIN = frozenset({bool, int, float, complex, str, bytes, range, type(None), type(...)})
-PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
-
-Work = Callable[[Any, Callable[[Call], Call]], Any]
-"""`work(arguments, prepared)` gives a tree of tensors. It runs `prepared(call)` for its call."""
+Work = Callable[[Any, Any, Any, Callable[[Call], Call]], Any]
+"""`work(transform, args, kwargs, prepared)` gives a tree of tensors, from `prepared(its call)`."""
+_SAMPLED = 4096
 
 
-class Request:
-    """`work` on a tree of arguments, under the caller's switches and from a random state.
+class Request(Invocation):
+    """`work` on an invocation, under the caller's switches and from a random state.
 
     Args:
-        name: With the arguments, it says all that `work` computes.
-        rng: Left out, the generators' present state.
+        name: With the invocation, it says all that `work` computes.
+        call: The invocation's call, if it has been bound.
     """
-
-    keeps_rows = False
-    """Whether its recording is to keep what the call has noted of its rows."""
 
     def __init__(
         self,
         name: Hashable,
-        arguments: Any,
         work: Work,
-        state: AutogradState | None = None,
-        rng: RNGState | None = None,
+        transform: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        call: Call | None = None,
     ) -> None:
-        self.name, self.arguments, self.work = name, arguments, work
-        self.state = state or AutogradState()
-        if rng is not None:
-            self.rng = rng
-        self._leaves, self._spec = trees.flatten(arguments)
-        self.tensors: list[Tensor] = []
-        self.objects: list[Any] = []
-        """The arguments that only a walk can compare."""
-        others: list[Any] = []
-        for leaf in self._leaves:
-            if isinstance(leaf, Tensor):
-                self.tensors.append(leaf)
-            elif type(leaf) in PLAIN:
-                others += len(self.tensors), spelled(leaf)
-            else:
-                others += len(self.tensors), None
-                self.objects.append(leaf)
-        state_now = self.state.grad, *self.state.autocast.items(), switches()
-        self.key = name, self._spec, *described(self.tensors), *others, state_now
+        super().__init__(transform, args, kwargs)
+        self.name, self.work = name, work
+        self.state = AutogradState() if call is None else call.autograd_state
+        self.keeps_rows = call is not None and name != "result" and call.findings.outputs is None
+        """Whether its recording is to keep what the call notes of its rows."""
+        if call is not None:
+            self.rng = call.rng
+        self.outline += name, self.state.grad, *self.state.autocast.items(), switches()
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for requests that the same kernels serve, if the functions do the same."""
+        return self.outline, *described(self.tensors)
 
     @cached_property
     def rng(self) -> RNGState:
         return RNGState({tensor.device for tensor in self.tensors})
 
-    @property
-    def only_tensors(self) -> trees.Spec | None:
-        """The structure of the arguments, if they are all strided tensors."""
-        plain = all(t.layout is torch.strided for t in self.tensors)
-        return self._spec if plain and len(self.tensors) == len(self._leaves) else None
 
-    def with_tensors(self, tensors: Iterable[Tensor]) -> Any:
-        """The arguments, with others in place of their tensors."""
-        own = iter(tensors)
-        leaves = [next(own) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
-        return self._spec.unflatten(leaves)
+class Trial:
+    """A run of a request that moves no generator and shows no progress.
 
-    def run(self, arguments: Any, prepared: Callable[[Call], Call]) -> Any:
-        with DefaultAutogradMode(self.state.grad), self.state.restored():
-            return self.work(arguments, prepared)
+    Attributes:
+        call: The call that it ran.
+        keeps_graph: That setting of the call.
+        slow: The warnings of a slow route, which it holds back.
+    """
+
+    def __init__(self, request: Request, earlier: Trial | None = None) -> None:
+        self.slow: list[str] = []
+        self._request, self.rng = request, TrialRNG(request.rng)
+        self.keeps_graph: bool | None = False
+        self._learnt: dict[str, Any] = {}
+        if earlier is not None:  # so that it need not start over, or measure again
+            self._learnt = {"flags": earlier.call.flags, "measured": earlier.call.measured}
+            self.rng.drawn |= earlier.rng.drawn
+            self.keeps_graph = earlier.keeps_graph
+
+    def run(self, tensors: Sequence[Tensor] = (), functions: Sequence[Any] = ()) -> Any:
+        """The work's result, with these in place of the request's own if they are given."""
+        request, token = self._request, verifies.set(False)
+        try:
+            given = request.rebuilt(tensors or request.tensors, functions or request.functions)
+            with DefaultAutogradMode(request.state.grad), request.state.restored():
+                return request.work(*given, self._prepared)
+        finally:
+            verifies.reset(token)
+
+    def _prepared(self, call: Call) -> Call:
+        self.rng.randomness = call.rng.randomness
+        settings = replace(
+            call.settings, progress=False, keeps_graph=self.keeps_graph, warn=self.slow.append
+        )
+        self.call = replace(call, rng=self.rng, settings=settings, **self._learnt)
+        return self.call
 
 
-def spelled(value: Any) -> Hashable:
-    """Unlike `==`, this tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself."""
-    kind: Any = type(value)
-    return kind, value if kind in PLAIN and kind not in (float, complex) else repr(value)
+def alias(tensor: Tensor) -> Tensor:
+    """An argument may be another one too, or be closed over, and at the next call not be."""
+    if type(tensor) is nn.Parameter:
+        return nn.Parameter(tensor.detach(), tensor.requires_grad)
+    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor.detach()
+
+
+# What kernels are chosen by
 
 
 def described(tensors: Iterable[Tensor]) -> list[Hashable]:
-    """All that kernels are chosen by."""
-    strided = torch.strided
     return [
         (
             type(t),
@@ -100,60 +117,52 @@ def described(tensors: Iterable[Tensor]) -> list[Hashable]:
             t.device,
             t.requires_grad,
             (t.shape, t.stride(), t.is_conj(), t.is_neg())
-            if t.layout is strided and not t.is_nested
+            if _is_dense(t)
             else (t.layout, t.is_nested or t.shape),
         )
         for t in tensors
     ]
 
 
+class Like:
+    """A test of whether tensors are `described` as some others were. It soon takes one C call."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._described = described(tensors)
+        self._quick: Callable[..., bool] | None = None
+
+    def __call__(self, tensors: Sequence[Tensor]) -> bool:
+        if self._quick is not None and self._quick(*tensors):
+            return True
+        if described(tensors) != self._described:
+            return False
+        if all(map(_is_dense, tensors)):
+            self._quick = torch_private.alike(list(tensors))
+        return True
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def switches() -> Hashable:
     """Those of torch's that decide which kernels a call runs, or how their results are laid out."""
-    modes = torch_private.function_modes()
+    modes, cudnn = torch_private.function_modes(), torch.backends.cudnn
     return (
         torch.get_default_dtype(),
         torch.get_num_threads(),
         torch.are_deterministic_algorithms_enabled(),
         torch_private.saved_tensors_packer(),
         (torch.get_default_device(), *map(type, modes)) if modes else None,
-        mkldnn.enabled,  # type: ignore[attr-defined]
-        mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
-        cuda.flash_sdp_enabled(),
-        cuda.math_sdp_enabled(),
-        torch.cuda.is_initialized()
-        and (
-            torch.cuda.current_device(),
-            cudnn.enabled,
-            cuda.matmul.fp32_precision,
-            cuda.mem_efficient_sdp_enabled(),
-            cuda.cudnn_sdp_enabled(),
-        ),
+        torch.cuda.is_initialized() and torch.cuda.current_device(),
+        (mkldnn.enabled, cudnn.enabled, cudnn.deterministic, cudnn.benchmark),  # type: ignore[attr-defined]
+        (mha.get_fastpath_enabled(), opt_einsum.enabled, opt_einsum.strategy),
+        (attention_switches(), *torch_private.attention_order()),
+        precision_switches(),
     )
 
 
-_SAMPLED = 4096
-
-
-class Trial:
-    """`trial.run()` moves no generator and shows no progress. `trial.call` is the call it ran."""
-
-    def __init__(self, request: Request, earlier: Trial | None = None) -> None:
-        self.slow: list[str] = []
-        """The warnings of a slow route, which it holds back."""
-        self._request, self.rng = request, TrialRNG(request.rng)
-        self._learnt: dict[str, Any] = {}
-        if earlier is not None:  # so that it need not start over, or measure again
-            self._learnt = {"flags": earlier.call.flags, "measured": earlier.call.measured}
-            self.rng.drawn |= earlier.rng.drawn
-
-    def run(self, arguments: Any = None) -> Any:
-        return self._request.run(arguments or self._request.arguments, self._prepared)
-
-    def _prepared(self, call: Call) -> Call:
-        self.rng.randomness = call.rng.randomness
-        settings = replace(call.settings, progress=False, warn=self.slow.append)
-        self.call = replace(call, rng=self.rng, settings=settings, **self._learnt)
-        return self.call
+# Comparing results
 
 
 def digest(result: Any) -> list[Tensor]:

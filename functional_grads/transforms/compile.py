@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 
-from .. import torch_private
 from ..engine import driver
 from ..engine.call import Call
 from ..errors import Unsupported
-from ..reduce.totals import Sum
+from ..reduce.totals import Weighted
 from ..replay import padding
 from ..replay.cache import Replays
 from ..replay.replay_route import Bound, result_of
@@ -21,20 +19,21 @@ from ..replay.request import Request
 from ..sharding import sharded_call
 from .over_batches import OverBatches
 from .per_sample_grad import Losses
-from .transform import Args, Kwargs, P, R, Transform, entered, require_transform
+from .transform import Args, Kwargs, P, R, Transform, require_transform
 
 _NAME = "compile"
 
 
-def compile(transform: Transform[P, R], backend: Any = None) -> Transform[P, R]:
+def compile(
+    transform: Transform[P, R], backend: Any = None, *, frozen: bool = False
+) -> Transform[P, R]:
     """The same transform, for calling again and again: `compile(transform)(*args)` is
 
         transform(*args)
 
-    The first call records its tensor operations. Later ones replay them, with none of our Python
-    or the model's. Tensors are read afresh and random draws are new; when anything else that the
-    call depends on changes, it records again. What cannot be recorded runs eagerly, with one
-    warning. Side effects, such as a `print`, happen only while it records.
+    The first call records its kernels, and later ones replay them. Before each replay, `fn` runs
+    on placeholders, with no kernels, to show that it still does the same. If it does not, the call
+    is recorded again. What cannot be recorded or checked runs eagerly, with one warning.
 
     Examples:
         >>> import torch, functional_grads as fg
@@ -49,6 +48,8 @@ def compile(transform: Transform[P, R], backend: Any = None) -> Transform[P, R]:
         transform: What `per_sample_grad` or another transform returned.
         backend: None calls the recorded kernels one by one. `"inductor"`, or any other backend of
             `torch.compile`, hands the recording to that.
+        frozen: Skip the check, as `jax.jit` does. Arguments and tensors that are written in place
+            are read afresh; all else stays as it was recorded, `model.eval()` included.
     """
     require_transform(transform, _NAME)
     if not (backend is None or callable(backend) or _is_listed(backend)):
@@ -56,11 +57,14 @@ def compile(transform: Transform[P, R], backend: Any = None) -> Transform[P, R]:
             f'{_NAME}: `backend` is {backend!r}. Pass None, "inductor", or another backend of '
             "torch.compile."
         )
+    if not isinstance(frozen, bool):
+        raise TypeError(f"{_NAME}: `frozen` is {frozen!r}. Pass True or False.")
     if isinstance(transform, OverBatches):
         twin: Any = copy.copy(transform)
-        twin._transform = twin._fn = compile(transform._transform, backend)
+        twin._transform = twin._fn = compile(transform._transform, backend, frozen=frozen)
         return twin
-    return Compiled(transform.eager if isinstance(transform, Compiled) else transform, backend)
+    eager = transform.eager if isinstance(transform, Compiled) else transform
+    return Compiled(eager, Replays(eager.__name__, backend, frozen))
 
 
 def _is_listed(backend: Any) -> bool:
@@ -68,43 +72,34 @@ def _is_listed(backend: Any) -> bool:
 
 
 class Compiled(Transform[P, R]):
-    def __init__(self, eager: Transform[P, R], backend: Any) -> None:
+    def __init__(self, eager: Transform[P, R], replays: Replays) -> None:
         super().__init__(eager._made_by, eager._fn, eager._settings, **eager._options)
-        self.eager, self._replays = eager, Replays(eager, backend)
-        self._work, self._families = partial(result_of, eager._bind), padding.Families()
+        self.eager, self._replays, self._families = eager, replays, padding.Families()
 
     def __repr__(self) -> str:
-        backend = self._replays.backend
-        return f"{_NAME}({self.eager!r}{'' if backend is None else f', backend={backend!r}'})"
-
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        watched = torch.compiler.is_compiling() or torch_private.compiler_is_watching()
-        if watched or self._settings.memory is not None or sharded_call.is_possible():
-            return super().__call__(*args, **kwargs)
-        # A replay changes nothing that an error could leave changed.
-        result = self._replays.again((args, kwargs))
-        return self._run(args, kwargs) if result is None else result
+        options = {"backend": self._replays.backend, "frozen": self._replays.frozen}
+        shown = [f"{name}={value!r}" for name, value in options.items() if value]
+        return f"{_NAME}({', '.join([repr(self.eager), *shown])})"
 
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
         if self._is_sharded(args, kwargs):
             return self.eager._run(args, kwargs)
-        request = Request("result", (args, kwargs), self._work)
-        if not self._replays.knows(request):
-            call = entered(self._bind, args, kwargs)
+        request = Request("result", result_of, self.eager, args, kwargs)
+        if not (shape := self._replays.shape_of(request)).entries:
+            call = self._bind(args, kwargs)
             if call.settings.shortcut.capacity is not None:  # type: ignore[union-attr]
-                return entered(driver.result, call)
+                return driver.result(call)
             del call
         try:
-            recording, result, _ = self._replays.run(request)
+            recording, result, _ = self._replays.run(request, shape)
         except Unsupported:
-            pass
+            pass  # so that an error of the eager call does not come in the wake of this signal
         else:
-            self._replays.expect(recording, request)
             if recording.draws:
                 request.rng.randomness = recording.randomness
                 request.rng.commit()
             return result
-        return entered(self.eager._run, args, kwargs)
+        return self.eager._run(args, kwargs)
 
     def _with(self, **options: Any) -> Transform[..., Any]:
         twin = copy.copy(self)
@@ -123,11 +118,11 @@ class Compiled(Transform[P, R]):
         call, sizes, capacity = self.eager._bind(args, kwargs, shared), None, None
         if self._is_sharded(args, kwargs):
             return call
-        weighted = any(isinstance(r, Sum) and r.weights is not None for r in call.reductions)
+        weighted = any(isinstance(r, Weighted) and r.weights is not None for r in call.reductions)
         if type(call) is Losses and call.arguments.obstacle() is None and not weighted:
             sizes = self._families.sizes_of(call.arguments)
             capacity = sizes.capacity(call.layout.count)
             if capacity and not padding.fits_the_budget(call, capacity):
                 capacity = None
-        bound = Bound(self._replays, self.eager._bind, args, kwargs, shared, sizes, capacity)
+        bound = Bound(self._replays, self.eager, args, kwargs, shared, sizes, capacity)
         return replace(call, settings=replace(call.settings, shortcut=bound))

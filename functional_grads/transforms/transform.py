@@ -17,6 +17,7 @@ from ..engine.call import Call
 from ..engine.heap import trimmed
 from ..engine.options import Settings
 from ..interpreter import restoring
+from ..replay import transcript
 from ..sharding import sharded_call
 
 P = ParamSpec("P")
@@ -50,6 +51,8 @@ class Transform(ABC, Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """The transform's result for these arguments of `fn`."""
+        if (observer := transcript.observer()) is not None:  # `fg.compile` follows the caller
+            return observer.on_transform(transcript.Invocation(self, args, kwargs))
         return _called(self, "call", lambda own, a, k: own._run(a, k), args, kwargs)
 
     def __repr__(self) -> str:

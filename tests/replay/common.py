@@ -1,5 +1,7 @@
-"""A small classifier whose loss counts its own runs, so that a test can tell a replay."""
+"""A small classifier whose loss counts its real runs, so that a test can tell a replay."""
 
+import warnings
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -7,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
+from functional_grads import trees
+from functional_grads.replay.transcript import Placeholder
 from tests.support import assert_matches
 
 
@@ -18,20 +22,41 @@ def batch(size=4):
     return torch.randn(size, 5), torch.randint(3, (size,))
 
 
+@contextmanager
+def maybe_eager():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "compile: .* runs eagerly")
+        yield
+
+
+class Runs(list):
+    """`runs.note(arguments)` counts a run of a function, unless it is a dry one."""
+
+    def note(self, *arguments):
+        if not any(type(leaf) is Placeholder for leaf in trees.tensors(arguments)):
+            self.append(None)
+
+
 class Case:
     """`logits(net, x)` may use more than the model."""
 
     def __init__(
-        self, model=None, logits=lambda net, x: net(x), backend=None, pure=None, **options
+        self,
+        model=None,
+        logits=lambda net, x: net(x),
+        backend=None,
+        pure=None,
+        frozen=False,
+        **options,
     ):
         self.model = mlp() if model is None else model
         self.f, self.params = fg.make_pure(self.model, **(pure or {}))
-        self.logits, self.runs = logits, []
+        self.logits, self.runs = logits, Runs()
         self.eager = fg.per_sample_grad(self.loss, **options)
-        self.fast = fg.compile(self.eager, backend)
+        self.fast = fg.compile(self.eager, backend, frozen=frozen)
 
     def loss(self, params, x, y):
-        self.runs.append(None)
+        self.runs.note(x)
         return F.cross_entropy(self.logits(partial(self.f, params), x), y)
 
     def loop(self, x, y):
@@ -45,7 +70,7 @@ class Case:
         return dict(zip(own, map(torch.stack, zip(*rows, strict=True)), strict=True))
 
     def call(self, *args):
-        """The compiled result, and whether it came with no run of the loss."""
+        """The compiled result, and whether it came with no real run of the loss."""
         self.runs.clear()
         return self.fast(self.params, *args), not self.runs
 

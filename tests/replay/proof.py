@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 import functional_grads as fg
+from tests.replay.common import Runs
 from tests.support.tasks import flattened, jitter, pull_back, sample_rows, stacked
 from tests.support.trials import Outcome
 
@@ -15,7 +16,7 @@ from tests.support.trials import Outcome
 class Proof(NamedTuple):
     error: float
     replayed: bool
-    """Whether the second call ran none of the model's Python."""
+    """Whether the second call ran the model only on placeholders, if at all."""
     warnings: list[str]
 
 
@@ -48,7 +49,7 @@ def norms(make, task, ran):
     f, params = fg.make_pure(task.model, batch_norm=task.batch_norm)
 
     def loss(params, *batch):
-        ran.append(None)
+        ran.note(params)
         return task.loss(partial(f, params), *batch)
 
     options = {} if task.in_dims is None else {"in_dims": task.in_dims}
@@ -74,7 +75,7 @@ def pixels(make, task, ran, forward=False):
     rows = stacked([pull_back(make, index == pixel)[0] for pixel in chosen])
 
     def fn(params, signal):
-        ran.append(None)
+        ran.note(signal)
         return task.output(partial(f, params), signal).flatten()
 
     along = {name: torch.randn_like(p) for name, p in params.items()}
@@ -89,7 +90,7 @@ def patch(make, task, ran):
     where = (..., slice(1, 4)) if task.signal.ndim < 4 else (..., slice(2, 5), slice(1, 4))
 
     def fn(signal):
-        ran.append(None)
+        ran.note(signal)
         return task.output(task.model, signal)
 
     transform = fg.input_patch_grad(fn, where, cotangent=cotangent)
@@ -104,11 +105,11 @@ TRIALS = {
 }
 
 
-def prove(make, trial):
+def prove(make, trial, frozen=False):
     """The error is against plain autograd, on a model that is built anew."""
-    task, ran = make(), []
+    task, ran = make(), Runs()
     transform, arguments, expected = TRIALS[trial](lambda: moved(make()), task, ran)
-    fast = fg.compile(transform)
+    fast = fg.compile(transform, frozen=frozen)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fast(*arguments(task))

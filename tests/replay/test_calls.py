@@ -2,15 +2,17 @@
 
 import os
 import pickle
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.func import jacrev
 
 import functional_grads as fg
 from functional_grads.engine.memory import Meter
-from tests.replay.common import Case, batch, mlp
+from tests.replay.common import Case, Runs, batch, maybe_eager, mlp
 from tests.support import assert_matches
 from tests.support.tasks import flattened
 
@@ -36,18 +38,18 @@ REDUCTIONS = {
 @pytest.mark.parametrize("name", REDUCTIONS)
 def test_reductions_of_batches_whose_size_keeps_changing(name):
     case = Case(reduce=REDUCTIONS[name])
-    sizes = [8, 8, 11, 0, 9, 0, 14, 5, 12, 7, 8]
+    sizes = [8, 8, 11, 9, 0, 14, 5, 12, 7, 8]
     replayed = [case.replays_like_eager(*batch(size)) for size in sizes]
     # Padding would change the moments, which get a recording for each size.
-    assert replayed[1] and (all(replayed[4:]) or name == "moments")
+    assert replayed[1] and (all(replayed[5:]) or name == "moments")
 
 
 def test_poisson_sampling_with_dropout_and_aux():
     f, params = fg.make_pure(mlp(nn.Dropout()))
-    runs, recordings = [], 0
+    runs, recordings = Runs(), 0
 
     def loss(params, x, y):
-        runs.append(None)
+        runs.note(x)
         return F.cross_entropy(logits := f(params, x), y), {"logits": logits, "none": None}
 
     eager = fg.per_sample_grad(loss, reduce=fg.reduce.clipped_sum(0.5), has_aux=True)
@@ -63,20 +65,39 @@ def test_poisson_sampling_with_dropout_and_aux():
     assert recordings <= 3
 
 
-def test_a_backward_pass_that_adds_to_zero_gradients_is_not_padded():
+class AddsLoss(torch.autograd.Function):
+    """As mixtures of experts add their balancing loss."""
+
+    forward = staticmethod(lambda ctx, out, extra: out.clone())
+    backward = staticmethod(lambda ctx, grad: (grad, torch.ones(())))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("added", ["function", "hook"])
+def test_backward_code_that_comes_to_add_to_zero_gradients_keeps_the_bound(added, frozen):
+    weight = torch.zeros(())
+
     def logits(net, x):
-        (out := net(x)).register_hook(lambda grad: grad + 1e-3)
+        out = net(x)
+        if added == "function":
+            return AddsLoss.apply(out, weight * out.sum())
+        out.register_hook(lambda grad: grad + weight)
         return out
 
-    case = Case(logits=logits, reduce=fg.reduce.sum())
-    for size in (4, 5, 6, 5):
-        case.replays_like_eager(*batch(size))
+    case = Case(logits=logits, frozen=frozen, reduce=fg.reduce.clipped_sum(1.0))
+    with maybe_eager():
+        for size in (4, 5, 6, 5):
+            case.replays_like_eager(*batch(size))
+    weight.fill_(1.0)
+    for size in (3, 5, 1):
+        case.replays_like_eager(*(data := batch(size)))
+    assert torch.nn.utils.get_total_norm(case.call(*data)[0].values()) <= 1
 
 
 def test_statistics_of_the_batch_are_not_padded():
     case = Case(mlp(nn.BatchNorm1d(6)), pure={"batch_norm": "batch"}, reduce=fg.reduce.norm())
-    replayed = [case.replays_like_eager(*batch(size)) for size in (4, 4, 5, 6, 6)]
-    assert replayed == [False, True, False, False, True]
+    replayed = [case.replays_like_eager(*batch(size)) for size in (4, 4, 5, 6, 6, 6, 6, 6)]
+    assert replayed[1] and replayed[-1]
 
 
 class Noise(nn.Module):
@@ -100,7 +121,9 @@ DRAWS = {
 @pytest.mark.parametrize("draw", DRAWS)
 def test_draws_are_those_of_the_eager_call(draw, randomness):
     case = Case(mlp(Noise(DRAWS[draw])), randomness=randomness, chunk_size=3)
-    assert [case.replays_like_eager() for _ in range(3)] == [False, True, True]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*by its place in the batch")
+        assert [case.replays_like_eager() for _ in range(3)] == [False, True, True]
 
 
 def test_a_generator_that_is_closed_over_gives_new_draws():
@@ -118,8 +141,20 @@ def test_a_metric_is_read_afresh():
     assert_matches(curvature.factors, metric.eager(metric.params, *data).factors)
     case = Case(reduce=fg.reduce.norm(metric=curvature.inverse(0.1)))
     assert [case.replays_like_eager() for _ in range(2)] == [False, True]
-    curvature.factors["0.weight"][0].mul_(5)
-    case.replays_like_eager()
+    with torch.profiler.profile() as profile:
+        case.call(*data)
+    assert not any("eigh" in event.name for event in profile.events())
+    for factor in (curvature.factors["0.weight"][0], curvature.factors["2.weight"][1].data):
+        factor.mul_(5)
+        case.replays_like_eager()
+
+
+def test_a_bound_that_adapts_is_read_afresh():
+    case = Case(reduce=fg.reduce.clipped_sum(bound := torch.tensor(1.0)))
+    case.call(*batch())
+    for _ in range(3):
+        bound.mul_(0.5)
+        assert case.replays_like_eager()
 
 
 def test_groups():
@@ -147,8 +182,8 @@ OF_IMAGES = {
 
 @pytest.mark.parametrize("name", OF_IMAGES)
 def test_other_transforms_and_their_gradients(name):
-    model, runs = convolutions(), []
-    eager = OF_IMAGES[name](lambda x: runs.append(None) or model(x))
+    model, runs = convolutions(), Runs()
+    eager = OF_IMAGES[name](lambda x: runs.note(x) or model(x))
     fast = fg.compile(eager)
 
     def with_gradients(transform, x):
@@ -169,8 +204,8 @@ def test_other_transforms_and_their_gradients(name):
 
 
 def test_a_physics_step_replays_both_passes():
-    model, runs = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)), []
-    slopes = fg.compile(fg.per_sample_grad(lambda x: runs.append(None) or model(x)))
+    model, runs = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)), Runs()
+    slopes = fg.compile(fg.per_sample_grad(lambda x: runs.note(x) or model(x)))
     for step in range(3):
         x = torch.randn(6, 2, requires_grad=True)
         (plain,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
@@ -209,6 +244,81 @@ def test_a_backward_pass_is_of_the_call_as_it_was():
         assert_matches(*found)
 
 
+def penalty_steps(transform, model, count=3):
+    """Each step's gradient, beside plain autograd's."""
+    for _ in range(count):
+        x = torch.randn(6, 2, requires_grad=True)
+        (plain,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        wanted = x, model[0].weight
+        yield transform(x), wanted, torch.autograd.grad(plain.square().sum(), wanted)
+        model[0].weight.data *= 1.1
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_saved_backward_pass_outlives_changes_and_may_run_twice(backend):
+    model, gain = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)), [1.0]
+    fast = fg.compile(fg.per_sample_grad(lambda x: model(x) * gain[0]), backend)
+    for step, (slopes, wanted, expected) in enumerate(penalty_steps(fast, model)):
+        penalty = slopes.clone().square().sum()
+        slopes.detach().zero_()
+        gain[0] = 1.03 if step else 1.0
+        for _ in range(2):
+            assert_matches(torch.autograd.grad(penalty, wanted, retain_graph=True), expected)
+        gain[0] = 1.0
+
+
+@pytest.mark.parametrize("change", ["number", "tensor", "weight"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_first_backward_pass_refuses_what_has_changed(change, frozen):
+    weight, state = torch.ones(3, requires_grad=True), {"number": 1.0, "tensor": torch.ones(())}
+
+    def loss(x):
+        return (x * weight * state["number"] * state["tensor"]).sin().sum()
+
+    rows = fg.compile(fg.per_sample_grad(loss), frozen=frozen)(torch.randn(4, 3))
+    with torch.no_grad():
+        state["weight"] = weight
+        state[change] *= 1.001
+    with pytest.raises(RuntimeError, match=r"has changed|modified by an inplace"):
+        rows.sum().backward()
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_laplacian_trains(inside):
+    model, runs, gain = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)), Runs(), 1.0
+
+    def potential(x):
+        runs.note(x)
+        return model(x) * gain
+
+    slopes = (
+        (lambda x: fg.per_sample_grad(potential)(x)) if inside else fg.per_sample_grad(potential)
+    )
+    fast = fg.compile(fg.pixel_jacobian(slopes, in_dims=0, reduce=fg.reduce.diagonal()))
+    for step in range(4):
+        x, gain = torch.randn(5, 2), 1.0 + step // 3
+        hessians = torch.func.vmap(jacrev(jacrev(lambda x: potential(x)[0])))(x)
+        runs.clear()
+        found = fast(x), hessians.diagonal(dim1=1, dim2=2)
+        assert_matches(*found)
+        assert_matches(*(torch.autograd.grad(own.square().sum(), model[0].weight) for own in found))
+        assert bool(runs) == (step in (0, 3))
+
+
+def test_a_rare_shape_is_not_recorded():
+    runs = Runs()
+    fast = fg.compile(fg.per_sample_grad(lambda x: runs.note(x) or x.sin().sum(), chunk_size=None))
+
+    def real_runs(length):
+        runs.clear()
+        assert_matches(fast(x := torch.randn(2, length)), x.cos())
+        return len(runs)
+
+    real_runs(1)
+    assert {real_runs(length) for _ in range(2) for length in range(2, 12)} == {1}
+    assert [real_runs(5) for _ in range(8)][-1] == 0
+
+
 def test_a_hook_on_a_closed_over_weight_runs_once():
     w = torch.ones(3, requires_grad=True)
     w.register_hook(lambda grad: 2 * grad)
@@ -233,7 +343,7 @@ def test_over_batches(outside):
     case = Case(mlp(nn.Dropout()), reduce=reduce)
     whole = fg.over_batches(case.eager if outside else case.fast, batches)
     whole = fg.compile(whole) if outside else whole
-    for seed in range(2):
+    for seed in range(3):
         torch.manual_seed(seed)
         expected, end = case.eager(case.params, x, y), torch.get_rng_state()
         torch.manual_seed(seed)
@@ -268,7 +378,7 @@ def test_explain_and_check():
 
 def test_check_finds_what_is_frozen(monkeypatch):
     monkeypatch.setenv("GAIN", "1")
-    case, data = Case(logits=lambda net, x: net(x) * int(os.environ["GAIN"])), batch()
+    case, data = Case(logits=lambda net, x: net(x) * int(os.environ["GAIN"]), frozen=True), batch()
     case.call(*data)
     monkeypatch.setenv("GAIN", "2")
     assert not fg.check(case.fast)(case.params, *data).ok
@@ -326,6 +436,8 @@ def test_it_is_a_transform_that_can_be_saved():
 def test_bad_arguments():
     with pytest.raises(TypeError, match="compile: `transform` is a Linear"):
         fg.compile(nn.Linear(2, 2))
+    with pytest.raises(TypeError, match="`frozen` is 'no'"):
+        fg.compile(fg.per_sample_grad(torch.sum), frozen="no")
     with pytest.raises(ValueError, match="`backend` is 'inducter'"):
         fg.compile(fg.per_sample_grad(torch.sum), "inducter")
 

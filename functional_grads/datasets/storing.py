@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,13 +20,14 @@ from ..reduce.pairs import Gram
 from .accumulate import Gathering, PerSample, join, picked
 from .batches import Batches
 from .inner_products import products
-from .store import folder, nodes, random_states
+from .store import files, folder, job, nodes, random_states
 from .store.digest import digest
 from .store.folder import Finishing
-from .store.job import Job, agree, sample_of
 from .store.part import Part, Record
 
 _END: Any = object()
+_SECONDS_TO_BEGIN = 5
+"""How long a rank waits to see a new store. More likely, it has been given another folder."""
 
 
 class Storing(Gathering):
@@ -39,8 +40,8 @@ class Storing(Gathering):
         self.path, self.length = path, length
         self.rank, self.size = self.ranks.rank, self.ranks.size
         self.is_finished = False
-        self.first: Record = {}
-        """What is noted once, at the first batch that has rows."""
+        self.described: Record | None = None
+        """The job, as the log has it."""
 
     def resume(
         self, source: Iterator[Any], stack: ExitStack, passed: Callable[[int], None]
@@ -52,12 +53,19 @@ class Storing(Gathering):
         self.together(self._describe)
         opening = folder.opened(self.path, self.rank, self.size)
         self.part, self.is_finished = self.together(lambda: stack.enter_context(opening))
+        if len(set(self.ranks.gathered(self.is_finished))) > 1:
+            raise ValueError(
+                f"over_batches: only some ranks see that the store {self.path} is finished. Give "
+                "every rank the same `store`, or wait for the file system to show it to all."
+            )
+        if self.is_finished:
+            self._on_rank(0, partial(folder.result_of, self.path, verify=True))
         self.together(lambda: self._skip(source, passed))
         if not self.is_finished:
             self._on_rank(0, partial(folder.write_manifest, self.path, self.size))
-            self.together(self._require_shared)
+            self.together(partial(files.patiently, self._require_shared, _SECONDS_TO_BEGIN))
 
-    def _on_rank(self, rank: int, work: Callable[[], None]) -> None:
+    def _on_rank(self, rank: int, work: Callable[[], Any]) -> None:
         self.together(work if self.rank == rank else lambda: None)
 
     def _describe(self) -> None:
@@ -70,7 +78,7 @@ class Storing(Gathering):
         options = {key: value for key, value in transform._options.items() if key != "mode"}
         nodes.encode(options.get("reduce"), str, lambda value: value in batches.reductions)
         options.update(transform=transform.__name__, autocast=AutogradState().autocast)
-        self.job = Job(transform._fn, options, batches.shared, batches.kwargs)
+        self.job = job.Job(options, batches.shared, batches.kwargs)
 
     def _require_shared(self) -> None:
         if folder.manifest_of(self.path) is None:
@@ -89,14 +97,23 @@ class Storing(Gathering):
 
     def _skip(self, source: Iterator[Any], passed: Callable[[int], None]) -> None:
         count, order = self.part.batches, "Give the same batches in the same order (shuffle=False)"
+        filled = [
+            (n, own.get("watched")) for n, own in enumerate(self.part.records()) if own["rows"]
+        ]
+        watched = [number for number, was_watched in filled if was_watched]
+        checked = {*watched[-2:], *(number for number, _ in filled[:1] + filled[-1:])}
         for number, record in enumerate(self.part.records()):
+            self.described = record["job"]
             if not number and (difference := self.job.difference(record["job"])):
                 self._refuse(difference)
             if (batch := next(source, _END)) is _END:
                 self._refuse(f"only {number} batches, and {count} are stored", order)
             if _digest_of(batch) != record["batch"]:
                 self._refuse(f"other batches: batch {number} differs from the stored one", order)
-            self._pass_over(batch, record, needs_call=bool(self.paired) or number == count - 1)
+            check = (
+                partial(self._check, number, number == filled[0][0]) if number in checked else None
+            )
+            self._pass_over(batch, record, bool(self.paired) or number == count - 1, check)
             passed(record["rows"] if record["samples"] is None else record["samples"])
         if self.is_finished and next(source, _END) is not _END:
             self._refuse(f"more batches than the {count} that it was finished with", order)
@@ -104,7 +121,7 @@ class Storing(Gathering):
             for total, values in zip(self.totals, self.part.totals(), strict=True):
                 total.add(values, self.rows)
 
-    def _pass_over(self, batch: Any, record: Record, needs_call: bool) -> None:
+    def _pass_over(self, batch: Any, record: Record, needs_call: bool, check: Any) -> None:
         """Leave everything as the batch's evaluation did."""
         batches, split = self.batches, record["samples"] is not None
         rng = random_states.restored(record["random"], batches.device)
@@ -117,10 +134,8 @@ class Storing(Gathering):
             call.autograd_state.grad = False
             return kept, call
 
-        if "values" not in self.first:
-            self.first = {key: record[key] for key in ("job", "values") if key in record}
-            if "values" in record and (doubts := self.job.doubts(record["job"])):
-                self._require_same_values(bound()[1], doubts)
+        if check is not None:
+            check(record, bound()[1])
         if needs_call and not self.is_finished:
             kept, self.last = bound()
             self.last.rng.after, rng = rng.after, self.last.rng  # so that it commits only once
@@ -131,30 +146,48 @@ class Storing(Gathering):
         batches.move_on(rng, record["rows"], record["samples"])
         self.rows, self.reached = batches.rows, record["reached"]
 
-    def _require_same_values(self, call: Call, doubts: list[str]) -> None:
-        dtypes = [leaf.dtype for leaf in call.leaves] + [*call.autograd_state.autocast.values()]
-        old, new = self.first["values"], self._sample(call, *self.evaluate(call))
-        if len(old) != len(new) or not all(map(agree, old, new, [dtypes] * len(old))):
-            self._refuse(
-                "another function, which gives other values for the first batch. What has changed "
-                f"is {' and '.join(doubts[:3])}"
-            )
+    def _check(self, number: int, is_first: bool, record: Record, call: Call) -> None:
+        """Evaluate a finished batch again, and refuse a function that now does something else."""
+        (_, _, values), seen = self.job.watched(self.batches.transform, call, self._sampled)
+        cause = self.job.other_weights(record["job"], call.autograd_state.modules())
+        operations = record.get("operations")
+        if record.get("watched") and operations is not None:
+            cause = cause or job.other_operations(operations, seen.operations)
+        if cause is not None:
+            self._refuse(cause)
+        stored = record["values"]
+        if "watched" not in record and not is_first:  # its writer sampled only the first batch
+            stored = list(values)
+            for place in range(len(self.parts) - self.has_aux):
+                with suppress(FileNotFoundError):
+                    stored[place] = job.sample_of(self.part.rows_of(number, place))
+        same = partial(job.agree, eps=seen.eps, strictly=operations is None or not seen.is_all)
+        if len(stored) != len(values) or not all(map(same, stored, values)):
+            self._refuse(f"another function, which gives other values for batch {number}")
 
-    def _sample(self, call: Call, parts: list[Any], shares: list[Any]) -> list[Any]:
+    def _sampled(self, call: Call) -> tuple[list[Any], list[Any], list[Any]]:
+        """`evaluate`, and some numbers that stand for its values."""
+        parts, shares = self.evaluate(call)
         values = [*parts, *shares]
         if self.paired:  # which has no value for one batch
             values.append(driver.Run.of(call, [norm()]).differentiable_values()[1])
-        return list(map(sample_of, values))
+        return parts, shares, list(map(job.sample_of, values))
 
     # New batches
 
     def add(self, batch: Any, call: Call) -> None:
+        """Operations are noted for ever fewer batches, since that takes time, and for the last."""
         call.autograd_state.grad = False
-        checksum, (parts, shares) = _digest_of(batch), self.evaluate(call)
-        if "values" not in self.first and call.layout.count:
-            self.first["values"] = self._sample(call, parts, shares)
-        if "job" not in self.first:
-            self.first["job"] = self.job.record(call.autograd_state.modules())
+        number, checksum = self.part.batches, _digest_of(batch)
+        noted: Record = {"watched": False}
+        if not self.rows or number.bit_count() == 1 or number + 1 == self.length:
+            (parts, shares, values), seen = self.job.watched(
+                self.batches.transform, call, self._sampled
+            )
+            noted = {"watched": True, "operations": seen.operations if seen.is_steady else None}
+        else:
+            parts, shares, values = self._sampled(call)
+        self.described = self.described or self.job.record(call.autograd_state.modules())
         self.keep(batch, call, shares)
         ids = getattr(call, "ids", None)
         record = {
@@ -164,22 +197,26 @@ class Storing(Gathering):
             "ids": None if ids is None else ids.tolist(),
             "reached": self.reached,
             "random": random_states.saved(call.rng) if call.rng.used or self.paired else None,
-            **self.first,
+            "job": self.described,
+            "values": values,
+            **noted,
         }
         self.part.append(record, parts, [total.values for total in self.totals], self.length)
 
     def result(self) -> Any:
         if not self.is_finished:
             working, grams = self.merge()
-            self._on_rank(working.index(True), partial(self._finish, grams))
-        return self.together(lambda: folder.result_of(self.path))
+            states = list(self.ranks.gathered(self.part.state))
+            self._on_rank(working.index(True), partial(self._finish, states, grams))
+        load = partial(folder.result_of, self.path, verify=False)
+        return self.together(partial(files.patiently, load, files.PATIENCE * (self.size > 1)))
 
     def gram(self, number: int) -> Any:
         multiply = partial(in_strips, self.part, f"gram-{number}")
         return self.pairs.result(self.paired[number], multiply)
 
-    def _finish(self, grams: list[Any]) -> None:
-        writer = Finishing(self.path, self.size)
+    def _finish(self, states: list[Record], grams: list[Any]) -> None:
+        writer = Finishing(self.path, states, self.rank)
 
         def joined(is_aux: bool, column: list[Any]) -> Any:
             return join([PerSample(own) if type(own) is list else own for own in column], is_aux)

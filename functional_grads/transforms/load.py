@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str], *, verify: bool = True) -> Any:
     """What `over_batches(..., store=path)` returned.
 
     Its tensors are on the CPU and mapped from disk, so they may be larger than memory. Writing to
@@ -24,7 +24,10 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     Args:
         path: The store's folder. It may have been moved or copied, and may be read-only.
+        verify: Whether to read every file once, and compare it with its checksum.
     """
+    if not isinstance(verify, bool):
+        raise TypeError(f"load: `verify` is {verify!r}. Pass True or False.")
     from ..datasets.store import folder  # only stores need NumPy
 
-    return folder.result_of(folder.checked_path(path, "load: `path`"))
+    return folder.result_of(folder.checked_path(path, "load: `path`"), verify)

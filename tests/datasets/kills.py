@@ -67,7 +67,7 @@ def stored(path, batches=batches):
 def resumes(path, expected, batches=batches):
     left = len(batches) - stored(path, batches)
     assert_identical(run(path, batches), expected)
-    assert len(seen) == 2 * left
+    assert 2 * left <= len(seen) <= 2 * (left + 4)
 
 
 def at_random_times(folder, expected):

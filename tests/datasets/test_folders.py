@@ -1,8 +1,14 @@
 """Paths as people type them, folders as they find them, and the format as it is promised."""
 
+import errno
 import json
+import mmap
 import os
 import shutil
+import stat
+import sys
+import threading
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +16,9 @@ import pytest
 import torch
 
 import functional_grads as fg
+from functional_grads.datasets.store import files
+from functional_grads.datasets.store.folder import Finishing
+from functional_grads.datasets.store.part import Part
 
 from .common import assert_identical, contents, interrupt
 
@@ -80,7 +89,7 @@ def test_a_second_writer(tmp_path):
     def batches():
         yield X[:2]
         before = contents(tmp_path)
-        with pytest.raises(RuntimeError, match="another writer"):
+        with pytest.raises(RuntimeError, match=r"another writer.*stale: delete .*rank-0\.lock"):
             run(tmp_path)
         with pytest.raises(ValueError, match="unfinished: it holds 1 batches, with 2 rows"):
             fg.load(tmp_path)
@@ -109,6 +118,71 @@ def test_a_truncated_or_missing_file(tmp_path, finished):
     assert_identical(run(tmp_path), EXPECTED)
 
 
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_flipped_bit(tmp_path, finished):
+    run(tmp_path) if finished else interrupt(TRANSFORM, X.split(2), 2, tmp_path)
+    for name, data in contents(tmp_path).items():
+        if not name.endswith((".npy", ".jsonl")):
+            continue
+        (tmp_path / name).write_bytes(data[:-3] + bytes([data[-3] ^ 16]) + data[-2:])
+        for use in (run, fg.load) if finished else (run,):
+            with pytest.raises(ValueError, match=f"{name} does not match its checksum"):
+                use(tmp_path)
+        assert not finished or fg.load(tmp_path, verify=False).keys() == EXPECTED.keys()
+        (tmp_path / name).write_bytes(data)
+    assert_identical(run(tmp_path), EXPECTED)
+    path = tmp_path / "manifest.json"
+    path.write_text(path.read_text().replace('"sum"', '"sun"'))
+    with pytest.raises(ValueError, match=r"manifest\.json does not match its checksum"):
+        fg.load(tmp_path)
+
+
+def test_finishing_waits_for_files_that_are_slow_to_show(tmp_path):
+    """Rank 0 finishes with another's part, whose progress file it never sees."""
+    for name, rows in (("own", X[:2]), ("other", X[2:])):
+        interrupt(fg.per_sample_grad(lambda x: x.square().sum() / 2), [rows], 1, tmp_path / name)
+    folder, state = (
+        tmp_path / "own",
+        json.loads((tmp_path / "other/rank-0.json").read_text().replace("rank-0", "rank-1")),
+    )
+
+    def show():
+        for name in ("rows-0.npy", "jsonl"):
+            (tmp_path / "other" / f"rank-0.{name}").rename(folder / f"rank-1.{name}")
+
+    threading.Timer(0.3, show).start()
+    writer = Finishing(folder, [Part(folder, 0).state, state], rank=0)
+    writer.write(writer.joined(0, list))
+    assert_identical(fg.load(folder), X)
+
+
+def test_a_folder_that_cannot_be_synced(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert_identical(run(tmp_path), EXPECTED)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_a_name_that_is_not_utf8(tmp_path):
+    path = os.fsencode(tmp_path) + b"/caf\xe9"
+    interrupt(TRANSFORM, X.split(2), 1, path)
+    assert_identical([run(path), run(path), fg.load(path)], [EXPECTED] * 3)
+
+
+def test_rows_that_windows_cannot_map(tmp_path, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError("[WinError 1455] The paging file is too small")
+
+    run(tmp_path)
+    monkeypatch.setattr(files, "_LARGE", 0)
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    with pytest.raises(OSError, match=r"rows-0\.npy cannot be mapped.*page file"):
+        fg.load(tmp_path)
+
+
 def test_a_manifest_that_another_program_has_saved(tmp_path):
     run(tmp_path)
     path = tmp_path / "manifest.json"
@@ -132,6 +206,7 @@ def test_numpy_alone_reads_a_store(tmp_path):
     for name, node in manifest["result"]["dict"]:
         array = np.load(tmp_path / node["file"], mmap_mode="r", allow_pickle=False)
         assert np.array_equal(array, EXPECTED[name])
+        assert zlib.crc32(array) == manifest["checksums"][node["file"]]
 
 
 def test_an_example_of_version_1():

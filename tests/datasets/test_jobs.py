@@ -1,4 +1,4 @@
-"""A store never mixes two jobs, and the same job does no finished work again."""
+"""A store never mixes two jobs, and the same job does little finished work again."""
 
 import functools
 from types import SimpleNamespace
@@ -118,16 +118,16 @@ def test_what_the_model_holds_beside_params(begin):
     for name, tensor in named.items():
         old = tensor.detach().clone()
         tensor.detach()[0] += 1e-12
-        refused(f"other weights, buffers or tensors.*{name}` differs")
+        refused("another function.*cross_entropy" if tensor is weights else f"{name}` differs")
         tensor.detach().copy_(old)
     model[1].train()
-    refused("another function.*train/eval mode")
+    refused("another function.*dropout")
     model.eval()
-    model[0].eps = 0.1
-    refused("another function.*attributes")
+    model[0].eps *= 1 + 1e-9
+    refused("another function.*batch_norm")
     model[0].eps = 1e-5
     model[2].register_forward_hook(lambda module, inputs, out: out * 2)
-    refused("another function.*hooks")
+    refused(r"another function.*now calls mul\(_, 2\)")
 
 
 @pytest.mark.parametrize("reduce", [fg.reduce.norm(), fg.reduce.sum(), fg.reduce.gram()], ids=repr)
@@ -141,7 +141,7 @@ def test_another_loss(begin, reduce):
     for other in (functools.partial(loss, smoothing=0.1), lambda *args: 2 * loss(*args)):
         refused("another function", fg.per_sample_grad(other, reduce=reduce))
     config.temperature = 2
-    refused("another function.*`config`")
+    refused(r"another function.*div\(_, 1\).*div\(_, 2\)")
 
 
 def test_settings_behind_attributes_and_properties(begin):
@@ -164,7 +164,7 @@ def test_settings_behind_attributes_and_properties(begin):
 
     refused = begin(fg.per_sample_grad(Loss()), torch.randn(6, 3).split(2))
     Loss.settings["scale"] = 3
-    refused("another function.*`Loss`")
+    refused("another function")
 
 
 def test_one_entry_of_a_large_weight(begin):
@@ -188,7 +188,7 @@ def test_a_module_that_no_name_leads_to(begin):
     transform = fg.per_sample_grad(lambda x: next(iter(vars(hidden).values()))(x).sum())
     refused = begin(transform, torch.randn(6, 3).split(2))
     hidden.layer.weight.data += 1
-    refused("another function.*a module that it calls")
+    refused("other weights.*`Linear.weight` differs")
 
 
 def test_a_change_that_alters_no_value_resumes(tmp_path, capsys):
@@ -198,34 +198,77 @@ def test_a_change_that_alters_no_value_resumes(tmp_path, capsys):
     f, _ = fg.make_pure(classifier(1).model)  # `params` takes the place of its own weights
 
     def renamed(params, x, y):
-        print("running")
-        return F.cross_entropy(f(params, x), y)
+        loss = F.cross_entropy(logits := f(params, x), y)
+        print("running", x.shape, logits.float().mean().item(), loss)
+        return loss
 
     found = fg.over_batches(fg.per_sample_grad(renamed, chunk_size=1), batches, store=tmp_path)
     torch.testing.assert_close(found(task.params), task.rows())
 
 
+class Scaled(torch.autograd.Function):
+    gain = 1.0
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: Scaled.gain * grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_another_backward(begin, monkeypatch, dtype):
+    transform = fg.per_sample_grad(lambda x: Scaled.apply(x).sin().sum())
+    refused = begin(transform, torch.randn(6, 3, dtype=dtype).split(2))
+    monkeypatch.setattr(Scaled, "gain", 1.001)
+    refused("other values for batch 0")
+
+
+@pytest.mark.filterwarnings("ignore:.*one row at a time")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_change_that_spares_the_first_batch(begin, compiled):
+    classes, weights, late = torch.arange(6) // 2, [1.0, 1.0, 1.0], [1.0]
+
+    def loss(w, y):
+        return w * torch.tensor(weights)[y] * (late[0] if y > 0 else 1)
+
+    transform = fg.per_sample_grad(loss, reduce=fg.reduce.sum())
+    transform = fg.compile(transform) if compiled else transform
+    refused = begin(transform, classes.split(2), torch.ones(()))
+    weights[2] = 5.0
+    refused("another function")
+    weights[2], late[0] = 1.0, 2.0
+    refused("another function")
+
+
+def test_a_function_that_fills_a_cache_is_the_same_job(tmp_path):
+    table, x = functools.cache(lambda: torch.arange(3.0).exp()), torch.randn(4, 3)
+    transform = fg.per_sample_grad(lambda x: (x * table()).sum(), chunk_size=None)
+    for clear in (False, True, False):
+        found = fg.over_batches(transform, x.split(2), store=tmp_path)()
+        assert_identical(found, table().expand(4, 3))
+        table.cache_clear() if clear else None
+
+
+def test_every_route_and_chunk_size_is_the_same_job(tmp_path):
+    model, x = nn.Sequential(nn.Conv1d(2, 3, 3), nn.ReLU(), nn.Flatten()), torch.randn(4, 2, 40)
+    ways = [{}, {"chunk_size": None}, {"chunk_size": 1, "mode": "reverse"}, {"mode": "forward"}]
+    for options in ways:
+        transform = fg.pixel_jacobian(model, in_dims=0, reduce=fg.reduce.norm(), **options)
+        found = fg.over_batches(transform, x.split(2), store=tmp_path)()
+        torch.testing.assert_close(found, transform(x).detach())
+
+
 @pytest.mark.parametrize("make", [fg.per_sample_grad, fg.pixel_jacobian])
-def test_no_finished_batch_is_evaluated_again(tmp_path, make):
-    task, lengths, count = classifier(10), [], 0
-    batches = list(zip(task.x.split([1, 2, 3, 4]), task.y.split([1, 2, 3, 4]), strict=True))
+def test_few_finished_batches_are_evaluated_again(tmp_path, make):
+    batches, seen = [torch.ones(2, length) for length in range(1, 21)], set()
 
-    def loss(p, x, y):
-        nonlocal count
-        count += 1
-        lengths.append(len(x))
-        return task.loss(p, x, y)
+    def loss(w, x):
+        seen.add(x.shape[1])
+        return (w * x).sum()
 
-    reduce = {"p": fg.reduce.project(4), "m": fg.reduce.moments(), "k": fg.reduce.kronecker()}
-    transform = make(loss, reduce=reduce, chunk_size=1)
-    fg.over_batches(transform, batches[2:])(task.params)
-    expected = lengths.copy()
-    interrupt(transform, batches, 2, tmp_path, task.params)
-    for _ in range(2):
-        lengths.clear()
-        fg.over_batches(transform, batches, store=tmp_path)(task.params)
-        assert lengths == expected
-        expected = []
+    transform, w = make(loss, reduce=fg.reduce.sum()), torch.ones(())
+    interrupt(transform, batches, 15, tmp_path, w)
+    for last, new in ((15, set(range(16, 21))), (20, set())):
+        seen.clear()
+        assert fg.over_batches(transform, batches, store=tmp_path)(w) == 420
+        assert {1, last} | new <= seen and len(seen - new) <= 4
 
 
 def test_a_first_batch_that_fails_binds_the_store_to_nothing(tmp_path):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...reduce.metric import Kronecker
 from .files import bytes_of
 from .nodes import description
 
@@ -67,6 +68,8 @@ def _parts(value: Any) -> list[Any]:
         _, *state = value.__reduce_ex__(4)
     except (TypeError, RuntimeError):  # a handle, such as an open file
         state = []
+    if isinstance(value, Kronecker) and not any(value.relative):  # as stores have always had it
+        state[1] = {name: own for name, own in vars(value).items() if name != "relative"}
     return [type(value).__name__, *(list(s) if isinstance(s, Iterator) else s for s in state)]
 
 

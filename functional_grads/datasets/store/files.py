@@ -8,11 +8,13 @@ import math
 import mmap
 import os
 import sys
+import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import chain
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from tokenize import TokenError
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +23,22 @@ from torch import Tensor
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 _LARGE = 2**30
 _BLOCK = 2**22
+PATIENCE = 70
+"""In seconds. NFS may remember for a minute that a file was missing."""
+T = TypeVar("T")
+
+
+class Extent(NamedTuple):
+    """The start of a file: its size, and the CRC-32 of what follows any `.npy` header."""
+
+    size: int = 0
+    checksum: int = 0
+
+
+def listed(extents: Mapping[str, Extent]) -> dict[str, dict[str, int]]:
+    """As a manifest or a progress file has them."""
+    sizes = {name: own.size for name, own in extents.items()}
+    return {"files": sizes, "checksums": {name: own.checksum for name, own in extents.items()}}
 
 
 def damaged(path: Path, problem: str) -> ValueError:
@@ -37,6 +55,30 @@ def require_sizes(folder: Path, sizes: Mapping[str, int]) -> None:
             raise damaged(path, "is missing")
         if (found := path.stat().st_size) < size:
             raise damaged(path, f"is truncated, with {found:,} of its {size:,} bytes")
+
+
+def verified(
+    folder: Path, sizes: Mapping[str, int], checksums: Mapping[str, int]
+) -> dict[str, int]:
+    """Each file's checksum, which must be the recorded one if there is one."""
+    require_sizes(folder, sizes)
+    found = dict.fromkeys(sizes, 0)
+    for name, size in sizes.items():
+        for block in data_of(folder / name, size):
+            found[name] = zlib.crc32(block, found[name])
+        if checksums.get(name, found[name]) != found[name]:
+            raise damaged(folder / name, "does not match its checksum")
+    return found
+
+
+def patiently(read: Callable[[], T], seconds: float) -> T:
+    """`read()` of what another rank has written. A network file system may be slow to show it."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(OSError, ValueError):
+            return read()
+        time.sleep(0.2)
+    return read()
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -67,7 +109,7 @@ def write_json(path: Path, value: Any) -> None:
     with _durable(temporary, "wb") as file:
         file.write(json.dumps(value).encode() + b"\n")
     os.replace(temporary, path)
-    if os.name == "posix":
+    with suppress(OSError):  # Windows and some mounts cannot sync a folder
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -75,23 +117,22 @@ def write_json(path: Path, value: Any) -> None:
             os.close(folder)
 
 
-def append(path: Path, size: int, blocks: Iterable[Any]) -> int:
-    """Write after the file's first `size` bytes, in place of the rest. Gives its new size."""
+def append(path: Path, start: Extent, blocks: Iterable[Any], header: bytes = b"") -> Extent:
+    """Write after the file's `start`, in place of the rest. An empty file first gets `header`."""
+    size, checksum = start
     with _durable(path, "r+b" if size else "wb") as file:
         file.truncate(file.seek(size))
-        file.writelines(blocks)
-        return file.tell()
+        file.write(b"" if size else header)
+        for block in blocks:
+            file.write(block)
+            checksum = zlib.crc32(block, checksum)
+        return Extent(file.tell(), checksum)
 
 
-def append_tensors(path: Path, size: int, tensors: Sequence[Tensor]) -> int:
+def append_tensors(path: Path, start: Extent, tensors: Sequence[Tensor]) -> Extent:
     """The same for an `.npy` file, which shows no rows until it gets its last `write_header`."""
-
-    def blocks() -> Iterator[Any]:
-        if not size:
-            yield _header(tensors[0].dtype, (0, *tensors[0].shape[1:]))
-        yield from (bytes_of(tensor).data for tensor in tensors)
-
-    return append(path, size, blocks())
+    header = _header(tensors[0].dtype, (0, *tensors[0].shape[1:]))
+    return append(path, start, (bytes_of(tensor).data for tensor in tensors), header)
 
 
 def write_header(path: Path, dtype: torch.dtype, shape: Sequence[int]) -> None:
@@ -100,9 +141,9 @@ def write_header(path: Path, dtype: torch.dtype, shape: Sequence[int]) -> None:
         file.write(_header(dtype, shape))
 
 
-def write_tensor(path: Path, like: Tensor, blocks: Iterable[Tensor]) -> None:
+def write_tensor(path: Path, like: Tensor, blocks: Iterable[Tensor]) -> Extent:
     data = (bytes_of(block).data for block in blocks)
-    append(path, 0, chain([_header(like.dtype, like.shape)], data))
+    return append(path, Extent(), data, _header(like.dtype, like.shape))
 
 
 def bytes_of(tensor: Tensor) -> np.ndarray:
@@ -136,8 +177,8 @@ def read_json(path: Path) -> Any:
 
 
 def data_of(path: Path, size: int) -> Iterator[bytes]:
-    """What follows the header in an `.npy` file's first `size` bytes."""
-    start = _read_header(path)[0]
+    """A file's first `size` bytes, less the header of an `.npy` file."""
+    start = _read_header(path)[0] if path.suffix == ".npy" else 0
     with open(path, "rb") as file:
         file.seek(start)
         yield from (file.read(min(_BLOCK, size - at)) for at in range(start, size, _BLOCK))
@@ -172,16 +213,27 @@ def _read_header(path: Path) -> tuple[int, tuple[int, ...], bool, np.dtype[Any]]
         try:
             np.lib.format.read_magic(file)
             fields = np.lib.format.read_array_header_1_0(file)
-        except ValueError as error:
+        except (ValueError, SyntaxError, TokenError) as error:
             raise damaged(path, f"is truncated, or is not an .npy file ({error})") from None
         return file.tell(), *fields
 
 
 def _mapping(path: Path) -> Tensor:
-    """torch's mapping holds no file open, but Linux refuses it where it is larger than memory."""
-    size = path.stat().st_size
-    if size < _LARGE or sys.platform != "linux":
-        return torch.from_file(str(path), False, size, dtype=torch.uint8, device="cpu")
+    """A copy-on-write map. torch's holds no file open, but takes only names in UTF-8, and Linux
+    refuses it where it is larger than memory."""
+    size, name = path.stat().st_size, str(path)
+    if size < _LARGE and name == name.encode(errors="replace").decode():
+        return torch.from_file(name, False, size, dtype=torch.uint8, device="cpu")
+    linux = sys.platform == "linux"
+    how: Any = (
+        {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE} if linux else {"access": mmap.ACCESS_COPY}
+    )
     with open(path, "rb") as file:
-        pages = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    return torch.frombuffer(pages, dtype=torch.uint8)
+        try:
+            return torch.frombuffer(mmap.mmap(file.fileno(), 0, **how), dtype=torch.uint8)
+        except OSError as error:
+            raise OSError(
+                f"{path} cannot be mapped ({error}). On Windows, its {size:,} bytes must fit in "
+                "memory and the page file together. The rows are safe: enlarge the page file, or "
+                "open this file with numpy.load(file, mmap_mode='r')."
+            ) from None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -16,7 +18,7 @@ from torch import Tensor
 from . import files, nodes
 from .files import damaged
 from .nodes import Node
-from .part import Part
+from .part import Part, Record
 
 FORMAT, VERSION = "functional_grads store", 1
 MANIFEST = "manifest.json"
@@ -72,8 +74,8 @@ def write_manifest(folder: Path, ranks: int, **finished: Any) -> None:
 
 
 def parts_of(folder: Path, manifest: Manifest) -> list[Part]:
-    counts = manifest.get("batches") or [None] * manifest["ranks"]
-    return [Part(folder, rank, count) for rank, count in enumerate(counts)]
+    states = [{"batches": count} for count in manifest.get("batches", ())]
+    return [Part(folder, rank, own) for rank, own in enumerate(states or [{}] * manifest["ranks"])]
 
 
 @contextmanager
@@ -97,19 +99,20 @@ def opened(folder: Path, rank: int, ranks: int) -> Iterator[tuple[Part, bool]]:
 
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(folder / f"rank-{rank}.lock").acquire(timeout=0)
+        lock = FileLock(path := folder / f"rank-{rank}.lock").acquire(timeout=0)
     except Timeout:
         raise RuntimeError(
             f"over_batches: another writer is running in the store {folder}, and holds its lock. "
-            "Wait for it to end, or pass another `store`. Processes that share a job need `group=`."
+            "Wait for it to end, or pass another `store`. Processes that share a job need "
+            f"`group=`. If no writer is running, the lock is stale: delete {path}."
         ) from None
     with lock:
         part, finished = look()
-        files.require_sizes(folder, part.state["files"])
+        part.verify()
         yield part, finished
 
 
-def result_of(folder: Path) -> Any:
+def result_of(folder: Path, verify: bool) -> Any:
     manifest = manifest_of(folder)
     if manifest is None:
         state = "is empty: no batch has been stored" if folder.exists() else "does not exist"
@@ -123,7 +126,19 @@ def result_of(folder: Path) -> Any:
             f"load: the store {folder} is unfinished: it holds {batches}{of} batches, with {rows} "
             "rows. Run the same over_batches call again to resume it."
         )
-    return nodes.decode(manifest["result"], lambda node: tensor_of(folder, node))
+    result = nodes.decode(manifest["result"], lambda node: tensor_of(folder, node))
+    if verify and (checksums := manifest.get("checksums")) is not None:
+        if checksums.get(MANIFEST) != _checksum_of(manifest["result"]):
+            raise damaged(folder / MANIFEST, "does not match its checksum")
+        files.verified(folder, manifest["files"], checksums)
+    return result
+
+
+def _checksum_of(node: Node) -> int:
+    """It does not depend on how a program that saves the manifest lays it out."""
+    return zlib.crc32(
+        json.dumps(json.loads(json.dumps(node), parse_int=float), sort_keys=True).encode()
+    )
 
 
 def tensor_of(folder: Path, node: nodes.Node) -> Any:
@@ -137,8 +152,11 @@ _BLOCK = 2**24
 class Finishing:
     """Joins the ranks' parts into a finished store. After a kill, all of it can be done again."""
 
-    def __init__(self, folder: Path, ranks: int) -> None:
-        self.folder, self.parts = folder, [Part(folder, rank) for rank in range(ranks)]
+    def __init__(self, folder: Path, states: list[Record], rank: int) -> None:
+        """`rank` is this one. The others have sent their `states`, which no file system delays."""
+        self.folder, self.parts = folder, [Part(folder, *own) for own in enumerate(states)]
+        for part in self.parts[:rank] + self.parts[rank + 1 :]:
+            files.patiently(part.verify, files.PATIENCE)
         self._logs = {
             part: [(record["tree"], record["columns"]) for record in part.records()]
             for part in self.parts
@@ -150,6 +168,7 @@ class Finishing:
         self._written: dict[int, tuple[Any, Node]] = {}
         """By id, the values that are on disk already, with their nodes."""
         self._files = 0
+        self._extents = {part.log.name: part.extent(part.log.name) for part in self._logs}
 
     def joined(self, place: int, join: Callable[[list[Any]], Any]) -> Any:
         """One entry of the batches' `rows`, joined on axis 0.
@@ -160,7 +179,7 @@ class Finishing:
         def column(leaf: Node) -> Any:
             number = leaf["column"]
             pieces = {part: [own[number] for _, own in log] for part, log in self._logs.items()}
-            if (node := _in_place(number, pieces)) is None:
+            if (node := self._in_place(number, pieces)) is None:
                 values = [v for part, own in pieces.items() for v in part.values(number, own)]
                 node = nodes.ragged(join(values), self._put)
             return self._mapped(node)
@@ -176,21 +195,38 @@ class Finishing:
         """Make `result` what `load` gives."""
         node = nodes.encode(result, self._put, lambda value: id(value) in self._written)
         names = [*(part.log.name for part in self._logs), *_files_in(node)]
-        sizes = {name: (self.folder / name).stat().st_size for name in names}
-        sizes.update({part.log.name: part.state["files"][part.log.name] for part in self._logs})
+        listed = files.listed({name: self._extents[name] for name in names})
+        listed["checksums"][MANIFEST] = _checksum_of(node)
         batches = [part.batches for part in self.parts]
-        write_manifest(self.folder, len(self.parts), batches=batches, files=sizes, result=node)
+        write_manifest(self.folder, len(self.parts), batches=batches, **listed, result=node)
         self._written.clear()
         for path in self.folder.iterdir():
-            if _WORKING_FILE.fullmatch(path.name) and path.name not in sizes:
+            if _WORKING_FILE.fullmatch(path.name) and path.name not in names:
                 with suppress(PermissionError):  # on Windows, while it is mapped
                     path.unlink()
+
+    def _in_place(self, number: int, pieces: dict[Part, list[Node]]) -> Node | None:
+        """Make the first rank's file the whole column, if its pieces differ only along axis 0."""
+        every = list(chain(*pieces.values()))
+        if not all(isinstance(piece, dict) and "dtype" in piece for piece in every):
+            return None
+        if len({(piece["dtype"], *piece["shape"][1:]) for piece in every}) > 1:
+            return None
+        (path, start), *others = (
+            (self.folder / part.column(number), part.extent(part.column(number))) for part in pieces
+        )
+        rest = chain(*(files.data_of(other, extent.size) for other, extent in others))
+        self._extents[path.name] = files.append(path, start, rest)
+        length = sum((piece["shape"] or [1])[0] for piece in every)
+        node = {"file": path.name, **every[0], "shape": [length, *every[0]["shape"][1:]]}
+        files.write_header(path, *nodes.described(node))
+        return node
 
     def _put(self, value: Any, blocks: Iterable[Tensor] | None = None) -> Node:
         if blocks is None and id(value) in self._written:
             return self._written[id(value)][1]
         name, self._files = f"result-{self._files}.npy", self._files + 1
-        files.write_tensor(self.folder / name, value, blocks or [value])
+        self._extents[name] = files.write_tensor(self.folder / name, value, blocks or [value])
         return {"file": name, **nodes.description(value)}
 
     def _mapped(self, node: Node) -> Any:
@@ -203,21 +239,3 @@ def _files_in(node: Node) -> list[str]:
     if isinstance(node, dict):
         return [node["file"]] if "file" in node else _files_in(list(node.values()))
     return [name for child in node for name in _files_in(child)] if isinstance(node, list) else []
-
-
-def _in_place(number: int, pieces: dict[Part, list[Node]]) -> Node | None:
-    """Make the first rank's file the whole column, if its pieces differ only along axis 0."""
-    every = list(chain(*pieces.values()))
-    if not all(isinstance(piece, dict) and "dtype" in piece for piece in every):
-        return None
-    if len({(piece["dtype"], *piece["shape"][1:]) for piece in every}) > 1:
-        return None
-    (path, size), *others = (
-        (part.folder / part.column(number), part.state["files"][part.column(number)])
-        for part in pieces
-    )
-    files.append(path, size, chain(*(files.data_of(*own) for own in others)))
-    length = sum((piece["shape"] or [1])[0] for piece in every)
-    node = {"file": path.name, **every[0], "shape": [length, *every[0]["shape"][1:]]}
-    files.write_header(path, *nodes.described(node))
-    return node

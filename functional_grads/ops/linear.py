@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import torch_private
 from ..rows import Dense, Outer, Rows, onednn, widened, workspace
 from .footprints.links import aligned
 from .footprints.step import PRODUCTS_PER_ELEMENT, Cut, Step
@@ -59,21 +58,15 @@ def factors(context: Context, call: Linear, flipped: bool = False) -> Any:
 
 def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, through oneDNN where that is faster and only `x` is differentiated."""
-    tokens, weights = x.shape[:-1].numel(), [matrix] if bias is None else [matrix, bias]
-    if (
-        onednn.suits(tokens, matrix.shape, workspace.get())
-        and onednn.is_faster(x, *weights)
-        and x.shape[-1] == matrix.shape[1]
-        and not any(weight.requires_grad for weight in weights)
-        and torch_private.transform_level() is None
-        and not torch_private.forward_ad_active()
-    ):
+    constant = not matrix.requires_grad and (bias is None or not bias.requires_grad)
+    alike = bias is None or (bias.dtype == x.dtype and bias.is_cpu)
+    if constant and alike and onednn.suits(x, matrix, workspace.get()):
         return _ThroughOneDnn.apply(x, matrix, bias)
     return F.linear(x, matrix, bias)
 
 
 class _ThroughOneDnn(Function):
-    """A linear map with constant weights. Unlike a convolution's node, it does not keep `x`."""
+    """A linear map with constant weights, whose kernel has no derivative of its own."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
@@ -82,7 +75,7 @@ class _ThroughOneDnn(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return onednn.linear(grad, ctx.saved_tensors[0].T), None, None
+        return _linear(grad, ctx.saved_tensors[0].T, None), None, None
 
 
 def _tokens(tensor: Tensor, width: int) -> Tensor:

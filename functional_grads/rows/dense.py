@@ -26,7 +26,7 @@ unrounded: ContextVar[bool] = ContextVar("unrounded", default=False)
 
 _KEPT_BITS = {"tf32": 11, "bf16": 8}
 _LARGE = 2**21
-"""The multiply-adds from which a CPU's product in bfloat16 is worth its rounding."""
+"""The multiply-adds from which a CPU's product may take another kernel than float32's `mm`."""
 _RUN = 2**10
 """So many terms can be added one after another in float32."""
 
@@ -275,8 +275,15 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, added up in float32 or better."""
     if a.dtype == b.dtype and a.dim() == 3 and len(a) == len(b) and has_tensor_cores(a):
         return torch.bmm(a, b, out_dtype=torch.float32)
-    if a.is_cpu and a.numel() * b.shape[-1] >= _LARGE and keeps_bfloat16(a, b):
-        return (a @ b).float()
+    if a.is_cpu and a.numel() * b.shape[-1] >= _LARGE:
+        if keeps_bfloat16(a, b):
+            return (a @ b).float()
+        if a.dim() == b.dim() == 2 and not (a.requires_grad or b.requires_grad):
+            # oneDNN copies a first factor that is transposed, so that should be the smaller one.
+            swap = not a.is_contiguous() and a.numel() > b.numel()
+            x, matrix = (b.T, a) if swap else (a, b.T)
+            if onednn.suits(x, matrix, workspace.get()):
+                return onednn.linear(x, matrix).T.contiguous() if swap else onednn.linear(x, matrix)
     a = widened(a)
     if b.dtype != a.dtype:
         b = b.to(a.dtype)

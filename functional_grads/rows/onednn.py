@@ -1,23 +1,20 @@
-"""Large matrix products on a CPU through oneDNN, where that is the faster of torch's two libraries.
+"""When oneDNN's kernels serve on a CPU.
 
-Torch gives float32 products to MKL and convolutions to oneDNN, and only oneDNN uses AVX-512 on
-AMD's processors. A product is a 1×1 convolution of an image with a pixel for each token.
+Torch gives float32 products to MKL and convolutions to oneDNN. On AMD's processors only oneDNN
+uses AVX-512, which makes it up to twice as fast, so large products go there too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv2d_weight
+
+from .. import torch_private
 
 _PLAIN = Tensor, torch.nn.Parameter
-_LEAST_TOKENS, _LEAST_SIDE, _LEAST_WORK = 512, 128, 2**25
-"""With less, rearranging the weight for oneDNN costs more than its kernel saves."""
 
 
 @cache
@@ -50,32 +47,23 @@ def is_faster(*tensors: Tensor) -> bool:
     )
 
 
-def suits(tokens: int, sides: Sequence[int], room: int) -> bool:
-    """Whether a product with a matrix of these `sides` is large enough, and a copy of that matrix
-    is small: at most `room` elements, or twice the tokens'."""
-    size = sides[0] * sides[1]
-    large = tokens >= _LEAST_TOKENS and min(sides) >= _LEAST_SIDE and tokens * size >= _LEAST_WORK
-    return large and (size <= room or min(sides) <= 2 * tokens)
+def suits(x: Tensor, matrix: Tensor, room: int) -> bool:
+    """Whether to give `x @ matrix.T` to `linear`. That copies the matrix, so it must be small: at
+    most `room` elements, or about as many as `x` or the result has."""
+    tokens, size = x.shape[:-1].numel(), matrix.numel()
+    return (
+        tokens * size >= 2**23
+        and tokens >= 64
+        and (size <= room or min(matrix.shape) <= 2 * tokens)
+        and x.shape[-1] == matrix.shape[1]
+        and torch_private.onednn_linear is not None
+        and torch_private.transform_level() is None
+        and not torch_private.forward_ad_active()
+        and is_faster(x, matrix)
+    )
 
 
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ matrix.T + bias`."""
-    if matrix.is_contiguous():
-        out = F.conv2d(_image(x), matrix[:, :, None, None], bias, dilation=2)
-    else:
-        out = F.conv_transpose2d(_image(x), matrix.T[:, :, None, None], bias, dilation=2)
-    return out.permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(matrix))
-
-
-def sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right`. oneDNN is ahead here only from Zen 5 on, whose units are twice as wide."""
-    if not _processor().get("avx512_vp2intersect"):
-        return left.T @ right
-    sides = left.shape[1], right.shape[1]
-    return conv2d_weight(_image(right), (*sides, 1, 1), _image(left), dilation=2).reshape(sides)
-
-
-def _image(tokens: Tensor) -> Tensor:
-    """A channels-last image. On one thread, torch gives its 1×1 convolution to oneDNN only if that
-    has a dilation, which changes nothing."""
-    return tokens.contiguous().view(1, -1, 1, tokens.shape[-1]).permute(0, 3, 1, 2)
+    """`x @ matrix.T + bias`, with no graph."""
+    bias = None if bias is None else bias.contiguous()
+    return torch_private.onednn_linear(x, matrix, bias, "none", [], "")

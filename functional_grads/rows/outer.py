@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from . import onednn
 from .dense import (
     Dense,
     Rows,
@@ -186,9 +185,6 @@ class Outer(OverTokens):
         left, right = left.flatten(0, 1), right.flatten(0, 1)
         if halves:
             return product(left.bfloat16().T[None], right.bfloat16()[None])[0]
-        sides = self.height, self.width
-        if onednn.suits(len(left), sides, workspace.get()) and onednn.is_faster(left, right):
-            return onednn.sum_of_outer_products(left, right)
         return product(left.T, right)
 
     def terms(self) -> Tensor | None:

@@ -74,7 +74,7 @@ def test_pairs_of_pixels_that_cancel():
 class Tokens(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.frozen = nn.Linear(256, 256), nn.Linear(256, 256, bias=False)
+        self.first, self.frozen = nn.Linear(256, 300), nn.Linear(300, 256, bias=False)
         self.flipped = nn.Parameter(torch.randn(256, 256) / 16)
 
     def forward(self, x):
@@ -83,13 +83,15 @@ class Tokens(nn.Module):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 def test_products_through_onednn(monkeypatch):
-    zen_5 = {"cpu_name": "AMD EPYC", "avx512_f": True, "avx512_vp2intersect": True}
-    monkeypatch.setattr(onednn, "_processor", lambda: zen_5)
-    maps, sums = (
-        calls_of(onednn, name, monkeypatch) for name in ("linear", "sum_of_outer_products")
-    )
-    assert_reductions_match(Tokens(), torch.randn(8, 64, 256), 1e-5, ["first.*", "flipped"])
-    assert maps and sums
+    monkeypatch.setattr(onednn, "_processor", lambda: {"cpu_name": "AMD EPYC", "avx512_f": True})
+    calls, model, x = calls_of(onednn, "linear", monkeypatch), Tokens(), torch.randn(8, 64, 256)
+    assert_reductions_match(model, x, 1e-5, ["first.*", "flipped"])
+    assert calls
+    f, params = fg.make_pure(model)
+    total = fg.per_sample_grad(lambda p, x: score(f(p, x)), reduce=fg.reduce.sum())
+    compiled = fg.compile(total)
+    for _ in range(3):
+        assert_matches(compiled(params, x), total(params, x))
     assert_reductions_match(nn.Conv2d(32, 8, 3, padding=1), torch.randn(3, 32, 16, 16), 1e-5)
 
 

@@ -99,7 +99,7 @@ def layers(context: Context, func: Callable[..., Any], input: Tensor, *rest: Any
     if not (needed or (sizes is None and (context.vmap_safe or (training and dropout)))):
         return NotImplemented
 
-    scan = _scan if sizes is None else partial(_scan_packed, [int(size) for size in sizes])
+    scan = partial(_scan, None if sizes is None else [int(size) for size in sizes])
     initial = (hx,) if isinstance(hx, Tensor) else tuple(hx)
     directions = 2 if bidirectional else 1
     each = len(weights) // (depth * directions)
@@ -123,6 +123,7 @@ def layers(context: Context, func: Callable[..., Any], input: Tensor, *rest: Any
 
 
 def _scan(
+    sizes: list[int] | None,
     context: Context,
     step: Cell,
     sequence: Tensor,
@@ -130,9 +131,11 @@ def _scan(
     weights: list[Any],
     backwards: bool,
 ) -> tuple[Tensor, State]:
+    """One direction of one layer. Of a packed sequence, the first `sizes[t]` move on at step `t`,
+    and the others keep their state."""
     w_ih, w_hh, b_ih, b_hh, *projection = weights
     inputs = context.run(F.linear, sequence, w_ih, b_ih)
-    site = None if projection else Site.of(context, w_hh, b_hh)
+    site = None if projection or sizes else Site.of(context, w_hh, b_hh)
     if site is not None:
         alike = {tensor.dtype for tensor in (inputs, w_hh, *state)}
         precise = alike in ({torch.float32}, {torch.float64}) and inputs.numel() > 0
@@ -140,39 +143,16 @@ def _scan(
         return _tapped_scan(
             site, step, inputs, state, backwards, step is _lstm and precise and plain
         )
-    steps, outputs = inputs.unbind(), []
+    steps, outputs = inputs.split(sizes) if sizes else inputs.unbind(), []
     for from_input in reversed(steps) if backwards else steps:
-        state = _advance(context, step, from_input, state, weights)
-        outputs.append(state[0])
-    return torch.stack(outputs[::-1] if backwards else outputs), state
-
-
-def _scan_packed(
-    sizes: list[int],
-    context: Context,
-    step: Cell,
-    sequence: Tensor,
-    state: State,
-    weights: list[Any],
-    backwards: bool,
-) -> tuple[Tensor, State]:
-    """At step `t` the first `sizes[t]` sequences move on, and the others keep their state."""
-    w_ih, _, b_ih, *_ = weights
-    steps, outputs = context.run(F.linear, sequence, w_ih, b_ih).split(sizes), []
-    for from_input in reversed(steps) if backwards else steps:
-        moving = len(from_input)
-        new = _advance(context, step, from_input, tuple(part[:moving] for part in state), weights)
-        state = tuple(torch.cat([own, old[moving:]]) for own, old in zip(new, state, strict=True))
+        moving = tuple(part[: len(from_input)] for part in state) if sizes else state
+        new = step(from_input, context.run(F.linear, moving[0], w_hh, b_hh), moving)
+        if projection:
+            new = context.run(F.linear, new[0], projection[0]), *new[1:]
         outputs.append(new[0])
-    return torch.cat(outputs[::-1] if backwards else outputs), state
-
-
-def _advance(
-    context: Context, step: Cell, from_input: Tensor, state: State, weights: list[Any]
-) -> State:
-    _, w_hh, _, b_hh, *projection = weights
-    state = step(from_input, context.run(F.linear, state[0], w_hh, b_hh), state)
-    return (context.run(F.linear, state[0], projection[0]), *state[1:]) if projection else state
+        pairs = zip(new, state, strict=True)
+        state = tuple(torch.cat([own, old[len(own) :]]) for own, old in pairs) if sizes else new
+    return (torch.cat if sizes else torch.stack)(outputs[::-1] if backwards else outputs), state
 
 
 def _tapped_scan(

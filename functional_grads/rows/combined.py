@@ -167,12 +167,6 @@ class Bands(Rows):
         found = [terms for _, band in self.bands if (terms := band.terms()) is not None]
         return total(iter(found)) if found else None
 
-    def spread(self, mean: Tensor) -> Tensor:
-        out = mean.square() * self.count
-        for span, band in self.bands:
-            out[span] = band.spread(mean[span])
-        return out
-
 
 class Strided(Rows):
     """Rows of a view that is no band of the leaf, placed in dense rows of zeros."""

@@ -50,7 +50,11 @@ class ClippedSum(Total):
 
     def __repr__(self) -> str:
         rule = getattr(self.rule, "__name__", repr(self.rule))
-        return f"clipped_sum({self.max_norm}{'' if self.rule == 'clip' else f', rule={rule}'})"
+        if isinstance(self.max_norm, Mapping):
+            shown: Any = {pattern: float(bound) for pattern, bound in self.max_norm.items()}
+        else:
+            shown = float(self.max_norm)
+        return f"clipped_sum({shown}{'' if self.rule == 'clip' else f', rule={rule}'})"
 
     @property
     def holds(self) -> bool:  # type: ignore[override]

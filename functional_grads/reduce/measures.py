@@ -17,7 +17,8 @@ from ..rows import Layout, Rows, Sketch, moved, needs_graph, root
 from .metric import Measured
 from .reduction import Chunk, Reduction, require_count
 
-_last_batch: WeakKeyDictionary[Dot, tuple[Any, list[Tensor]]] = WeakKeyDictionary()
+_last_batch: WeakKeyDictionary[Dot, tuple[Any, int, list[Tensor]]] = WeakKeyDictionary()
+"""For `M @ tree`: what it was made from, the offset of the last batch that took it, and itself."""
 _sketch = lru_cache(maxsize=1024)(Sketch.draw)
 _warned: WeakSet[Project] = WeakSet()
 
@@ -73,17 +74,17 @@ class Dot(Measured):
 
     def _through_metric(self, layout: Layout, matrices: list[Tensor]) -> list[Tensor]:
         """`M @ tree`. It can cost more than a batch's rows, so one data set's batches share it."""
-        tensors = self.tensors()
-        versions = [torch_private.version_of(t) for t in tensors if not t.is_inference()]
+        tensors, offset = self.tensors(), layout.offset
+        versions = [(id(t), t.is_inference() or torch_private.version_of(t)) for t in tensors]
         key = trees.paths(layout.template), [(m.shape, m.device) for m in matrices], versions
-        if layout.offset and self in _last_batch and _last_batch[self][0] == key:
-            return _last_batch[self][1]
-        _last_batch.pop(self, None)
-        parts = zip(super().bind(layout).metrics, matrices, layout.leaves, strict=True)
-        matrices = [metric.times(own.to(leaf.wide)) for metric, own, leaf in parts]
-        if layout.offset is not None and not any(map(needs_graph, tensors)):
-            _last_batch[self] = key, matrices
-        return matrices
+        last_key, last_offset, found = _last_batch.pop(self, (None, 0, []))
+        if not offset or offset < last_offset or key != last_key:  # a new pass over the data
+            found.clear()
+            parts = zip(super().bind(layout).metrics, matrices, layout.leaves, strict=True)
+            found = [metric.times(own.to(leaf.wide)) for metric, own, leaf in parts]
+        if offset is not None and not any(map(needs_graph, tensors)):
+            _last_batch[self] = key, offset, found
+        return found
 
     def tensors(self) -> list[Tensor]:
         return trees.tensors(self.tree) + super().tensors()

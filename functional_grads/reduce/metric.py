@@ -327,7 +327,8 @@ class _Spectrum(NamedTuple):
     eigenvectors are constants, since they have no derivative where an eigenvalue repeats."""
 
     def like(self, leaf: Leaf) -> _Spectrum:
-        return self._make(None if t is None else moved(t, leaf.device, leaf.wide) for t in self)
+        parts: list[Any] = [None if t is None else moved(t, leaf.device, leaf.wide) for t in self]
+        return _Spectrum(*parts)
 
     def change_up_to(self, order: int) -> Tensor | None:
         """`change`, whose later derivatives are NaN. A series that stops there has them wrong."""

@@ -26,7 +26,7 @@ from ..interpreter import Context, forward_ad_lock
 from ..interpreter.graph import nodes_behind
 from ..ops import writes
 from ..torch_private import OneLevelDown, innermost, level_of, without_function_modes
-from .native import NEEDS_GRAPH, family_of, jacfwd_agrees
+from .native import NEEDS_GRAPH, family_of, is_native, jacfwd_agrees
 
 _METADATA = frozenset("shape size dim ndim numel len dtype device".split())
 _OF_AUTOGRAD = NEEDS_GRAPH | {"requires_grad"}
@@ -35,6 +35,9 @@ _NO_TANGENT = frozenset(
     new_empty new_full""".split()
 )
 _CANVASES = _NO_TANGENT - {"detach"} | frozenset("zeros ones empty full eye clone".split())
+_WITH_SCALAR = {
+    name: getattr(torch.ops.aten, name).Scalar for name in "add sub rsub mul div".split()
+}
 _SEEN = "_seen_by_jacfwd_guard"
 
 
@@ -101,16 +104,19 @@ class JacfwdGuard(TorchFunctionMode):
         if torch_private.transform_level() != self.level:
             self._refuse("`fn` runs a transform or a custom Function of its own")
         with without_function_modes():
-            args, values = self.context.resolve((args, tuple(kwargs.values())))
-            kwargs = dict(zip(kwargs, values, strict=True))
-            varies, targets = (
-                self.varies(trees.operands((args, values))),
-                writes(func, args, kwargs),
-            )
-            writes_varying = bool(targets) and self.varies(targets)
+            args = self.context.resolve(args)
+            if kwargs:
+                kwargs = dict(zip(kwargs, self.context.resolve([*kwargs.values()]), strict=True))
+            varies = self.varies(trees.operands((args, kwargs) if kwargs else args))
+            flows = varies and name not in _NO_TANGENT and torch.is_grad_enabled()
+            targets = writes(func, args, kwargs)
+            if flows and not targets and is_native(name, args, kwargs):  # the context has no say
+                own = func if kwargs else _with_scalar(name, func, args)
+                return self._differentiated(name, own, args, kwargs, [])
+            writes_varying = self.varies(targets)
         if name == "data" or (varies and name in _OF_AUTOGRAD):
             self._refuse(f"`fn` uses `{name}`, which needs the graph")
-        if not varies or name in _NO_TANGENT or not torch.is_grad_enabled():
+        if not flows:
             if writes_varying:
                 self._refuse(f"`{name}` writes to a tensor out of autograd's sight")
             return self._constant(name, func, args, kwargs)
@@ -133,14 +139,12 @@ class JacfwdGuard(TorchFunctionMode):
                 raise
             self._refuse(f"`{name}` fails under jacfwd")
         with without_function_modes():
-            made = trees.operands(result)
-            inexact = [tensor for tensor in made + targets if tensor.is_floating_point()]
+            made = trees.operands(result) + targets
+            inexact = [tensor for tensor in made if tensor.is_floating_point()]
             ordinary = all(map(_is_ordinary, made)) and kwargs.get("out") is None
-            ordinary = ordinary and not any(_is_autocast(tensor.device.type) for tensor in inexact)
             if not ordinary or (inexact and not jacfwd_agrees(name, args, kwargs)):
                 self._refuse(f"torch's forward rule for `{name}` may differ from reverse mode")
-            _mark(inexact)
-            if len(inexact) >= len(made + targets):
+            if len(_mark(inexact)) == len(made):
                 return result
             return trees.map_operands(lambda t: t if _SEEN in vars(t) else innermost(t), result)
 
@@ -181,13 +185,18 @@ def _mark(varying: list[Tensor]) -> list[Tensor]:
     return varying
 
 
+def _with_scalar(name: str, func: Any, args: Any) -> Any:
+    """The form of `tensor * 2` that gives the number no tangent: torch takes long to make one."""
+    if name in _WITH_SCALAR and len(args) == 2 and type(args[1]) in (int, float):
+        return _WITH_SCALAR[name] if type(args[0]) is Tensor else func
+    return func
+
+
 def _is_ordinary(tensor: Tensor) -> bool:
-    dense = tensor.layout == torch.strided and not tensor.is_nested
-    return dense and type(tensor) is Tensor and not tensor.is_complex()
-
-
-def _is_autocast(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_complex()
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return dense and type(tensor) is Tensor and not autocast
 
 
 @contextmanager

@@ -55,6 +55,34 @@ class SegViT(nn.Module):
         return rearrange(self.head(tokens), unfold, h=self.side, p=p, q=p)
 
 
+class SeriesViT(nn.Module):
+    """A ViT on ``(B, steps, 3, size, size)``, with a token for each patch of each step. ``head``
+    gets their mean over the steps, as a map."""
+
+    def __init__(
+        self, size: int, width: int, depth: int, head: nn.Module, patch: int = 16, steps: int = 6
+    ) -> None:
+        super().__init__()
+        self.patch, self.side = patch, size // patch
+        self.embed = nn.Linear(3 * patch**2, width)
+        self.position = nn.Parameter(0.02 * torch.randn(1, steps * self.side**2, width))
+        self.blocks = nn.Sequential(*(Block(width, heads=4) for _ in range(depth)))
+        self.norm, self.head = nn.LayerNorm(width), head
+
+    def forward(self, x: Tensor) -> Tensor:
+        p, side = self.patch, self.side
+        patches = rearrange(x, "b t c (h p) (w q) -> b (t h w) (c p q)", p=p, q=p)
+        tokens = self.norm(self.blocks(self.embed(patches) + self.position))
+        return self.head(rearrange(tokens, "b (t h w) c -> b t c h w", h=side, w=side).mean(1))
+
+
+def decoder(width: int, channels: tuple[int, int] = (32, 16), stride: int = 4) -> nn.Module:
+    first, second = channels
+    layers = [nn.ConvTranspose2d(width, first, stride, stride), nn.GELU()]
+    layers += [nn.ConvTranspose2d(first, second, stride, stride), nn.GELU()]
+    return nn.Sequential(*layers, nn.Conv2d(second, 2, 3, padding=1))
+
+
 def _double_conv(inputs: int, outputs: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for channels in (inputs, outputs):
@@ -105,6 +133,20 @@ def segvit(device: Device = "cpu", batch: int = 1) -> tuple[nn.Module, Tensor]:
 
 def segvit_wide(device: Device = "cpu", batch: int = 1) -> tuple[nn.Module, Tensor]:
     return _built(lambda: SegViT(96, patch=16, classes=10), (batch, 4, 4, 96, 96), device)
+
+
+def segvit_decoder(device: Device = "cpu", size: int = 96) -> tuple[nn.Module, Tensor]:
+    return _built(lambda: SeriesViT(size, 96, 3, decoder(96)), (1, 6, 3, size, size), device)
+
+
+def segvit_real(device: Device = "cpu", size: int = 224) -> tuple[nn.Module, Tensor]:
+    """2.2M weights, and a narrow tensor of 392 elements."""
+
+    def build() -> nn.Module:
+        upsample = nn.Upsample(scale_factor=16, mode="bilinear")
+        return SeriesViT(size, 192, 4, nn.Sequential(nn.Conv2d(192, 2, 1), upsample))
+
+    return _built(build, (1, 6, 3, size, size), device)
 
 
 def unet(device: Device = "cpu", size: int = 128) -> tuple[nn.Module, Tensor]:
@@ -164,6 +206,20 @@ def renderer(
         return _Gamma.apply(image) if custom else image
 
     return render, torch.tensor(0.3, device=device, dtype=dtype)
+
+
+def blobs(device: Device = "cpu", size: int = 1024) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """Six Gaussian blobs and a tone curve. Each blob has a centre, two widths and a brightness."""
+    axis = torch.linspace(-1, 1, size, device=device)
+
+    def render(pose: Tensor) -> Tensor:
+        x, y, width, height, brightness = pose.T.unsqueeze(-1)
+        across, down = (-(((axis - x) / width) ** 2)).exp(), (-(((axis - y) / height) ** 2)).exp()
+        return torch.tanh((brightness * down).T @ across)
+
+    pose = torch.rand(6, 5, generator=torch.Generator().manual_seed(0))
+    pose = torch.cat([pose[:, :2] - 0.5, 0.1 + 0.3 * pose[:, 2:4], 0.5 + pose[:, 4:]], 1)
+    return render, pose.to(device)
 
 
 def simulator(

@@ -68,11 +68,8 @@ def renderer(options: argparse.Namespace) -> Iterator[Line]:
         del found, image, weights
         calls = {"ours": partial(transform, alpha), "render": partial(render, alpha)}
         seconds = harness.medians(calls, options.device, 2 * options.repeats + 1)
-        means = (
-            "dual" if "dual" in fg.explain(transform)(alpha).why.splitlines()[0] else "transposed"
-        )
         ratio = seconds["ours"] / seconds["render"]
-        yield f"renderer{name}", f"forward ({means})", "evaluations", ratio, target
+        yield f"renderer{name}", "forward", "evaluations", ratio, target
 
 
 def exact_norms(name: str, target: str, options: argparse.Namespace) -> Iterator[Line]:
@@ -99,6 +96,51 @@ def exact_norms(name: str, target: str, options: argparse.Namespace) -> Iterator
     for peer, wanted in zip(peers, ("≥ 3", ""), strict=False):
         best = min(seconds[peer, chunk] for chunk in chunks) / sampled * count
         yield name, route, f"times faster than {peer}", best / ours, wanted
+
+
+def long_norms(name: str, options: argparse.Namespace) -> Iterator[Line]:
+    """Exact norms that take about a minute, timed once between two samples of the loop."""
+    model, x = getattr(pixel_workloads, name.replace("-", "_"))(options.device)
+    (f, params), output = fg.make_pure(model), model(x)
+    rows = some_rows(output.numel(), 100 if name == "segvit-decoder" else 8)
+    loop = partial(harness.timed, partial(loop_norms, output, model, rows), options.device)
+    loop_norms(output, model, rows[:2])
+    before, expected = loop()
+    transform = fg.pixel_jacobian(f, reduce=fg.reduce.norm(), progress=False)
+    seconds, found = harness.timed(partial(transform, params, x), options.device)
+    torch.testing.assert_close(found.flatten()[rows], expected, rtol=2e-3, atol=0)
+    passes = seconds / ((before + loop()[0]) / 2 / len(rows))
+    yield name, "narrow", "seconds", seconds, ""
+    if name == "segvit-decoder":
+        yield name, "narrow", "times faster than the loop", output.numel() / passes, "≥ 4"
+    else:
+        yield name, "narrow", "over the loop of its 392 narrow elements", passes / 392, "≤ 1"
+
+
+def outer_sum_call(device: torch.device, size: int, memory: int | None) -> Callable[[], Any]:
+    render, pose = pixel_workloads.blobs(device, size)
+    return partial(fg.pixel_jacobian(render, reduce=fg.reduce.outer_sum(), memory=memory), pose)
+
+
+def outer_sum(options: argparse.Namespace) -> Iterator[Line]:
+    device, size = options.device, options.size or 1024
+    render, pose = pixel_workloads.blobs(device, size)
+    half = size**2 * pose.nbytes // 2
+    calls = {"jacobian": partial(fg.pixel_jacobian(render), pose)}
+    calls |= {"": outer_sum_call(device, size, None)}
+    calls |= {" in half its size": outer_sum_call(device, size, half)}
+    rows = calls["jacobian"]().flatten(0, 1).double()
+    expected = rows.T @ rows
+    for name in list(calls)[1:]:
+        assert (calls[name]() - expected).norm() < 1e-4 * expected.norm()
+    del rows
+    seconds = harness.medians(calls, device, options.repeats, warm_up=False)
+    for name in list(calls)[1:]:
+        ratio = seconds[name] / seconds["jacobian"]
+        yield f"outer_sum{name}", "forward", "over its Jacobian's time", ratio, "≤ 1.2"
+    if options.memory:
+        peak = harness.peak_memory(outer_sum_call, device, size, half, device=device)
+        yield "outer_sum in half its size", "forward", "peak over the budget", peak / half, "≤ 1"
 
 
 def estimate_call(device: torch.device, size: int) -> Callable[[], Any]:
@@ -175,6 +217,9 @@ JOBS = {
     "renderer": renderer,
     "segvit": partial(exact_norms, "segvit", "≥ 8"),
     "segvit-wide": partial(exact_norms, "segvit-wide", "≥ 40"),
+    "segvit-decoder": partial(long_norms, "segvit-decoder"),
+    "segvit-real": partial(long_norms, "segvit-real"),
+    "outer-sum": outer_sum,
     "unet": partial(exact_norms, "unet", "≥ 40"),
     "segformer": segformer,
     "tokens": tokens,
@@ -186,7 +231,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; all by default")
     parser.add_argument("--size", type=int, help="the side of the renderer's or SegFormer's image")
     parser.add_argument("--rows", type=int, default=200, help="rows that an estimate is judged on")
-    parser.add_argument("--memory", action="store_true", help="also measure SegFormer's peak")
+    parser.add_argument("--memory", action="store_true", help="also measure peaks of memory")
     options = parser.parse_args()
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"no such job: {', '.join(sorted(unknown))}")

@@ -125,9 +125,8 @@ class Forward(ByColumns):
         call, columns, forced = self.call, self.columns, self.call.mode == "forward"
         taps = not (forced or self.create_graph or columns <= _LIKELY_FEWER)
         self.rows = call.rows_each(taps, self.create_graph)
-        # Reverse mode takes all the samples side by side; here they go one by one.
-        needed = 4 * columns + 32 if len(call.samples) > 1 else columns
-        if not (self.rows and call.arguments.count != 0 and (forced or needed < self.rows)):
+        pays = forced or call.columns_pay(columns, self.rows)
+        if not (pays and self.rows and call.arguments.count != 0):
             raise Unsupported(f"{columns} columns cost more than {self.rows} rows")
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
@@ -24,6 +24,7 @@ from ..engine.chunks import Values
 from ..engine.driver import Run
 from ..engine.memory import measure
 from ..engine.passes import Pass, Result
+from ..engine.recompute import has_derivatives
 from ..engine.route import AllAtOnce
 from ..errors import Unsupported, is_out_of_memory
 from ..interpreter import Context, forward_ad_lock, without_tangents
@@ -131,10 +132,6 @@ def _tracked(tensor: Tensor) -> bool:
     return torch_private.innermost(tensor).requires_grad
 
 
-def _discard(_: Any) -> Any:
-    return None
-
-
 class Duals(TorchFunctionMode):
     """The mode that the function runs under, inside `context` and a `forward_ad.dual_level`.
 
@@ -217,9 +214,13 @@ class Duals(TorchFunctionMode):
             return without_tangents(func, args, kwargs)
         if is_native(name, args, kwargs):
             batch = self.context.batch
-            with saved_tensors_hooks(_discard, _discard):
+            with torch.no_grad():  # which stops the graph, and not the tangents
                 result = None if kwargs or targets or batch else _shortcut(name, func, args)
                 result = func(*args, **kwargs) if result is None else result
+            with torch_private.without_function_modes():
+                for tensor in trees.operands(result) + targets:
+                    if has_derivatives(tensor):
+                        torch_private.innermost(tensor).requires_grad = True
             if is_steep(name, args) and args and not targets:
                 with self._below_vmap():
                     _keep_zeros(*trees.map_operands(self._physical, (args[0], result)))
@@ -319,10 +320,9 @@ def _shortcut(name: str, func: Callable[..., Any], args: Any) -> Tensor | None:
     if name == "pow" and (isinstance(b, Tensor) or b != 2):
         return None
     y = func(*(a, b)[: len(args)])
-    with torch.no_grad():
-        tangent = _tangent(name, a, da, b, db, y)
-        if tangent.shape != y.shape or tangent.dtype != y.dtype or tangent is da or tangent is db:
-            tangent = torch.empty_like(y).copy_(tangent)
+    tangent = _tangent(name, a, da, b, db, y)
+    if tangent.shape != y.shape or tangent.dtype != y.dtype or tangent is da or tangent is db:
+        tangent = torch.empty_like(y).copy_(tangent)
     return torch_private.make_dual(y, tangent)
 
 

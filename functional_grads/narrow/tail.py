@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,11 +16,16 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from .. import torch_private
+from .. import torch_private, trees
+from ..cones.pixel_route import PixelCones
+from ..engine.arguments import flattened
 from ..engine.call import Call
+from ..engine.driver import Run
 from ..engine.passes import Pass
+from ..errors import Unsupported
 from ..forward.pushforward import Pushforward
 from ..interpreter.graph import nodes_behind
+from ..reduce import norm
 from ..routes.pixels import PixelCall
 from ..rows import Leaf, Lookup, Rows, Scattered
 
@@ -29,7 +34,8 @@ _NOT_WIDE = "the last operations do not widen a small tensor linearly"
 _SPARSEST = 16  # elements of a line for each entry
 _LOOK_BACK = 24  # operations
 _LARGEST_BOX = 1024
-_SAMPLES = 6
+_SAMPLES = 6  # pixels whose rows show a box; the best cut gets more
+_SAMPLES_OF_BEST = 48
 _ROWS_PER_COLOUR = 4  # what reading one colour costs
 _BASE = 16  # digits this small come through any floating-point format
 _CHECKS = 3
@@ -49,6 +55,13 @@ class Entries:
             last = lines.amax(2, keepdim=True)
             if ((lines == last) | (lines < 0)).all():
                 self.lines, self.elements_each = last.squeeze(2).clamp(min=0), height * leaf.width
+
+    @staticmethod
+    def of_norms(leaf: Leaf, norms: Tensor) -> Entries:
+        """Rows of one entry each, with these norms."""
+        return Entries(
+            leaf, torch.zeros_like(norms, dtype=torch.int32)[:, None], norms[:, None], ()
+        )
 
     def rows(self, pixels: Tensor) -> Rows:
         places, weight = self.places[pixels].long().contiguous(), self.weight[pixels].contiguous()
@@ -84,7 +97,10 @@ def read_tail(call: PixelCall, sample: int, norms_only: bool) -> Tail | str:
     """
     plain = NumberedPass(call.with_inputs(call.inputs), sample)
     # A hook on the narrow tensor would run on both sides of the cut.
-    cut = None if plain.context.hooks else find_cut(plain, plain.recorder.last)
+    recorded = () if plain.context.hooks else plain.recorder.last
+    cut = find_cut(plain, recorded, by_cones=False)
+    if cut is None and norms_only and not call.rng.used:
+        cut = find_cut(plain, recorded, by_cones=True)
     plain.recorder.last.clear()
     if cut is None:
         return _NOT_WIDE
@@ -92,6 +108,9 @@ def read_tail(call: PixelCall, sample: int, norms_only: bool) -> Tail | str:
     with plain.context:
         Pushforward(plain.outputs, plain.leaves)
         forward = Pushforward(plain.outputs, inputs)
+    known = _norms_by_cones(call, sample, cut) if cut.by_cones else {}
+    if isinstance(known, str):
+        return known
     count, size = sum(map(len, plain.outputs)), call.layout.wide.itemsize + 9
     for _ in range(_ATTEMPTS):
         held = (1 if norms_only else math.prod(box) for box in cut.tail.values())
@@ -104,8 +123,51 @@ def read_tail(call: PixelCall, sample: int, norms_only: bool) -> Tail | str:
                 break
         else:
             call.findings.reached = True
-            return tail
+            return tail._replace(entries=tail.entries | known)
     return _NOT_WIDE
+
+
+class _DecoderCones(PixelCones):
+    def pays(self, work: float) -> bool:
+        """The alternative is a backward pass through the whole network for each pixel."""
+        return True
+
+
+def _norms_by_cones(call: PixelCall, sample: int, cut: Cut) -> dict[int, Entries] | str:
+    """The norms of the rows for a convolutional decoder's weights, or why there are none.
+
+    A pixel reads too many of those weights for colouring. But as a function of the narrow tensor
+    the decoder is local, so a pixel's backward pass need cross only its own cone of it.
+    """
+    values = call.arguments.of_samples([sample], detach=True)
+    places, chosen = (
+        [call.arguments.wrt[leaf] for leaf in cut.by_cones],
+        call.findings.outputs.picks,
+    )
+
+    def decoder(weights: list[Tensor], narrow: Tensor) -> list[Tensor]:
+        own = dict(zip(places, weights, strict=True))
+        args, kwargs = call.arguments.unflatten([own.get(n, v) for n, v in enumerate(values)])
+        with Recorder(cut.number, instead=narrow):
+            result = call.fn(*args, **kwargs)
+        outputs = trees.flatten(result[0] if call.has_aux else result)[0]
+        return [outputs[place] for place in chosen]
+
+    given = [values[place] for place in places], cut.tensor.detach()
+    settings = replace(call.settings, chunk_size="auto", progress=False, shortcut=None)
+    arguments = flattened(settings.owner, given, {}, 0)
+    local = type(call).of(decoder, arguments, settings=settings, mode="reverse")
+    local = replace(local, autograd_state=call.autograd_state)
+    run = Run.of(local, [norm(per_leaf=True)], False)
+    try:
+        found = _DecoderCones(local, run.asked).compute_all(run)
+    except Unsupported as refusal:
+        return f"the decoder has no cones: {refusal}"
+    assert found is not None
+    starts = [rows.start for rows, _ in local.layout.groups()]
+    rows = torch.cat([call.layout.elements(n, sample).cpu() + at for n, at in enumerate(starts)])
+    pairs = zip(cut.by_cones, found[0], strict=True)
+    return {leaf: Entries.of_norms(call.leaves[leaf], norms[rows]) for leaf, norms in pairs}
 
 
 def _read(
@@ -131,10 +193,10 @@ def _read(
     def entries_of(place: int, leaf: Leaf, box: tuple[int, ...]) -> Entries:
         if not norms_only:
             return Entries(leaf, *read(place, box), box)
-        norm = inputs[place].new_zeros(count, 1, dtype=call.layout.wide)
+        norms = inputs[place].new_zeros(count, dtype=call.layout.wide)
         for _, weight in terms(partial(push, place), inputs[place], box):
-            norm.hypot_(weight.to(norm).unsqueeze(1))
-        return Entries(leaf, torch.zeros_like(norm, dtype=torch.int32), norm, ())
+            norms.hypot_(weight.to(norms))
+        return Entries.of_norms(leaf, norms)
 
     index, weight = (part.to(call.device) for part in read(0, cut.box))
     entries = {
@@ -156,16 +218,22 @@ class Made(NamedTuple):
 
 
 class Recorder(TorchFunctionMode):
-    """Numbers the tensors that a function makes; keeps the last few, or a copy of one."""
+    """Numbers the tensors that a function makes, and keeps the last few or a copy of the `wanted`.
 
-    def __init__(self, wanted: int | None) -> None:
+    The function goes on with `instead` in the place of the wanted one, if that is given.
+    """
+
+    def __init__(self, wanted: int | None, instead: Tensor | None = None) -> None:
         super().__init__()
-        self.wanted, self.count, self.last = wanted, 0, deque[Made](maxlen=_LOOK_BACK)
+        self.wanted, self.instead = wanted, instead
+        self.count, self.last = 0, deque[Made](maxlen=_LOOK_BACK)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and result.is_floating_point():
             self.count += 1
+            if self.count == self.wanted and self.instead is not None:
+                return self.instead.clone()
             with torch_private.without_function_modes(), torch.enable_grad():
                 if self.count == self.wanted:
                     self.last.append(Made(self.count, result.clone(), 0))
@@ -204,12 +272,15 @@ class Cut:
     """What one output depends on."""
     tail: dict[int, tuple[int, ...]]
     """The leaves after it, each with its box."""
+    by_cones: Sequence[int] = ()
+    """Leaves after it that are left out of `tail`, since cones give their rows."""
 
 
-def find_cut(forward: Pass, recorded: Sequence[Made]) -> Cut | None:
+def find_cut(forward: Pass, recorded: Sequence[Made], by_cones: bool) -> Cut | None:
     """The recorded tensor that is the cheapest cut; of equals, the latest."""
     outputs = [output for output in forward.outputs if output.grad_fn and len(output)]
     best, least = None, math.inf
+    pixels = torch.arange(sum(map(len, forward.outputs)), device="cpu")
     sizes = [made.tensor.numel() for made in recorded]
     widest = max([*sizes[-1:], sum(map(len, outputs))])
     leaves = {get_gradient_edge(leaf).node: n for n, leaf in enumerate(forward.leaves)}
@@ -230,22 +301,27 @@ def find_cut(forward: Pass, recorded: Sequence[Made]) -> Cut | None:
         before = {leaves[n] for n in nodes_behind([node]) if n in leaves}
         if not before or before.intersection(tail):
             continue
-        cut = Cut(
-            number, tensor, (1,) * tensor.ndim, {n: (1,) * forward.leaves[n].ndim for n in tail}
-        )
-        if widen(cut, forward, torch.arange(sum(map(len, forward.outputs)), device="cpu")):
+        if by_cones and (
+            not tail or tensor.ndim < 3 or 2 * tensor.numel() > sum(map(len, outputs))
+        ):
+            continue
+        boxes = {} if by_cones else {n: (1,) * forward.leaves[n].ndim for n in tail}
+        cut = Cut(number, tensor, (1,) * tensor.ndim, boxes, tail if by_cones else ())
+        if widen(cut, forward, pixels):
             colours = sum(map(math.prod, (cut.box, *cut.tail.values())))
             cost = tensor.numel() + _ROWS_PER_COLOUR * colours
             if cost < least and colours < sum(map(len, outputs)):
                 best, least = cut, cost
-    return best
+    if best is None or not best.by_cones:
+        return best
+    return best if widen(best, forward, pixels, _SAMPLES_OF_BEST) else None
 
 
-def widen(cut: Cut, forward: Pass, pixels: Tensor) -> bool:
+def widen(cut: Cut, forward: Pass, pixels: Tensor, count: int = _SAMPLES) -> bool:
     """Let the boxes hold what a few of `pixels` depend on, and say whether they are still small."""
     inputs = [cut.tensor, *(forward.leaves[leaf] for leaf in cut.tail)]
     boxes, source = [cut.box, *cut.tail.values()], torch.Generator("cpu").manual_seed(0)
-    chosen = torch.randint(len(pixels), (_SAMPLES,), generator=source, device="cpu")
+    chosen = torch.randint(len(pixels), (count,), generator=source, device="cpu")
     everything = torch.cat([output.to(cut.tensor.device) for output in forward.outputs])
     for pixel in pixels.cpu()[chosen].tolist():
         with forward.context:

@@ -40,7 +40,8 @@ class Preview(NamedTuple):
     live: int
     """The most bytes that it held at once. A tangent, or a backward pass, holds about as much."""
     largest: int
-    operations: int
+    graph: int
+    """An upper estimate of the bytes that a graph would keep."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,8 +69,9 @@ class PixelCall(Call):
 
     @cached_property
     def of_weights(self) -> bool:
-        """Whether the rows are for a module's parameters."""
-        return are_parameters(self.arguments.tree(self.arguments.differentiated))
+        """Whether the rows are for a module's parameters, perhaps among other arguments."""
+        tree = self.arguments.tree(self.arguments.differentiated)
+        return any(map(are_parameters, tree if isinstance(tree, tuple) else [tree]))
 
     @cached_property
     def preview(self) -> Preview | None:
@@ -91,7 +93,12 @@ class PixelCall(Call):
             if not isinstance(error, NeedsStatistics) and why_not(error) is None:
                 raise
             return None
-        return Preview(sum(map(len, outputs)), meter.main.peak, meter.main.largest, len(steps))
+        largest = meter.main.largest
+        return Preview(sum(map(len, outputs)), meter.main.peak, largest, largest * len(steps))
+
+    def columns_pay(self, columns: int, rows: int) -> bool:
+        """Reverse mode takes all the samples side by side, and forward mode one by one."""
+        return (4 * columns + 32 if len(self.samples) > 1 else columns) < rows
 
     def require_as_previewed(self, rows: int) -> None:
         """Step down if the function has grown since an earlier call's preview."""
@@ -101,7 +108,7 @@ class PixelCall(Call):
 
     def cost_with_graph(self, cost: Cost | None) -> Cost:
         if cost is None and (preview := self.memo.get((Preview, self.signature()))) is not None:
-            cost = Cost(0, preview.live + preview.operations * preview.largest)
+            cost = Cost(0, preview.live + preview.graph)
         return super().cost_with_graph(cost)
 
     def firsts(self, output: int) -> Sequence[int]:

@@ -136,7 +136,8 @@ class Pixels(PixelCall):
         self.offered.clear()
         self.warnings.clear()
         yield from before(Jacfwd)
-        if self.mode != "reverse" and not create_graph and Transposed not in self.offered:
+        plain = not create_graph and Transposed not in self.offered
+        if plain and self.preview is not None and _may_go_forward(self, reductions):
             yield Jacfwd(self, reductions)
         yield from before(Jacrev)
         if AcrossPixels not in self.offered:  # what has stopped that `vmap` would stop this one
@@ -319,7 +320,14 @@ def _fits_one_jacrev(call: PixelCall) -> bool:
     if call.split and (call.arguments.obstacle() or (isinstance(size, int) and size < rows)):
         return False
     row_bytes = sum(leaf.nbytes for leaf in call.leaves)
-    return 0 < rows * (2 * preview.live + 4 * row_bytes) <= _ONE_JACREV
+    return 0 < rows * (max(2 * preview.live, preview.graph) + 4 * row_bytes) <= _ONE_JACREV
+
+
+def _may_go_forward(call: PixelCall, reductions: Reductions) -> bool:
+    """Without a preview, a forward route finds out for itself whether it pays."""
+    if call.mode != "auto" or call.preview is None:
+        return call.mode != "reverse"
+    return call.columns_pay(columns_needed(reductions, call.leaves)[0], call.preview.rows)
 
 
 def _cost_of_jacfwd(call: PixelCall) -> Cost:
@@ -356,7 +364,7 @@ def _dual_numbers(call: Pixels, reductions: Reductions, create_graph: bool) -> I
 
 def _transposed_pass(call: Pixels, reductions: Reductions, create_graph: bool) -> Iterator[Route]:
     """Columns of any function whose backward pass is linear."""
-    if call.mode != "reverse" and Transposed not in call.offered:
+    if Transposed not in call.offered and _may_go_forward(call, reductions):
         call.offered.add(Transposed)
         yield Transposed(call, reductions, create_graph)
 
@@ -365,12 +373,11 @@ def _transposed_for_many_chunks(
     call: Pixels, reductions: Reductions, create_graph: bool
 ) -> Iterator[Route]:
     """One graph serves every chunk of columns, if it fits: a long simulation's may not."""
-    if call.mode == "reverse" or create_graph or _why_not_jacfwd(call, reductions):
+    if create_graph or not _may_go_forward(call, reductions) or _why_not_jacfwd(call, reductions):
         return
     assert call.preview is not None
-    graph = call.preview.operations * call.preview.largest
     many = size_of(call.leaves) > _FEW_CHUNKS * _columns_at_once(call)
-    if many and graph <= call.budget.room_for(graph):
+    if many and call.preview.graph <= call.budget.room_for(call.preview.graph):
         yield from _transposed_pass(call, reductions, create_graph)
 
 

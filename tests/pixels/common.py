@@ -9,11 +9,15 @@ from functional_grads.engine.driver import Run
 jacobian = torch.autograd.functional.jacobian
 
 
-def route_of(transform, *args):
-    """The route that gives a call's result."""
+def result_and_route(transform, *args):
+    """A call's result, and the route that gave it."""
     with mock.patch.object(Run, "finished", autospec=True, side_effect=Run.finished) as finished:
-        transform(*args)
-    return finished.call_args.args[0].route
+        result = transform(*args)
+    return result, finished.call_args.args[0].route
+
+
+def route_of(transform, *args):
+    return result_and_route(transform, *args)[1]
 
 
 def method_of(transform, *args) -> str:

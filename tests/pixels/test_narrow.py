@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import functional_grads as fg
-from benchmarks.pixel_workloads import SegViT
+from benchmarks.pixel_workloads import SegViT, SeriesViT, decoder
 from tests.pixels import backwards
-from tests.pixels.common import norms_of
+from tests.pixels.common import norms_of, result_and_route
 from tests.support import assert_matches, flat_rows, loop_jacobian
 from tests.support.metrics import every_reduction
 
@@ -174,6 +174,47 @@ def test_kernels_that_round_to_tf32_keep_the_route(request):
         assert_matches(transform(params, x).flatten(), expected.norm(dim=1), 5e-3)
         plan = fg.explain(transform)(params, x)
         assert plan.route == "narrow" and plan.chunk_size <= 2 * 5 * 5
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"in_dims": (None, 0), "pixels": fg.at[:, :, 1:]}, {"memory": "400MB"}]
+)
+def test_a_convolutional_decoder_behind_a_global_encoder(options):
+    model = SeriesViT(12, 20, 1, decoder(20, (16, 3), stride=3), patch=4, steps=2).double()
+    x = torch.randn(1 + ("in_dims" in options), 2, 3, 12, 12, dtype=torch.float64)
+    f, params = fg.make_pure(model)
+    reduce = {"all": fg.reduce.norm(), "apart": fg.reduce.norm(per_leaf=True)}
+    transform = fg.pixel_jacobian(f, reduce=reduce, **options)
+    some = fg.at[-1:, :, ::4, ::3]  # inside patches, at their edges and at their corners
+    rows = loop_jacobian(model(x)[options.get("pixels", ...)][some], dict(model.named_parameters()))
+    found, route = result_and_route(transform, params, x)
+    assert_matches(found["all"][some], norms_of(rows, 4), 1e-7)
+    for name, row in rows.items():
+        assert_matches(found["apart"][name][some], norms_of({name: row}, 4), 1e-7)
+    assert route.name == "narrow"
+
+
+@pytest.mark.parametrize("reduce", ["norm", "blocks"])
+def test_large_rows_are_each_made_once(reduce):
+    """Only a few fit in a chunk, so tiles are small, and most of a tile is its neighbours' too."""
+    model = Widening(TAILS["bilinear"]).double()
+
+    def middle(h):  # each row takes several tensors of 4 MB
+        wide = (h.repeat(1, 25_000) * 1.1).sin()
+        return wide.view(1, -1, 20).mean(1)
+
+    model.middle = middle
+    (f, params), x = fg.make_pure(model), torch.randn(1, 6, dtype=torch.float64)
+    own = fg.reduce.norm() if reduce == "norm" else fg.reduce.gram(block=1)
+    transform = fg.pixel_jacobian(f, reduce=own, memory="200MB", mode="reverse")
+    found, route = result_and_route(transform, params, x)
+    rows = loop_jacobian(model(x)[0, :, 5, ::4], dict(model.named_parameters()))
+    rows = flat_rows(rows, 2).view(2, 4, -1).transpose(0, 1)
+    if reduce == "norm":
+        assert_matches(found[0, :, 5, ::4].T, rows.norm(dim=2), 1e-7)
+    else:
+        assert_matches(found[0, 5, ::4], rows @ rows.mT, 1e-7)
+    assert route.name == "narrow" and route.rows == 2 * 5 * 5
 
 
 def with_a_large_head(device):

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from skimage import data
 
 import functional_grads as fg
-from benchmarks.pixel_workloads import renderer
+from benchmarks.pixel_workloads import renderer, simulator
+from functional_grads.engine.memory import Meter
 from tests.pixels.common import jacobian, method_of
 from tests.pixels.silhouette import Silhouette
 from tests.support import assert_matches
@@ -115,3 +116,16 @@ def test_a_function_that_changes_its_input(device):
     x = torch.ones(1, dtype=torch.float64, device=device)
     assert_matches(fg.pixel_jacobian(fn)(x), jacobian(lambda x: fn(x.clone()), x))
     assert x.item() == 1
+
+
+@pytest.mark.parametrize("inputs", [1, 3])
+def test_a_simulation_keeps_nothing_of_its_steps(inputs):
+    def peak(steps):
+        simulate, rates = simulator(steps=steps, size=24)
+        transform = fg.pixel_jacobian(lambda x: simulate(rates * x) ** 3)
+        transform(x := torch.ones(inputs))
+        with Meter() as meter:
+            transform(x)
+        return meter.main.peak
+
+    assert peak(12) < 1.2 * peak(3)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -33,10 +33,11 @@ from ..routes.pixels import PixelCall
 from ..rows import Metric, Partition, Rows, block_products
 from ..rows.mixed import Mixed
 from .tail import Entries, NumberedPass, Tail, read_tail
-from .tiles import ROOT_WORKSPACES, Each, Grams, Tiles, pull
+from .tiles import ROOT_WORKSPACES, Each, Grams, HeldGrams, Tiles, pull
 
 _FEWEST_ROWS = 256
 _LEAST_GAIN = 1.5
+_LEAST_SAVING = 1.1  # of rows, for which it is worth holding some
 _TILE = {"cpu": 64, "cuda": 256}  # elements: a Gram block's cost for each grows with their number
 _BOXES = 4  # in a tile of blocks, whose boxes are large and overlap
 
@@ -45,7 +46,8 @@ def narrow_routes(
     call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
 ) -> Iterator[Narrow]:
     """The narrow route, where every sample has the same pixels."""
-    if reductions and not (create_graph or call.warnings or call.is_ragged):
+    few = call.preview is not None and call.preview.rows < _FEWEST_ROWS
+    if reductions and not (few or create_graph or call.warnings or call.is_ragged):
         yield Narrow(call)
 
 
@@ -53,10 +55,11 @@ class Narrow(AllAtOnce):
     name = "narrow"
 
     def __init__(self, call: PixelCall) -> None:
-        self.call, self._note = call, ""
+        self.call, self.rows = call, 0
+        """How many backward passes the last sample took."""
 
     def notes(self) -> list[str]:
-        return [self._note]
+        return [f"a sample's pixels are combinations of {self.rows} rows of a narrow tensor"]
 
     def compute_all(self, run: Run) -> Values:
         require_many(self.call)
@@ -78,7 +81,7 @@ class Narrow(AllAtOnce):
             analysis = self._analysed(run, 0, measured=True)
         finally:
             self.call.forget_evaluations()
-        return max(map(len, analysis.tiles.elements)), analysis.peak
+        return analysis.chunk_size, analysis.peak
 
     def _partition(self, run: Run) -> Partition | None:
         """The blocks that tiles keep whole, if each lies in one evaluation."""
@@ -95,8 +98,7 @@ class Narrow(AllAtOnce):
     def _analysed(self, run: Run, sample: int, measured: bool = False) -> Analysis:
         partition, mixes_rows = self._partition(run), not self._by_gram(run)
         found = analysed(self.call, sample, run.reductions, partition, mixes_rows, measured)
-        rows, shape = found.tiles.rows, tuple(found.tiles.shape)
-        self._note = f"{len(found.numbers)} pixels from {rows} rows of a tensor of shape {shape}"
+        self.rows = found.rows
         return found
 
     def _each_tile(self, run: Run, work: Callable[[Analysis, slice], None]) -> None:
@@ -111,9 +113,7 @@ class Narrow(AllAtOnce):
 def _multiply(reductions: Sequence[Any], out: Tensor, analysis: Analysis, tile: slice) -> None:
     """Write a tile's blocks into `out`, which is `(layers, blocks, K, K)`."""
     tiles, layers = analysis.tiles, Grams.layers(reductions, len(analysis.forward.call.leaves))
-    for own, found in tiles.products(
-        tile.start, Grams(analysis.forward, reductions, analysis.tail, analysis.roots)
-    ):
+    for own, found in tiles.products(tile.start, analysis.grams):
         outputs = tiles.blocks[own]
         places = torch.arange(outputs.numel(), device="cpu").view(outputs.shape)
         for leaf, entries in analysis.tail.items():
@@ -155,13 +155,16 @@ class Analysis:
     forward: Pass
     """Its output is the narrow tensor."""
     tiles: Tiles
+    grams: Grams
     tail: dict[int, Entries]
     numbers: Tensor
     """The call's numbers for the evaluation's rows."""
     blocks: Tensor
     """The call's numbers for the tiles' blocks. Without a partition, each row is a block."""
+    rows: int
+    """How many backward passes it takes."""
+    chunk_size: int
     peak: int
-    roots: dict[tuple[int, int], Tensor] = field(default_factory=dict)
 
 
 def require_many(call: PixelCall) -> None:
@@ -201,23 +204,32 @@ def analysed(
     blocks, members = alone if partition is None else partition.among(spans)
     tiles = Tiles(tail.places, tail.weight, tail.narrow.shape, tail.box, members)
     width, small = math.prod(tiles.box), _TILE.get(device.type, 64)
+    size = call.budget.size(max(width * (_BOXES if partition else 1), small), cost)
+    tiles.split(max(size, width), small if settings.automatic else size)
+    grams, rows = Grams(forward, reductions, tail.entries), tiles.rows
+    if not mixes_rows and settings.automatic and (size < small or width > small):
+        # Tiles of large rows or of large boxes overlap much. So hold the rows that they share.
+        chunk = min(size, small // 2)
+        held = HeldGrams(forward, reductions, tail.entries, tiles.elements, chunk)
+        holding = cost._replace(fixed=cost.fixed + held.nbytes)
+        if held.rows * _LEAST_SAVING < rows and holding.peak(chunk, device) < call.budget.total():
+            grams, rows, cost, width, size = held, held.rows, holding, chunk, chunk
     if settings.memory is not None and cost.peak(width, device) > settings.memory:
         raise Unsupported(f"the {width} narrow rows of a pixel do not fit in `memory`")
-    size = call.budget.size(max(width * (_BOXES if partition else 1), small), cost)
     if size < width and not settings.automatic:
         raise Unsupported(f"the {width} narrow rows of a pixel do not fit in a chunk")
-    tiles.split(max(size, width), small if settings.automatic else size)
-    if tiles.rows * _LEAST_GAIN > len(numbers):
-        raise Unsupported(f"{tiles.rows} narrow rows save too little")
+    if rows * _LEAST_GAIN > len(numbers):
+        raise Unsupported(f"{rows} narrow rows save too little")
 
-    largest = max(map(len, tiles.elements))
+    largest = min(max(size, width), max(map(len, tiles.elements)))
     if mixes_rows:
         cost = _with_rows(call, cost, tiles, tail, reductions)
         if cost.peak(largest, device) > call.budget.total():
             raise Unsupported("the narrow rows that the reductions hold do not fit in memory")
     keep_freed_pages()
     call.forget_evaluations()
-    return Analysis(forward, tiles, tail.entries, numbers, blocks, cost.peak(largest, device))
+    peak = cost.peak(largest, device)
+    return Analysis(forward, tiles, grams, tail.entries, numbers, blocks, rows, largest, peak)
 
 
 def _key(call: PixelCall) -> tuple[object, ...]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import functional_grads as fg
-from benchmarks import harness, workloads
+from benchmarks import harness, patch_workloads, workloads
 
 Row = tuple[str, Any, str]
 CORNER, SIDE = (101, 203), 32
@@ -50,7 +50,7 @@ def image(size: int, device: torch.device) -> Tensor:
     return torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0)).to(device)
 
 
-def cropped(model: nn.Module, x: Tensor, patch: Any = PATCH) -> Any:
+def cropped(model: Any, x: Tensor, patch: Any = PATCH) -> Any:
     x = x.detach().requires_grad_()
     (grad,) = torch.autograd.grad(model(x).sum(), x)
     return [grad[one] for one in patch] if isinstance(patch, list) else grad[patch]
@@ -65,7 +65,7 @@ def agree(got: Any, expected: Any) -> None:
         raise AssertionError(f"the result is off by {error:.1e}")
 
 
-def speed_up(model: nn.Module, x: Tensor, patch: Any, options: argparse.Namespace) -> float:
+def speed_up(model: Any, x: Tensor, patch: Any, options: argparse.Namespace) -> float:
     ours = fg.input_patch_grad(model, patch)
     agree(ours(x), cropped(model, x, patch))
     calls = {"crop": lambda: cropped(model, x, patch), "ours": lambda: ours(x)}
@@ -198,13 +198,46 @@ def area(options: argparse.Namespace) -> Iterator[Row]:
         yield f"stem, all fields at {size}²", ratio, "× the time for each pixel at 224²"
 
 
-JOBS = {f.__name__: f for f in (patch, huge, head, head_memory, worst, many, fields, area)}
+def local(options: argparse.Namespace) -> Iterator[Row]:
+    """Networks that are local, but reshape, attend in windows, or end in a loss."""
+    for name in options.networks or patch_workloads.WORKLOADS:
+        torch.manual_seed(0)
+        with options.device:
+            fn, x, where = patch_workloads.WORKLOADS[name]()
+        yield name, speed_up(fn, x, where, options), "× faster than cropping"
+
+
+def narrow(options: argparse.Namespace) -> Iterator[Row]:
+    """Cones that start from the output's end."""
+    device, size = options.device, 1024 * options.scale
+    model, x = network("stem", device).requires_grad_(False), image(size, device)
+    pixel, cotangent = fg.at[0, 3, 50, 70], torch.zeros(1, 64, size // 4, size // 4, device=device)
+    cotangent[pixel] = 1
+    calls = {
+        "plain": lambda: cropped(lambda x: model(x)[pixel], x, ...),
+        "a one-hot cotangent": functools.partial(
+            fg.input_patch_grad(model, ..., cotangent=cotangent), x
+        ),
+        "one pixel's row": functools.partial(fg.pixel_jacobian(model, pixels=pixel), x),
+    }
+    expected, *results = (call() for call in calls.values())
+    agree(results, [expected] * len(results))
+    seconds = harness.medians(calls, device, options.repeats, warm_up=False)
+    for name in [*calls][1:]:
+        yield f"stem, {name}, {size}²", seconds["plain"] / seconds[name], "× faster than backward()"
+
+
+JOBS = {
+    f.__name__: f
+    for f in (patch, local, narrow, huge, head, head_memory, worst, many, fields, area)
+}
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; all by default")
     parser.add_argument("--scale", type=int, help="multiplies the images' sides; 2 on CUDA")
+    parser.add_argument("--networks", nargs="+", choices=patch_workloads.WORKLOADS, help="of local")
     options = parser.parse_args()
     options.scale = options.scale or (2 if options.device.type == "cuda" else 1)
     print(harness.setup(options.device))

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .ops.footprints.windows import Interval, Window, spanning
-
 T = TypeVar("T")
+Interval = tuple[int, int]
 
 
 class _At:
@@ -54,9 +53,9 @@ def positions(index: Any, shape: torch.Size, name: str) -> Tensor:
 
 
 class Patch(NamedTuple):
-    """An index, as the box around what it picks: `x[index]` is `x[box][local]`."""
+    """An index, as the `bounds` of the box around what it picks, and an index into that box."""
 
-    box: Window
+    bounds: list[Interval]
     local: tuple[Any, ...]
 
     def picked(self, box: Tensor, alone: bool = False) -> Tensor:
@@ -95,7 +94,7 @@ def locate(index: Any, shape: Sequence[int], name: str = "patch") -> Patch:
         bounds += own
         local.append(within)
     bounds += [(0, extent) for extent in shape[len(bounds) :]]
-    patch = Patch(tuple(spanning([bound]) for bound in bounds), tuple(local))
+    patch = Patch(bounds, tuple(local))
     if sum(isinstance(part, Tensor) for part in local) > 1:
         picked = [(int(p.sum()),) if _is_mask(p) else p.shape for p in local if hasattr(p, "shape")]
         try:

@@ -113,7 +113,6 @@ class Coloured(Route):
         outputs = traced(call, trace, values, place, sample)
         self.patterns[sample] = [Pattern(trace.nodes, trace.root, output) for output in outputs]
         self.elements = [call.layout.elements(n, sample) for n in range(len(outputs))]
-        call.findings.reached = True
         if self.create_graph:
             self.forward = Pass(call, [sample], create_graph=True)
         else:

@@ -15,7 +15,7 @@ from ..ops import Cut, Step
 from ..ops.footprints import windows as w
 from ..ops.footprints.step import channels_last
 from ..ops.footprints.windows import Block, Window
-from .graph import Node, last_uses, working_bytes
+from .nodes import Node, last_uses, working_bytes
 
 Windows = dict[Node, Window]
 Blocks = dict[Node, Block]
@@ -78,9 +78,10 @@ class Cone:
         """The values that the pass needs: the operands of steps that are not linear."""
         found: Windows = {}
         for node, cut, wanted in self.visits:
-            if (wanted and not step_of(node).linear) or (also is not None and also(node)):
-                for operand, need in zip(node.inputs, cut.needs, strict=True):
-                    demand(found, operand, need, need is cut.window)
+            places = step_of(node).reads(wanted)
+            for place in range(len(node.inputs)) if also is not None and also(node) else places:
+                need = cut.needs[place]
+                demand(found, node.inputs[place], need, need is cut.window)
         return found
 
     def work(self) -> float:

@@ -17,9 +17,10 @@ from ..engine.route import Route
 from ..errors import Unsupported, why_not
 from ..ops.footprints import windows as w
 from ..ops.footprints.windows import Block, Span, Window
+from .axes import Cause, Unknown
 from .cone import UNSEEN
-from .geometry import AxisField, ForwardTrace, ShapeTrace, Unknown, fields_of
-from .graph import Node, compute, missing
+from .geometry import AxisField, ForwardTrace, ShapeTrace, fields_of
+from .nodes import Node, compute, missing
 from .patch_route import require_unchanged
 from .tiler import PatchTile, Position, PositionTiler
 from .trace import Trace
@@ -36,7 +37,7 @@ class FieldTrace(NamedTuple):
     trace: Trace
     output: Node | None
     shape: torch.Size
-    fields: list[AxisField | str]
+    fields: list[AxisField | Cause]
     """For each axis of the input, its field or the operation that makes it global."""
     doubt: str | None
     """Why the gradients cannot be taken from the trace, if they cannot."""
@@ -65,7 +66,7 @@ def _traced(call: Call, kind: type[Trace], doubt: str | None) -> FieldTrace:
         result, _ = call.evaluate(context, values)
         trace.verify()
         (output,) = call.outputs(result)
-        if (fields := fields_of(trace, output, range(len(trace.root.shape)))) is None:
+        if (fields := fields_of(trace, output)) is None:
             call.refuse_unreached()
         call.findings.reached = True
         if call.autograd_state.grad:

@@ -1,9 +1,9 @@
-"""Receptive fields: following an axis of the input through a trace."""
+"""Receptive fields, read off a trace that runs on shapes alone."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..ops import Join, Step, identity
-from ..ops.footprints.links import Link, Table
+from ..ops import Step, identity
 from ..ops.footprints.windows import Interval
-from .graph import Node
-from .trace import DECLINED, Trace
+from .axes import Cause, Chain, Digit, End, Path, Unknown, count, ends_of
+from .nodes import Node
+from .trace import DECLINED, Trace, is_global
 from .traced import Traced
 
 
@@ -30,18 +30,22 @@ class ReceptiveField:
         offset: Where the first output's field starts: negative in the padding.
         made_global_by: The operation that made the axis global, or None. A global axis has the
             input's whole length as its size, and a stride and offset of zero.
+        unknown: The operation with no footprint at which the axis was lost, or None. The size is
+            then the input's whole length too, but only as a bound: the field may be small.
     """
 
     size: tuple[int, ...]
     stride: tuple[int | float, ...]
     offset: tuple[int, ...]
     made_global_by: tuple[str | None, ...]
+    unknown: tuple[str | None, ...] = ()
 
 
 class AxisField(NamedTuple):
-    """The field along one axis of the input, which ends up as `axis` of the output."""
+    """The field along one axis of the input."""
 
-    axis: int
+    axis: int | None
+    """The axis of the output that it ends up as; None if it was flattened with others."""
     size: int
     stride: Fraction
     offset: int
@@ -52,92 +56,60 @@ class AxisField(NamedTuple):
         return self.offset + position * self.stride.numerator // self.stride.denominator
 
 
-def field_along(nodes: Sequence[Node], root: Node, output: Node, axis: int) -> AxisField | str:
-    """The field along one of the input's axes, or the operation that makes it global."""
-    axes = follow(nodes, root, axis)
-    end = axes[output]
-    if isinstance(end, str):
-        return end
-    fields = {output: [(position, position + 1) for position in range(output.shape[end])]}
-    strides = {output: Fraction(1)}
-    for node in reversed(nodes):
-        for operand, link in links_of(node, axes) if node in fields else ():
-            assert link is not None
-            read = fields[node] if type(link) is Link else [link.field(*f) for f in fields[node]]
-            fields[operand] = _joined(fields[operand], read) if operand in fields else read
-            # Paths differ where one resizes to the other's odd size; the plainer one is meant.
-            stride = strides[node] * link.ratio
-            strides[operand] = min(
-                strides.get(operand, stride), stride, key=lambda s: s.denominator
-            )
-    stride = strides[root]
-    starts = [math.floor(position * stride) for position in range(output.shape[end])]
-    offset = min(low - start for (low, _), start in zip(fields[root], starts, strict=True))
-    stop = max(high - start for (_, high), start in zip(fields[root], starts, strict=True))
-    period = math.lcm(*[own.denominator for own in strides.values()])
-    return AxisField(end, stop - offset, stride, offset, period)
+def field_along(end: End, output: Node) -> AxisField:
+    """The widest field of the output's positions, had the tensors no edges."""
+    path, positions = end.path, range(count(end.digits))
+    fields: dict[Node, list[Interval]] = {}
+    strides: dict[Node, Fraction] = {}
+    periods = set[int]()
+
+    def pull(operand: Node, chain: Chain, read: list[Interval], stride: Fraction) -> None:
+        for link, _ in reversed(chain):
+            read, stride = [link.field(*interval) for interval in read], stride * link.ratio
+            if link is not chain[0][0]:
+                periods.add(stride.denominator)
+        fields[operand] = _joined(fields[operand], read) if operand in fields else read
+        # Paths differ where one resizes to the other's odd size; the plainer one is meant.
+        strides[operand] = min(strides.get(operand, stride), stride, key=lambda s: s.denominator)
+
+    pull(output, end.chain, [(position, position + 1) for position in positions], Fraction(1))
+    for node, operands in reversed(path.chains.items()):
+        for operand, chain in operands if node in fields else ():
+            pull(operand, chain, fields[node], strides[node])
+    stride, field = strides[path.root], fields[path.root]
+    starts = [position * stride.numerator // stride.denominator for position in positions]
+    offset = min(low - start for (low, _), start in zip(field, starts, strict=True))
+    stop = max(high - start for (_, high), start in zip(field, starts, strict=True))
+    period = math.lcm(*periods, *[own.denominator for own in strides.values()])
+    axis = end.digits[0].axis
+    whole = end.digits == (Digit(axis, 1, output.shape[axis]),)
+    return AxisField(axis if whole else None, stop - offset, stride, offset, period)
 
 
 def _joined(a: list[Interval], b: list[Interval]) -> list[Interval]:
     return [(min(p, r), max(q, s)) for (p, q), (r, s) in zip(a, b, strict=True)]
 
 
-def links_of(node: Node, axes: dict[Node, int | str]) -> list[tuple[Node, Link | None]]:
-    """The operands that still have the followed axis, each with its link."""
-    assert node.step is not None
-    pairs = zip(node.inputs, node.step.links, strict=True)
-    return [(n, links[axis]) for n, links in pairs if isinstance(axis := axes.get(n), int)]
-
-
-def follow(
-    nodes: Sequence[Node], root: Node, axis: int, in_runs: bool = False
-) -> dict[Node, int | str]:
-    """Which axis of each node the input's `axis` has become, or what made it global.
-
-    An axis that wraps around or is joined to another has no one stride, but can be read `in_runs`.
-    """
-    axes: dict[Node, int | str] = {root: axis}
-    for node in nodes:
-        if root.live and not node.live:
-            continue
-        causes = [cause for n in node.inputs if isinstance(cause := axes.get(n), str)]
-        links = [link for _, link in links_of(node, axes)]
-        targets = {None if link is None else link.axis for link in links}
-        end = targets.pop() if len(targets) == 1 else None
-        if causes:
-            axes[node] = causes[0]
-        elif in_runs and end is not None:
-            axes[node] = end
-        elif any(isinstance(link, Table) and link.wraps for link in links):
-            axes[node] = "circular pad" if node.name == "pad" else node.name
-        elif end is None or (isinstance(node.step, Join) and node.step.axis == end and links[1:]):
-            axes[node] = node.name
-        else:
-            axes[node] = end
-    return axes
-
-
-def fields_of(trace: Trace, output: Tensor, axes: Sequence[int]) -> list[AxisField | str] | None:
-    """The fields of a traced function's output; None if no gradient reaches the input."""
+def fields_of(trace: Trace, output: Tensor) -> list[AxisField | Cause] | None:
+    """The field along each axis of a traced function's input; None if no gradient reaches it."""
     end = trace.resolved(output)
     if isinstance(end, Node):
-        return [field_along(trace.nodes, trace.root, end, a) for a in axes] if end.live else None
-    crossings = trace.crossings([end])
-    if not crossings:
+        ends = ends_of(trace.nodes, trace.root, end) if end.live else None
+        return ends and [own if isinstance(own, Cause) else field_along(own, end) for own in ends]
+    if not (crossings := trace.crossings([end])):
         return None
-    causes = [follow(trace.nodes, trace.root, axis)[crossings[0].node] for axis in axes]
-    operation = crossings[0].operation.removeprefix("Tensor.")
-    return [cause if isinstance(cause, str) else operation for cause in causes]
-
-
-class Unknown(Step):
-    """Every output may read every element of every operand. It only ever runs whole."""
+    node, _, operation, is_known = crossings[0]
+    paths = [Path(trace.root, axis).follow(trace.nodes) for axis in range(len(trace.root.shape))]
+    places = [path.places[node] for path in paths]
+    return [own if isinstance(own, Cause) else Cause(operation, is_known) for own in places]
 
 
 class ShapeTrace(Trace):
     """A trace for geometry alone: an unknown operation is asked for its shape, and not run."""
 
     def unknown_step(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Step | None:
+        if self.autocasts():  # the meta device would give the wrong dtype
+            return None
         with torch_private.outside_transforms():
             return _unknown(func, args, kwargs)
 
@@ -159,7 +131,9 @@ def _unknown(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Ste
     if torch_private.storage_id(result) in storages:
         return None
     links = [(None,) * operand.ndim for operand in operands]
-    return Unknown(operands, result.shape, links, dtype=result.dtype)
+    step = Unknown(operands, result.shape, links, dtype=result.dtype)
+    step.is_global = is_global(func, args, kwargs)
+    return step
 
 
 class ForwardTrace(ShapeTrace):

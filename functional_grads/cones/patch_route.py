@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -19,20 +20,23 @@ from ..engine.recompute import has_derivatives
 from ..engine.route import Route
 from ..errors import Unsupported
 from ..indexing import Patch
+from ..interpreter.graph import nodes_behind
 from ..ops.footprints import windows as w
 from ..reduce.whole import Item
+from .axes import Cause, Path
 from .cone import Windows, full_work, reach_of, step_of
-from .graph import Node, compute, missing, working_bytes
+from .nodes import Node, compute, missing, working_bytes
 from .tiler import PatchTile, PatchTiler
-from .trace import Trace
+from .trace import Trace, is_global
+from .traced import Traced
 
+RUNS_WHOLE = "does most of its work on the whole input, which is slow for a small patch"
 _WORTH = 0.7
 """Cones are used while they take at most this share of the work that they replace."""
 _LARGE = 1 / 64
 """A tensor of this share of the input's size is not a head's, and is dear to have in a cone."""
 _FIRST_LAYERS = 4
 """A network that is global after no more large layers than this is not worth a cone."""
-_NORMALISATIONS = ("group_norm", "instance_norm", "batch_norm")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -62,16 +66,25 @@ class PatchTrace(Trace):
 
     def __init__(self, call: PatchCall) -> None:
         super().__init__(call.arguments.differentiated[0])
-        self.boxes, self.budget = [patch.box for (patch,) in call.patches], call.budget
+        self.boxes, self.budget = [w.box(patch.bounds) for (patch,) in call.patches], call.budget
         settings = call.settings
         self.chunk_size = None if settings.automatic else settings.fixed_size(len(self.boxes))
         self.is_missed = True
-        """False once the trace has given up only because one ordinary pass is cheaper."""
+        """False once the trace has given up only because the patch is not small enough."""
         self.computed = False
         """Whether some nodes have run at full size, after which it is too late for that."""
         self.heads: set[Node] = set()
         """The operands whose whole values the gradient of a global step will need."""
+        self.cause: Cause | None = None
+        """What first spread a small patch over the whole of a large tensor."""
+        self._is_full = False
         self._reach: Windows = {self.root: self.boxes[0]}
+        shape, box = self.root.shape, self.boxes[0]
+        self._is_small = 2 * w.volume(box) <= shape.numel()
+        axes = [axis for axis, extent in enumerate(shape) if 2 * box[axis].size <= extent]
+        if not (self._is_small and axes):  # then only the output's end can narrow a cone
+            axes = [*range(len(shape))][2:] or [len(shape) - 1]
+        self._paths = [Path(self.root, axis, in_runs=True) for axis in axes]
 
     def tiler(
         self,
@@ -89,27 +102,57 @@ class PatchTrace(Trace):
         if (window := reach_of(node, self._reach)) is None:
             return True
         if w.volume(window) == node.shape.numel():
-            if self.is_large(node) and self.budget.memory is None:  # a budget may call for tiles
-                self._give_up_if_early(node.name)
+            if self.is_large(node) and self._ends_the_cone(node):
                 return False
-            if not step_of(node).linear:
-                self.heads.update(node.inputs)
+            live = [place for place, operand in enumerate(node.inputs) if operand.live]
+            if self._is_small:
+                self.heads.update(node.inputs[place] for place in step_of(node).reads(live))
         self._reach[node] = window
         return True
 
     def is_large(self, node: Node) -> bool:
         return node.shape.numel() > max(_LARGE * self.root.shape.numel(), 2**12)
 
-    def _give_up_if_early(self, operation: str) -> None:
+    def _ends_the_cone(self, node: Node) -> bool:
+        """Whether to go on by ordinary autograd from a large node that the patch reaches whole."""
+        places = [path.follow(self.nodes).place_in(node) for path in self._paths]
+        causes = [place for place in places if isinstance(place, Cause)]
+        cause = max(causes, key=lambda own: own.order) if len(causes) == len(places) else None
+        if self._is_small:
+            self.cause = self.cause or cause
+        if self.budget.memory is not None or not (self._is_small or cause):
+            return False
+        self._is_full = True
+        if self._layers() <= _FIRST_LAYERS and not self.computed:
+            self.step_aside(f"the cone fills the result of `{node.name}`")
+        return True
+
+    def _layers(self) -> int:
+        """How many large convolutions and linear layers there have been."""
         steps = [step_of(node) for node in self.nodes if self.is_large(node)]
-        layers = [step for step in steps if step.linear and step.work > 1 and step.weights()]
-        if len(layers) <= _FIRST_LAYERS and not self.computed:
-            self.step_aside(f"`{operation}` needs whole tensors")
+        return sum(step.linear and step.work > 1 and bool(step.weights()) for step in steps)
+
+    def run_real(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Starting again costs little in the first layers, and spares a pass without a graph."""
+        nodes = [t.node for t in trees.operands((args, kwargs)) if type(t) is Traced]
+        large = [node for node in nodes if node.live and self.is_large(node)]
+        first = bool(large) and not self.frontier and self.budget.memory is None
+        known = is_global(func, args, kwargs)
+        cause = Cause(self.operation or "", known) if self._is_small and not self._is_full else None
+        if first and known and self._layers() <= _FIRST_LAYERS:
+            self.cause = self.cause or cause
+            self.step_aside(f"`{self.operation}` needs whole tensors")
+        result = super().run_real(func, args, kwargs)
+        if large and any(tensor.requires_grad for tensor in trees.operands(result)):
+            self.cause = self.cause or cause
+            if first and self._layers() <= 1:
+                self.step_aside(f"`{self.operation}` needs whole tensors")
+        return result
 
     def step_aside(self, reason: str) -> NoReturn:
         """Give up for one ordinary pass, which is cheaper."""
-        self.is_missed = False
-        self.give_up(reason)
+        self.is_missed = self.cause is not None
+        self.give_up(str(self.cause or reason))
 
     def fill(self, wanted: Collection[Node], operation: str, ends: Collection[Node] = ()) -> None:
         """The `heads` are kept too, to spare a second pass. Cones start from `ends` or `wanted`."""
@@ -118,8 +161,6 @@ class PatchTrace(Trace):
             return
         if not self.computed and not self.frontier:
             live = [node for node in ends or wanted if node.live]
-            if operation in _NORMALISATIONS and any(map(self.is_large, live)):
-                self._give_up_if_early(operation)
             if not self.pays(self.tiler(dict.fromkeys(live), known=kept).work, passes=1):
                 self.step_aside(f"`{operation}` needs whole tensors")
         held = sum(node.nbytes for node in kept if node.value is None)
@@ -141,11 +182,14 @@ class PatchCones(Route):
     """Traces `fn` once. The gradients then go back through the patches' cones, in batches."""
 
     name = "cone"
+    """It becomes "crop" if most of the work turns out to run at full size."""
     trace: PatchTrace | None = None
     tiler: PatchTiler | None = None
 
     def __init__(self, call: PatchCall) -> None:
         self.call = call
+        self._real = 0
+        """The elements of the gradients that ordinary autograd made, behind the frontier."""
 
     @property
     def is_missed(self) -> bool:
@@ -155,6 +199,10 @@ class PatchCones(Route):
     def notes(self) -> list[str]:
         assert self.trace is not None
         notes = [f"{len(self.trace.nodes)} operations run on windows only"]
+        if self.name == "crop":
+            return [
+                f"most of the work runs at full size: {self.trace.cause or 'the cone fills it'}"
+            ]
         if frontier := self.trace.frontier:
             notes.append(f"from `{frontier[0].operation}` on, ordinary autograd at full size")
         return notes
@@ -178,6 +226,14 @@ class PatchCones(Route):
         if memory is not None and tiler.largest.peak_bytes > memory:
             what = "the cone of a single element, with the forward pass that it reads,"
             call.budget.require(tiler.largest.least_bytes(), what)
+        # A head that needs one pass without a graph leaves the cone half of the work.
+        windows = tiler.largest.cone.windows.items()
+        whole = sum(
+            n.shape.numel() for n, own in windows if n.step and w.volume(own) == n.shape.numel()
+        )
+        traced = sum(node.shape.numel() for node in trace.nodes if node.live)
+        if 3 * (whole + self._real) > traced + self._real and (trace.cause or self._real):
+            self.name = "crop"
         self.tiler = tiler
 
     def _seeds(self, trace: PatchTrace) -> tuple[dict[Node, Tensor], set[Node]]:
@@ -218,14 +274,22 @@ class PatchCones(Route):
         store.record([0], leaves, spec, create_graph=False)
         store.differentiable |= {n for n, leaf in enumerate(leaves) if has_derivatives(leaf)}
 
-    @staticmethod
-    def _to_frontier(trace: Trace, real: list[tuple[Tensor, Tensor]]) -> list[tuple[Any, Tensor]]:
+    def _to_frontier(
+        self, trace: Trace, real: list[tuple[Tensor, Tensor]]
+    ) -> list[tuple[Any, Tensor]]:
         """Ordinary autograd from the real outputs, with their cotangents, to the frontier."""
         outputs, cotangents = [output for output, _ in real], [seed for _, seed in real]
         if not (crossings := trace.crossings(outputs)):
             return []
         leaves = [crossing.leaf for crossing in crossings]
-        grads = torch.autograd.grad(outputs, leaves, cotangents, materialize_grads=True)
+
+        def count(grads: Sequence[Tensor | None]) -> None:
+            self._real += sum(grad.numel() for grad in grads if grad is not None)
+
+        with ExitStack() as hooks:
+            for node in nodes_behind(output.grad_fn for output in outputs):
+                hooks.enter_context(node.register_prehook(count))
+            grads = torch.autograd.grad(outputs, leaves, cotangents, materialize_grads=True)
         return [(own.node, grad.to_dense()) for own, grad in zip(crossings, grads, strict=True)]
 
     def own_size(self, run: Run) -> int:
@@ -253,6 +317,11 @@ class PatchCones(Route):
         call = self.call
         assert self.trace is not None and self.tiler is not None
         require_unchanged(call, self.trace)
+        if self.name == "crop" and (cause := self.trace.cause):
+            message = f"{call.settings.owner} {RUNS_WHOLE}, because {cause}."
+            if message not in call.memo:
+                call.memo[message] = True
+                call.settings.warn(message)
         for number, box in zip(numbers, self.tiler.gradients(numbers), strict=True):
             call.give(sink, number, [call.patches[number][0].picked(box, len(call.patches) == 1)])
 

@@ -13,18 +13,18 @@ from torch import Tensor
 from ..errors import Unsupported
 from ..ops.footprints.links import Link, Table
 from ..ops.footprints.windows import Window
-from .geometry import follow, links_of
-from .graph import Node, last_uses
+from .axes import Cause, Chain, Digit, End, ends_of
+from .nodes import Node, last_uses
 
 
 class Reads(NamedTuple):
-    """Position `i` along `axis` of the output reads `sizes[i]` inputs from `starts[i]` on.
+    """Position `i` of an axis's `end` in the output reads `sizes[i]` inputs from `starts[i]` on.
 
-    The run may wrap around the input's end, as it does in a periodic simulation. Where `axis` is
+    The run may wrap around the input's end, as it does in a periodic simulation. Where `end` is
     None there is one run, for every output.
     """
 
-    axis: int | None
+    end: End | None
     starts: Tensor
     sizes: Tensor
 
@@ -38,11 +38,13 @@ class Pattern:
 
     def __init__(self, nodes: Sequence[Node], root: Node, output: Node) -> None:
         self.inputs, self.outputs = root.shape, output.shape
-        found = [_reads(nodes, root, output, axis) for axis in range(len(root.shape))]
-        _require_local(found, root.shape)
+        ends = ends_of(nodes, root, output, in_runs=True)
+        _require_local(ends, root.shape)
         self.reads = [
-            Reads(None, _range(1), _range(1) + extent) if isinstance(own, str) else own
-            for own, extent in zip(found, root.shape, strict=True)
+            Reads(None, _range(1), _range(1) + extent)
+            if isinstance(end, Cause) or extent == 1
+            else _reads(end, output)
+            for end, extent in zip(ends, root.shape, strict=True)
         ]
         self.width = math.prod(int(own.sizes.max()) for own in self.reads)
         """The most entries that a row has."""
@@ -50,17 +52,22 @@ class Pattern:
     def colours(self, elements: Tensor, diagonal: bool) -> Tensor:
         """For some elements of the flattened output. Those of one colour read no input in common,
         or if only the `diagonal` is wanted, do not read each other's place."""
-        along = [_range(extent) for extent in self.outputs]
-        front = len(self.outputs) - len(self.inputs)
+        along, front = unravelled(elements, self.outputs), len(self.outputs) - len(self.inputs)
+        found, used = torch.zeros_like(elements), list[Digit]()
         for axis, (own, extent) in enumerate(zip(self.reads, self.inputs, strict=True)):
-            if own.axis is not None and not diagonal:
-                along[own.axis] = _disjoint(own, extent)
-            elif own.axis == axis + front:
-                along[axis + front] = _unseen(own, extent)
-        found = torch.zeros_like(elements)
-        for colours, places in zip(along, unravelled(elements, self.outputs), strict=True):
-            found = found * (int(colours.max()) + 1) + colours[places]
-        return found
+            if own.end is None or (
+                diagonal and own.end.digits != (Digit(axis + front, 1, extent),)
+            ):
+                continue
+            colours = _unseen(own, extent) if diagonal else _disjoint(own, extent)
+            found = found * (int(colours.max()) + 1) + colours[own.end.positions(along)]
+            used += own.end.digits
+        # Elements that differ in anything else, such as their channel, differ in colour.
+        rest, others = elements, self.outputs.numel()
+        flat = [(s * self.outputs[axis + 1 :].numel(), extent) for axis, s, extent in used]
+        for stride, extent in sorted(flat, reverse=True):
+            rest, others = rest // (stride * extent) * stride + rest % stride, others // extent
+        return found * others + rest
 
     def entries(self, elements: Tensor, window: Window, diagonal: bool) -> tuple[Tensor, Tensor]:
         """For each element, the columns that it reads, in rising order, and their places in a
@@ -71,7 +78,7 @@ class Pattern:
         else:
             places = unravelled(elements, self.outputs)
             runs = [
-                _run(own, _range(1) if own.axis is None else places[own.axis], extent)
+                _run(own, _range(1) if own.end is None else own.end.positions(places), extent)
                 for own, extent in zip(self.reads, self.inputs, strict=True)
             ]
         columns = local = elements.new_zeros(len(elements), 1)
@@ -98,14 +105,14 @@ def _run(reads: Reads, places: Tensor, extent: int) -> tuple[Tensor, Tensor]:
     return run, order < reads.sizes[places, None]
 
 
-def _require_local(found: list[Reads | str], shape: torch.Size) -> None:
+def _require_local(found: list[End | Cause], shape: torch.Size) -> None:
     """The channels may be global. They are axis 1, or else the first or the last."""
-    causes = {axis: own for axis, own in enumerate(found) if isinstance(own, str)}
+    causes = {axis: own for axis, own in enumerate(found) if isinstance(own, Cause)}
     channels = next((axis for axis in (1, len(shape) - 1, 0) if axis in causes), None)
     if any(extent > 1 and axis not in causes for axis, extent in enumerate(shape)):
         causes.pop(channels, None)  # type: ignore[arg-type]
     if causes := {axis: cause for axis, cause in causes.items() if shape[axis] > 1}:
-        raise Unsupported(f"`{causes[max(causes)]}` is not a local operation")
+        raise Unsupported(str(max(causes.values(), key=lambda cause: cause.order)))
 
 
 # Colours along one axis
@@ -141,34 +148,32 @@ def _in_turn(count: int, gap: int, wraps: bool) -> Tensor:
 # Runs along one axis, as `(2, positions)`: starts and sizes
 
 
-def _reads(nodes: Sequence[Node], root: Node, output: Node, axis: int) -> Reads | str:
-    """Along one of the input's axes; or the operation that makes it global."""
-    axes, extent = follow(nodes, root, axis, in_runs=True), root.shape[axis]
-    if isinstance(end := axes[output], str):
-        return end
-    runs = {root: torch.stack([_range(extent), torch.ones_like(_range(extent))])}
-    last = last_uses(nodes)
-    for node in nodes:
-        if extent > 1 and isinstance(axes.get(node), int):
-            for operand, link in links_of(node, axes):
-                assert link is not None
-                own = _through(link, runs[operand], node.shape[link.axis], extent)
-                runs[node] = _joined(runs[node], own, extent) if node in runs else own
-        for operand in node.inputs:
+def _reads(end: End, output: Node) -> Reads:
+    """What each position reads of the input's axis that has this `end`."""
+    path = end.path
+    extent, last = path.root.shape[path.axis], last_uses(list(path.chains))
+
+    def carried(chain: Chain, runs: Tensor) -> Tensor:
+        for link, count in chain:
+            runs = _through(link, runs, count, extent)
+        return runs
+
+    runs = {path.root: torch.stack([_range(extent), torch.ones_like(_range(extent))])}
+    for node, operands in path.chains.items():
+        for operand, chain in operands:
+            own = carried(chain, runs[operand])
+            runs[node] = _joined(runs[node], own, extent) if node in runs else own
+        for operand, _ in operands:
             if last[operand] is node and operand is not output:
                 runs.pop(operand, None)
-    if extent == 1:
-        return Reads(None, _range(1), _range(1) + 1)
-    starts, sizes = runs[output]
+    starts, sizes = carried(end.chain, runs[output])
     return Reads(end, torch.where(sizes < extent, starts % extent, 0), sizes.clamp(max=extent))
 
 
 def _through(link: Link, runs: Tensor, count: int, extent: int) -> Tensor:
     """The runs of an operation's `count` outputs, from those of its operand."""
-    if type(link) is Link:
-        return runs
     if isinstance(link, Table):
-        first, *others = torch.tensor(link.taps, device="cpu").T
+        first, *others = torch.tensor(link.taps.copy(), device="cpu").long().T
         found = runs[:, first]
         for taps in others:
             found = _joined(found, runs[:, taps], extent)

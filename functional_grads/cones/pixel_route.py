@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ..engine.memory import measure
 from ..engine.passes import Pass
 from ..engine.route import Route
 from ..errors import NeedsStatistics, Unsupported
+from ..forward.columns import columns_needed
 from ..interpreter.graph import survey
 from ..ops import Cut
 from ..ops.footprints import windows as w
@@ -26,35 +28,50 @@ from ..reduce.pairs import in_blocks
 from ..reduce.reduction import Reduction
 from ..routes.pixels import PixelCall
 from ..rows import Rows, assemble
+from .axes import Cause, Path, ends_of
 from .cone import Blocks, Cone, crops_of, full_work
-from .geometry import AxisField, field_along
-from .graph import Node
+from .geometry import field_along
+from .nodes import Node
 from .pattern import unravelled
 from .tiler import Position, PositionTiler
 from .trace import Trace
 from .traced import Traced
 
-LEAST_GAIN = 4
-LEAST_WORK = 500_000
+_LEAST_GAIN = 4
+_LEAST_WORK = 500_000
 """A whole backward pass that is cheaper than this, in pointwise operations, is as good."""
-_FEWEST_ROWS = 8
+_FEW_ROWS = 8
+"""For fewer rows than this, even one pass over the whole image would be most of the cost."""
+_FEW_COLUMNS = 64
+"""So few columns in forward mode are not worth a trace."""
 _CHUNK = 2**12
 
 
 def cone_routes(
     call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
 ) -> Iterator[Route]:
-    """The route through cones, if one of the call's arguments is an image."""
-    if not create_graph and _image(call) is not None:
-        yield PixelCones(call, reductions)
+    """The route through cones, if one of the call's arguments is an image.
+
+    What has stopped the colouring of `structure_routes`, which then warn, would stop it too.
+    """
+    if create_graph or call.warnings or call.mode == "forward" or _image(call) is None:
+        return
+    columns = math.inf if call.mode == "reverse" else columns_needed(reductions, call.leaves)[0]
+    if columns > _FEW_COLUMNS:
+        yield PixelCones(call, reductions, columns)
 
 
 class WeightTrace(Trace):
     """A trace with differentiated weights: each use of one must be a step that gives its rows."""
 
+    @cached_property
+    def paths(self) -> list[Path]:
+        """The spatial axes of the image."""
+        return [Path(self.root, axis, in_runs=True) for axis in range(2, len(self.root.shape))]
+
     def real(self, tensor: Traced, operation: str) -> Tensor:
         if tensor.node.live:
-            self.give_up(f"`{operation}` is not a local operation")
+            self.give_up(str(Cause(operation, self._is_global)))
         return super().real(tensor, operation)
 
     def is_constant(self, tensor: Tensor) -> bool:
@@ -71,6 +88,11 @@ class WeightTrace(Trace):
         used = {id(t) for t in trees.operands(node.call[1:])} & self.weights.keys()
         if node.live and not used <= set(map(id, covered)):
             self.give_up(f"`{node.name}` has no windowed gradient for its weight")
+        if node.live and 64 * node.shape.numel() > self.root.shape.numel():  # not some statistic
+            for path in self.paths:
+                for place in map(path.follow(self.nodes).places.get, node.inputs):
+                    if isinstance(place, Cause):
+                        self.give_up(str(place))
         return True
 
 
@@ -86,8 +108,9 @@ class PixelCones(Route):
     probe_rows = 2
     rows_per_pass = 4  # batches are made inside a chunk, so a larger one takes no more memory
 
-    def __init__(self, call: PixelCall, reductions: Sequence[Reduction]) -> None:
-        self.call = call
+    def __init__(self, call: PixelCall, reductions: Sequence[Reduction], columns: float) -> None:
+        """`columns` is the number of passes that forward mode would take."""
+        self.call, self.columns = call, columns
         self.whole_rows = not reductions or any(r.writes_rows or r.holds for r in reductions)
         self.sample: int | None = None
 
@@ -129,8 +152,8 @@ class PixelCones(Route):
     def _open(self, sample: int) -> None:
         call, self.sample = self.call, None
         outputs = self._trace(sample)
-        if call.layout.count < _FEWEST_ROWS * len(call.samples):
-            raise Unsupported("there are few pixels")
+        if (4 * self.columns if len(call.samples) > 1 else self.columns) < self._rows_each():
+            raise Unsupported("there are fewer columns than rows")
         self.tilers = [self._tiler(output) for output in outputs]
         self.chosen = [call.layout.elements(n, sample) for n in range(len(outputs))]
         if call.settings.memory is None:
@@ -141,8 +164,16 @@ class PixelCones(Route):
         self.sample = sample
 
     def _require_finite(self, sample: int) -> None:
-        """Zero times an infinite derivative is NaN, wherever in the image it is."""
+        """Zero times an infinite derivative is NaN, wherever in the image it is.
+
+        For a few rows only the image itself is looked at, as it is for a cotangent's zeros.
+        """
         self.call.forget_evaluations()
+        if self._rows_each() < _FEW_ROWS:
+            image = self.trace.root.value
+            if image is not None and not image.sum().isfinite():
+                raise Unsupported("the image holds a NaN or an infinity")
+            return
         whole = Pass(self.call, [sample])
         for output, values in enumerate(whole.outputs):
             grads = whole.pull({output: torch.zeros_like(values)})
@@ -164,14 +195,13 @@ class PixelCones(Route):
 
     def _tiler(self, output: Node) -> PositionTiler:
         trace = self.trace
-        if len(output.shape) < 3:
-            raise Unsupported("an output is not a map of the input")
-        found = [
-            field_along(trace.nodes, trace.root, output, a) for a in range(2, len(trace.root.shape))
-        ]
-        fields = [field for field in found if isinstance(field, AxisField)]
-        if len(fields) < len(found):
-            raise Unsupported(f"`{next(f for f in found if isinstance(f, str))}` is global")
+        for path in trace.paths:
+            if isinstance(place := path.follow(trace.nodes).places.get(output), Cause):
+                raise Unsupported(str(place))
+            if place is None:
+                raise Unsupported("an output is not a map of the input")
+        ends = ends_of(trace.nodes, trace.root, output)[2:]
+        fields = [end if isinstance(end, Cause) else field_along(end, output) for end in ends]
         dense = self.whole_rows or self.input_leaf is not None
         extra = self.call.layout.row_bytes if dense else 0
         cones = PositionTiler(trace, output, fields, self, self._has_weights, extra)
@@ -183,7 +213,11 @@ class PixelCones(Route):
 
     def pays(self, work: float) -> bool:
         """Whether cones beat backward passes over the whole image, of `work` each."""
-        return work >= LEAST_WORK and self.gain >= LEAST_GAIN
+        share = min(self._rows_each() / _FEW_ROWS, 1)
+        return work * share >= _LEAST_WORK and self.gain >= _LEAST_GAIN
+
+    def _rows_each(self) -> float:
+        return self.call.layout.count / len(self.call.samples)
 
     def _leaves(self, node: Node) -> list[int | None]:
         """For each of a step's weights, the leaf that it is."""
@@ -300,10 +334,11 @@ def traced(call: PixelCall, trace: Trace, values: list[Any], place: int, sample:
     call.outputs(trees.map_tensors(_blank, result))
     outputs = [ends[place] for place in call.findings.outputs.picks]
     if crossings := trace.crossings([end for end in outputs if isinstance(end, Tensor)]):
-        raise Unsupported(f"`{crossings[0].operation}` is not a local operation")
+        raise Unsupported(str(Cause(crossings[0].operation, crossings[0].is_global)))
     nodes = [end for end in outputs if isinstance(end, Node) and end.live]
     if len(nodes) < len(outputs):
         raise Unsupported("an output is not a map of the input")
+    call.findings.reached = True
     return nodes
 
 

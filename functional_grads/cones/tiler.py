@@ -19,9 +19,10 @@ from torch import Tensor
 from ..indexing import support
 from ..ops.footprints import windows as w
 from ..ops.footprints.windows import Block, Span, Window
+from .axes import Cause
 from .cone import UNSEEN, Blocks, Cone, Values, Windows, reach_of, window_bytes
 from .geometry import AxisField
-from .graph import Node
+from .nodes import Node
 from .pattern import unravelled
 from .trace import Trace
 
@@ -103,7 +104,7 @@ class PatchTile:
         self.values = Values(self.trace.nodes, self.cone.reads(), known)
 
     def _nonzero(self, node: Node, window: Window) -> Window:
-        seed, around = self.seeds[node], w.hull(window)
+        seed, around = self.seeds[node], tuple(map(w.solid, w.hull(window), node.shape))
         assert seed is not None
         bounds = support(w.move(w.dense(seed), around)[0]) or [(0, 0)] * len(window)
         box = tuple(
@@ -220,7 +221,7 @@ class PatchTiler:
 
     def peak_bytes(self) -> int:
         boxes = self.size * _SIZE_CLASS**2 if self.shared is None else 1
-        wanted = int(self.largest.peak_bytes * boxes)
+        wanted = int(2 * self.largest.peak_bytes * boxes)  # gathered windows are copies
         return min(wanted, self.budget.room_for(wanted))
 
     def gradients(self, numbers: Sequence[int]) -> list[Tensor]:
@@ -272,15 +273,17 @@ class PositionTiler:
         self,
         trace: Trace,
         output: Node,
-        fields: Sequence[AxisField],
+        fields: Sequence[AxisField | Cause],
         budget: Budget,
         reads: Callable[[Node], bool] | None = None,
         extra: int = 0,
     ) -> None:
         self.trace, self.output, self.fields = trace, output, fields
         self.budget, self.reads = budget, reads
-        middle = [extent // 2 for extent in output.shape]
-        cone = self.cone(self.window([(0, None if reads is None else middle[1], *middle[2:])]))
+        middle: list[int | None] = [extent // 2 for extent in output.shape]
+        if reads is None:
+            middle[1] = None
+        cone = self.cone(self.window([tuple(middle)]))
         self.row_bytes, self.row_work, self.extra = cone.peak_bytes() + extra, cone.work(), extra
         budget.require(self.row_bytes + self.values([cone]).peak_bytes(), "one position's cone")
         self.size = _batch_size(self.row_bytes, output.device, budget)
@@ -341,7 +344,7 @@ class PositionTiler:
         """The numbers of some flat positions, so that each tile's are together."""
         shape, (sizes, corner, _) = self.output.shape, self.tile
         key = torch.zeros_like(flat)
-        for axis in (0, *range(2, len(shape)), 1):
+        for axis in (0, *range(2, len(shape)), 1)[: len(shape)]:
             along = flat // shape[axis + 1 :].numel() % shape[axis]
             key = key * (shape[axis] + 1) + (along + -corner[axis] % sizes[axis]) // sizes[axis]
         return key.argsort(stable=True)
@@ -364,10 +367,13 @@ class PositionTiler:
     def _gathered(self, positions: Sequence[Position], numbers: Sequence[int]) -> Iterator[Batch]:
         """Cones that are shifts of each other go together: they need no gathering on the way."""
         groups, rest = defaultdict(list), []
-        extents = self.trace.root.shape[2:]
+        own = [
+            (field, field.axis, extent)
+            for field, extent in zip(self.fields, self.trace.root.shape[2:], strict=True)
+            if isinstance(field, AxisField) and field.axis is not None
+        ]
         for number in numbers:
-            own = zip(self.fields, extents, strict=True)
-            kinds = [_kind(field, positions[number][field.axis] or 0, n) for field, n in own]
+            kinds = [_kind(field, positions[number][axis] or 0, n) for field, axis, n in own]
             groups[tuple(kinds)].append(number)
         # A launch costs more than a gather on a GPU, and anywhere for a handful of positions.
         on_cpu = self.output.device.type == "cpu"
@@ -505,8 +511,8 @@ class ColourTiler:
         Row `n` of `pull(some, passes)` is then the gradient of the sum of `some[passes == n]`.
         """
         root, output = self.trace.root, self.output
-        bounds = [map(int, own.aminmax()) for own in unravelled(elements, output.shape)]
-        window = tuple(w.spanning([(low, high + 1)]) for low, high in bounds)
+        along = unravelled(elements, output.shape)
+        window = w.box((int(own.min()), int(own.max()) + 1) for own in along)
         tile = _OutputTile(self.trace, output, window)
         values = tile.values.run_for_many()
 
@@ -514,6 +520,8 @@ class ColourTiler:
         def pull(some: Tensor, passes: Tensor) -> Block:
             seeds = _ones_at(output, window, passes, unravelled(some, output.shape))
             zero = torch.zeros([1] * len(root.shape), dtype=root.dtype, device=root.device)
-            return tile.cone.pull(seeds, values).get(root) or w.dense(zero)
+            grads = tile.cone.pull(seeds, values).get(root) or w.dense(zero)
+            box = tuple(map(w.solid, grads.window, root.shape))
+            return Block(w.move(grads, box), box)
 
         return pull

@@ -20,18 +20,23 @@ from ..errors import Unsupported, mark
 from ..interpreter import DefaultAutogradMode, innermost
 from ..interpreter.graph import survey
 from ..ops import FOOTPRINTS, Step, functions, name_of, writes
-from .graph import Node, call, compute
+from .autocast import with_casts
+from .nodes import Node, call, compute
 from .traced import Constants, Storage, Traced
 
 _EXPORTS = frozenset(functions("numpy __array__ __dlpack__ data_ptr untyped_storage"))
 _ABOUT_AUTOGRAD = frozenset(
     [
-        *functions("register_hook retain_grad backward detach_ requires_grad_ is_leaf grad"),
+        *functions(
+            "register_hook retain_grad backward detach_ requires_grad_ is_leaf grad grad_fn"
+        ),
         Tensor.data.__set__,  # type: ignore[attr-defined]
         torch.autograd.grad,
         torch.autograd.backward,
     ]
 )
+_GLOBAL = ("group_norm", "instance_norm", "batch_norm", "fft_", "lstm", "gru", "rnn_")
+_ORDER_STATISTICS = ("sort", "topk", "median", "kthvalue", "quantile")
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 DECLINED = (TypeError, IndexError, ValueError, RuntimeError)
 """How a rule meets a call that it does not know: a spelling that its signature lacks, an axis that
@@ -44,6 +49,16 @@ class Crossing(NamedTuple):
     node: Node
     leaf: Tensor
     operation: str
+    is_global: bool
+    """Whether the operation is known to be global, and not just without a footprint."""
+
+
+def is_global(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether an operation with no footprint is known to mix whole images."""
+    if (name := name_of(func)) in _ORDER_STATISTICS:  # unless it runs over the channels
+        place = 1 if name in ("sort", "median") else 2
+        return (args[place] if len(args) > place else kwargs.get("dim")) != 1
+    return name.startswith(_GLOBAL)
 
 
 class Trace:
@@ -67,6 +82,9 @@ class Trace:
         self.weights = {id(weight): weight for weight in weights}
         self.open = True
         """Whether the function is still running."""
+        self.operation: str | None = None
+        """The function's own call that is being recorded, perhaps as several simpler ones."""
+        self._is_global = False
         self._level = torch_private.transform_level()
         self._autocast_kind = "cpu" if x.device.type == "meta" else x.device.type
 
@@ -83,6 +101,9 @@ class Trace:
     def input(self) -> Tensor:
         return self._new(self.root, Storage())
 
+    def autocasts(self) -> bool:
+        return torch.is_autocast_enabled(self._autocast_kind)
+
     # What a subclass may decide
 
     def met_function(self, name: str) -> None:
@@ -98,8 +119,6 @@ class Trace:
         self.give_up(f"`{func}` is called from outside Python, by a script, a hook or a transform")
 
     def check_context(self, func: Callable[..., Any]) -> None:
-        if torch.is_autocast_enabled(self._autocast_kind):
-            self.give_up("the function runs under autocast")
         if torch_private.packs_saved_tensors():
             self.give_up("the function runs under `saved_tensors_hooks`")
         if func in _ABOUT_AUTOGRAD or torch_private.transform_level() != self._level:
@@ -112,7 +131,7 @@ class Trace:
         except DECLINED:  # the real operation will raise the real error, if there is one
             return None
         except (KeyError, ArithmeticError) as error:
-            self.run_real(func, args, kwargs)  # If torch takes these arguments, the bug is ours.
+            Trace.run_real(self, func, args, kwargs)  # If torch takes them, the bug is ours.
             mark(error, "final")
             raise
 
@@ -124,7 +143,7 @@ class Trace:
         return torch.is_grad_enabled()
 
     def carries_gradients(self, dtype: torch.dtype) -> bool:
-        return dtype.is_floating_point
+        return dtype.is_floating_point or dtype.is_complex
 
     def accepts(self, node: Node) -> bool:
         """Whether to record a node. If not, its operation runs on real values."""
@@ -133,6 +152,23 @@ class Trace:
     # Recording operations
 
     def apply(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        """An operation on `tensors`, of which some are traced."""
+        outer = self.operation
+        self.operation = outer or name_of(func).removeprefix("Tensor.")
+        try:
+            if not (self.autocasts() and func in FOOTPRINTS):
+                return self._apply(func, args, kwargs, tensors)
+            try:
+                args, kwargs = with_casts(func, args, kwargs, self._autocast_kind)
+            except DECLINED:
+                self.check_context(func)
+                return self.run_real(func, args, kwargs)
+            with torch.autocast(self._autocast_kind, enabled=False):
+                return self._apply(func, args, kwargs, trees.operands((args, kwargs)))
+        finally:
+            self.operation = outer
+
+    def _apply(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         asks_for_grad = func is Tensor.requires_grad_ and all([*args[1:], *kwargs.values()])
         if asks_for_grad and args[0].requires_grad:
             return args[0]
@@ -153,7 +189,7 @@ class Trace:
         fixed = [t for t in traced if not t.requires_grad and id(t) not in written]
         if func in FOOTPRINTS and 0 < len(fixed) < len(traced):
             # Statistics or weights that the function detached from its input are just constants.
-            real = {id(tensor): self.real(tensor, name_of(func)) for tensor in fixed}
+            real = {id(tensor): self.real(tensor, self.operation or "") for tensor in fixed}
             args, kwargs = trees.map_operands(lambda t: real.get(id(t), t), (args, kwargs), Traced)
             return func(*args, **kwargs)
         step = self.unknown_step(func, args, kwargs) if current else None
@@ -170,7 +206,8 @@ class Trace:
             map(self.is_constant, constants)
         ):
             return None
-        if step.dtype.is_complex or not step.shape.numel():
+        is_complex = step.dtype.is_complex or any(own.dtype.is_complex for own in operands)
+        if (is_complex and not step.takes_complex) or not step.shape.numel():
             return None
         inputs = [
             t.node if type(t) is Traced else Node.of(t, id(t) in self.weights) for t in operands
@@ -193,6 +230,7 @@ class Trace:
         node = Node(
             step.shape, step.dtype, self.root.device, live, None, step, inputs, made, in_place
         )
+        node.name = self.operation or name_of(func)
         if not self.accepts(node):
             return None
         self.nodes.append(node)
@@ -286,16 +324,20 @@ class Trace:
                     self.fill({other.node for other in self.held()}, operation)
                 value = tensor.node.value
                 assert value is not None
-                if tensor.node.live and value.is_floating_point() and not value.requires_grad:
+                if (
+                    tensor.node.live
+                    and Trace.carries_gradients(self, value.dtype)
+                    and not value.requires_grad
+                ):
                     value = value.detach().requires_grad_()
-                    self.frontier.append(Crossing(tensor.node, value, operation))
+                    self.frontier.append(Crossing(tensor.node, value, operation, self._is_global))
                 tensor.copy = (value if tensor.node.live else value.detach()).clone()
             tensor.memory.copies.append(tensor.copy)
         return tensor.copy
 
     def run_real(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operation on real values, and note which of them it lets the function hold."""
-        name = name_of(func)
+        name, self._is_global = self.operation or name_of(func), is_global(func, args, kwargs)
         traced = [tensor for tensor in trees.operands((args, kwargs)) if type(tensor) is Traced]
         args, kwargs = trees.map_operands(lambda t: self.real(t, name), (args, kwargs), Traced)
         result = call(func, args, kwargs)

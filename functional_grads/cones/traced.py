@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import torch_private, trees
 from ..ops import functions
-from .graph import Node
+from .nodes import Node
 
 if TYPE_CHECKING:
     from .trace import Trace
@@ -99,6 +100,9 @@ class Traced(Tensor):
 
     @property
     def requires_grad(self) -> bool:
+        # `FlopCounterMode` hooks whatever requires grad, only to name the module that is running.
+        if _caller() == "torch.utils.module_tracker":
+            return False
         return self.node.live if self.copy is None else self.copy.requires_grad
 
     @requires_grad.setter
@@ -107,11 +111,20 @@ class Traced(Tensor):
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
+        """A recorded result has none, and a function that asks might act on that."""
+        recorded = self.owner.open and self.node.live and self.node.step is not None
+        if recorded and _caller().partition(".")[0] != __name__.partition(".")[0]:
+            self.owner.check_context(_GRAD_FN)
         with torch_private.without_function_modes():
             return _GRAD_FN(self)
 
     def dim(self) -> int:
         return len(self.node.shape)
+
+
+def _caller() -> str:
+    """The module whose code is reading one of a traced tensor's properties."""
+    return sys._getframe(2).f_globals.get("__name__", "")
 
 
 def _afterwards(tensor: Traced) -> Tensor:

@@ -13,7 +13,7 @@ from .distances import mend_distances
 from .footprints.step import Cut, Step
 from .pointwise import OUT_OF_PLACE, identity
 from .registry import FOOTPRINTS, RULES, functions, name_of, writes
-from .reshapes import Join
+from .reshapes import Join, Reshape
 from .taps.tape import Listener, Tape, Weight
 
 for _family in pkgutil.iter_modules(__path__):
@@ -27,6 +27,7 @@ __all__ = [
     "Cut",
     "Join",
     "Listener",
+    "Reshape",
     "Step",
     "Tape",
     "Weight",

@@ -1,4 +1,4 @@
-"""Losses on one-sample batches."""
+"""Losses: their forms on one-sample batches, and their footprints as sums over pixels."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
-from .registry import opened, rule
+from .footprints.links import Link, aligned
+from .footprints.step import Step, each
+from .pointwise import is_plain, pointwise
+from .registry import footprint, opened, rule
 from .rule_context import Context
 
 
@@ -87,6 +90,74 @@ def kl_div(
     if reduction == "none":
         return terms
     return terms.sum() / (len(input) if reduction == "batchmean" else 1)
+
+
+_ELEMENTWISE = (
+    "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy kl_div poisson_nll_loss "
+    "binary_cross_entropy_with_logits soft_margin_loss hinge_embedding_loss"
+)
+
+
+@footprint("", *(getattr(F, name) for name in _ELEMENTWISE.split()))
+def _elementwise_footprint(
+    func: Any, input: Tensor, target: Tensor, *, reduction: str = "mean", **options: Any
+) -> Step | Tensor | None:
+    """A loss for each element, and then a sum, whose gradient needs none of its terms."""
+    weight = options.get("weight")
+    if _is_legacy(options) or input.shape != target.shape or not input.ndim:
+        return None
+    if reduction == "none":
+
+        def alike(*pair: Tensor, **given: Any) -> Tensor:
+            named = {name: own for name, own in given.items() if isinstance(own, Tensor)}
+            first, second, *rest = torch.broadcast_tensors(*pair, *named.values())
+            return func(first, second, **{**given, **dict(zip(named, rest, strict=True))})
+
+        return pointwise(alike, input, target, reduction="none", **options)
+    if reduction not in ("sum", "mean", *["batchmean"] * (func is F.kl_div)):
+        return None
+    terms = func(input, target, reduction="none", **options)
+    if reduction == "mean" and weight is not None and func in (F.mse_loss, F.l1_loss):
+        return terms.sum() / weight.sum()
+    if reduction == "mean":
+        return terms.mean()
+    return terms.sum() if reduction == "sum" else terms.sum() / len(input)
+
+
+@footprint("", F.cross_entropy, F.nll_loss)
+def _classification_footprint(
+    func: Any, input: Tensor, target: Tensor, *, reduction: str = "mean", **options: Any
+) -> Step | Tensor | None:
+    """A loss for each pixel, over the classes of axis 1, and then their weighted sum."""
+    soft, pixels = target.is_floating_point(), (*input.shape[:1], *input.shape[2:])
+    weight, ignored = options.get("weight"), options.get("ignore_index", -100)
+    if _is_legacy(options) or input.ndim < 2 or target.shape != (input.shape if soft else pixels):
+        return None
+    if not soft and not is_plain(target):
+        return None
+    if reduction == "none":
+        if not soft and not target.is_meta:  # a bad label is torch's error, wherever it is
+            low, high = map(int, target.masked_fill(target == ignored, 0).aminmax())
+            if low < 0 or high >= input.shape[1]:
+                return None
+
+        def run(*crops: Tensor) -> Tensor:
+            boxes = max(map(len, crops))
+            scores, labels = (each(crop, boxes).flatten(0, 1) for crop in crops)
+            return func(scores, labels, reduction="none", **options).unflatten(0, (boxes, -1))
+
+        classes = (Link(0), None, *aligned(len(pixels))[1:])
+        links = [classes, classes if soft else aligned(len(pixels))]
+        dtype = torch.promote_types(input.dtype, target.dtype)
+        return Step([input, target], pixels, links, run, dtype=dtype, work=3 * input.shape[1])
+    if reduction not in ("sum", "mean"):
+        return None
+    terms = func(input, target, reduction="none", **options)
+    if reduction == "sum" or soft:
+        return terms.sum() if reduction == "sum" else terms.mean()
+    counted = target != ignored
+    total = counted.sum() if weight is None else (weight[target.long() * counted] * counted).sum()
+    return terms.sum() / total.to(terms.dtype)
 
 
 def _is_legacy(options: dict[str, Any]) -> bool:

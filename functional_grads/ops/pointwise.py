@@ -10,14 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
-from .footprints.links import Link, aligned
-from .footprints.step import Cut, Step
+from .footprints.links import aligned, broadcast
+from .footprints.step import Cut, Step, lifted
 from .registry import footprint, functions, in_place_forms, rule, writes
 from .rule_context import Context
 from .taps.one_forward import WithBackward, shares_forward
 
 _LINEAR = "add sub subtract rsub __rsub__ __radd__ neg negative"
 _SCALING = "mul multiply __rmul__ div divide true_divide __truediv__"
+_PRODUCTS = frozenset(functions("mul multiply __rmul__"))
 _OTHERS = """
     abs absolute acos acosh addcdiv addcmul asin asinh atan atan2 atanh ceil celu clamp clamp_max
     clamp_min clip copysign cos cosh elu erf erfc erfinv exp exp2 expit expm1 floor floor_divide
@@ -25,7 +26,7 @@ _OTHERS = """
     log10 log1p log2 logaddexp logit logsigmoid masked_fill maximum minimum mish nan_to_num pow
     reciprocal relu6 remainder round rsqrt selu sgn sigmoid sign silu sin sinc sinh softplus
     softshrink softsign sqrt square tan tanh tanhshrink threshold trunc where xlogy
-    __pow__ __rpow__ __rdiv__ __rtruediv__ __floordiv__ __mod__
+    angle complex polar __pow__ __rpow__ __rdiv__ __rtruediv__ __floordiv__ __mod__
     eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ isfinite isinf isnan
     logical_and logical_not logical_or logical_xor __and__ __or__ __xor__ __invert__
 """
@@ -48,8 +49,9 @@ def pointwise(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Step | Non
     if kwargs.get("inplace"):
         kwargs["inplace"] = False
     values, names = [*args, *kwargs.values()], list(kwargs)
-    # A tensor with no axes promotes dtypes as a number does, so it stays one.
-    places = [i for i, value in enumerate(values) if isinstance(value, Tensor) and value.ndim]
+    # Beside others, a tensor with no axes promotes dtypes as a number does, so it stays one.
+    places = [i for i, value in enumerate(values) if isinstance(value, Tensor)]
+    places = [i for i in places if values[i].ndim] or places
     operands = [values[place] for place in places]
     if not operands:
         return None
@@ -60,29 +62,26 @@ def pointwise(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Step | Non
     def run(*crops: Tensor) -> Tensor:
         given = list(values)
         for place, crop in zip(places, crops, strict=True):
-            while crop.ndim <= ndim:  # broadcasting aligns from the right, past the boxes' axis
-                crop = crop.unsqueeze(1)
-            given[place] = crop
+            given[place] = lifted(crop, ndim)
         return func(*given[:positional], **dict(zip(names, given[positional:], strict=True)))
 
     if any(isinstance(value, Tensor) and not is_plain(value) for value in values):
         return None
     shapes = [operand.shape for operand in operands]
-    shape = _broadcast(shapes)
+    shape = broadcast_shape(shapes)
     with torch.no_grad():
         dtype = run(*[probe(operand, ndim) for operand in operands]).dtype
     uniform = all(o.dtype == dtype and s == shape for o, s in zip(operands, shapes, strict=True))
-    links = [
-        tuple(
-            Link(axis) if extent == shape[axis] else None
-            for axis, extent in enumerate(own, ndim - len(own))
-        )
-        for own in shapes
-    ]
     linear = uniform and (
         func in _ALWAYS_LINEAR or (func in _LINEAR_IN_ONE and places == [0] and not names)
     )
-    return Step(operands, shape, links, run, dtype=dtype, linear=linear)
+    links = [broadcast(own, shape) for own in shapes]
+    step = Step(operands, shape, links, run, dtype=dtype, linear=linear)
+    if func in _PRODUCTS or func in _ALWAYS_LINEAR:
+        step.linear_in = range(len(places))
+    elif func in _LINEAR_IN_ONE and places[0] == 0 and not names:
+        step.linear_in = (0,)
+    return step
 
 
 def _alike(a: Any, b: Any) -> bool:
@@ -98,7 +97,7 @@ def probe(tensor: Tensor, ndim: int) -> Tensor:
     return torch.empty((0,) + (1,) * ndim, dtype=tensor.dtype, device=tensor.device)
 
 
-def _broadcast(shapes: Sequence[torch.Size]) -> torch.Size:
+def broadcast_shape(shapes: Sequence[torch.Size]) -> torch.Size:
     if shapes.count(shapes[0]) == len(shapes):
         return shapes[0]
     scalar = torch.empty((), device="cpu")
@@ -106,7 +105,7 @@ def _broadcast(shapes: Sequence[torch.Size]) -> torch.Size:
 
 
 class _Sum(Step):
-    mixes = ()
+    mixes, takes_complex = (), True
 
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .footprints.links import Link, Links, Strided, aligned
-from .footprints.step import Cut, Step, channels_last, folded, per_axis
-from .footprints.windows import indices, sizes
+from .footprints.links import Link, Links, Spread, Strided, aligned
+from .footprints.step import Cut, Step, channels_last, each, folded, one_step, per_axis
+from .footprints.windows import along, indices, sizes
 from .reductions import reduction
 from .registry import footprint, rule
 from .rule_context import Context
@@ -96,6 +97,120 @@ def max_pool(
     return step
 
 
+@footprint("", *(getattr(F, f"max_pool{axes}d_with_indices") for axes in (1, 2, 3)))
+def max_pool_with_indices(
+    func: Any, input: Tensor, kernel_size: Any, return_indices: bool = True, **options: Any
+) -> tuple[Tensor, Tensor]:
+    pool = getattr(F, func.__name__.removesuffix("_with_indices"))
+    return pool(input, kernel_size, **options), _maxima(input, func, kernel_size, **options)
+
+
+@one_step
+def _maxima(input: Tensor, func: Any, *args: Any, **options: Any) -> Tensor:
+    """The indices that a max pooling gives: an operation with one result."""
+    return func(input, *args, **options)[1]
+
+
+class _Maxima(Step):
+    """The kernel numbers the positions of a crop, and the result those of the whole image."""
+
+    pooled: list[Strided]
+    extents: torch.Size
+
+    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+        local, axes = super().forward(crops, cut), [link.axis for link in self.pooled]
+        found, stride = torch.zeros_like(local), 1
+        for axis, extent in zip(reversed(axes), reversed(self.extents), strict=True):
+            starts, size = cut.needs[0][axis].starts, cut.needs[0][axis].size
+            found = found + (local % size + along(np.array(starts)[:, None], axis, local)) * stride
+            local, stride = local // size, stride * extent
+        return found
+
+
+@footprint("", _maxima)
+def _maxima_step(
+    _: Any,
+    input: Tensor,
+    func: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Step | None:
+    axes = int(func.__name__.removeprefix("max_pool")[0])
+    shape, links = _pooled(input, axes, kernel_size, stride, padding, dilation, ceil_mode)
+    steps = [link.stride for link in links]
+
+    def run(crop: Tensor) -> Tensor:
+        return folded(lambda x: func(x, kernel_size, steps, 0, dilation)[1], crop, axes + 2)
+
+    step = _Maxima([input], shape, _with_channels(links), run, dtype=torch.long, fill=-math.inf)
+    step.pooled, step.extents = links, input.shape[-axes:]
+    return step if input.dtype.is_floating_point else None
+
+
+class _Unpool(Step):
+    """Each value goes to its maximum, which lies in the window that was pooled."""
+
+    linear_in = (0,)
+    axes: int
+
+    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+        places, size = self._places(crops[1], cut), math.prod(sizes(cut.cover)[-self.axes :])
+        boxes = max(len(crops[0]), len(places))
+        values, places = each(crops[0], boxes).flatten(-self.axes), each(places, boxes)
+        out = values.new_zeros(*values.shape[:-1], size + 1).scatter(-1, places, values)
+        return out[..., :size].unflatten(-1, sizes(cut.cover)[-self.axes :])
+
+    def backward(
+        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
+    ) -> Sequence[Tensor]:
+        places = self._places(crops[1], cut)
+        boxes = max(len(grad), len(places))
+        grad = each(F.pad(grad.flatten(-self.axes), (0, 1)), boxes)
+        return [grad.gather(-1, each(places, boxes)).unflatten(-1, crops[1].shape[-self.axes :])]
+
+    def _places(self, chosen: Tensor, cut: Cut) -> Tensor:
+        """The indices as places in the flattened cover. Padding gets the place after its last."""
+        found, rest, stride = torch.zeros_like(chosen), chosen, 1
+        for axis in reversed(range(len(self.shape) - self.axes, len(self.shape))):
+            (starts, size), extent = cut.cover[axis], self.shape[axis]
+            found = (
+                found + (rest % extent - along(np.array(starts)[:, None], axis, chosen)) * stride
+            )
+            rest, stride = rest // extent, stride * size
+        return torch.where(chosen < 0, stride, found).flatten(-self.axes)
+
+
+@footprint("", F.max_unpool1d, F.max_unpool2d, F.max_unpool3d)
+def max_unpool(
+    func: Any,
+    input: Tensor,
+    indices: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    output_size: Any = None,
+) -> Step | None:
+    """Only indices that a traced pooling gave are known to stay near their own position."""
+    axes, source = int(func.__name__[-2]), getattr(getattr(indices, "node", None), "step", None)
+    if not isinstance(source, _Maxima) or indices.shape != input.shape:
+        return None
+    options = [per_axis(own, axes) for own in (kernel_size, stride or kernel_size, padding)]
+    usual = [
+        (n - 1) * step + size - 2 * pad
+        for n, size, step, pad in zip(input.shape[-axes:], *options, strict=True)
+    ]
+    if tuple(usual if output_size is None else output_size)[-axes:] != source.extents:
+        return None
+    spread = [Spread(s.axis, s.stride, max(s.span, s.stride), s.pad) for s in source.pooled]
+    shape = *input.shape[:-axes], *source.extents
+    step = _Unpool([input, indices], shape, 2 * _with_channels(spread), fill=-1)
+    step.axes = axes
+    return step
+
+
 class _AveragePool(Step):
     """Near the edges the divisor counts only the positions in `counted`."""
 
@@ -104,7 +219,7 @@ class _AveragePool(Step):
     def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
         mean = super().forward(crops, cut)
         for link, (first, last) in self.counted.items():
-            starts, size = cut.window[link.axis]
+            starts, size = cut.cover[link.axis]
             low, high = link.need(min(starts), max(starts) + size)
             if low < first or high > last:
                 begins = indices(starts, mean.device)[:, None] + torch.arange(
@@ -112,7 +227,7 @@ class _AveragePool(Step):
                 )
                 begins = begins * link.stride - link.pad
                 inside = (begins + link.span).clamp(max=last) - begins.clamp(min=first)
-                shape = [1] * len(sizes(cut.window))
+                shape = [1] * len(cut.cover)
                 shape[link.axis] = size
                 mean = mean * link.span / inside.view(len(starts), *shape)
         return mean

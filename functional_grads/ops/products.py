@@ -1,8 +1,11 @@
-"""Matrix products, which are linear maps wherever one side is a weight."""
+"""Matrix products. Where one side is a weight they are linear maps, and they are local along
+every axis that they do not sum over.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import linear
-from .footprints.step import Step
-from .registry import Operation, functions, rule
+from .footprints.links import Link, broadcast
+from .footprints.step import PRODUCTS_PER_ELEMENT, Step, each, lifted
+from .pointwise import broadcast_shape
+from .registry import Operation, footprint, functions, rule
 from .rule_context import Context
 from .taps.one_forward import WithBackward, shares_forward
 
@@ -67,8 +72,115 @@ def sparse_product(context: Context, call: Product) -> Any:
 @MATMUL.footprint
 def _footprint(call: Product) -> Step | None:
     _, left, right = call
-    plain = type(right) in (Tensor, nn.Parameter)
-    return linear.LinearStep(left, right.t(), None) if plain and right.ndim == 2 else None
+    if type(right) in (Tensor, nn.Parameter) and right.ndim == 2:
+        return linear.LinearStep(left, right.t(), None)
+    return _batched_product(torch.matmul, left, right)
+
+
+@footprint("bmm")
+def _batched_product(func: Any, left: Tensor, right: Tensor) -> Step | None:
+    if left.shape[-1] != right.shape[max(right.ndim - 2, 0)]:
+        return None
+    rows, columns = ["row"][: left.ndim - 1], ["column"][: right.ndim - 1]
+    labels = [*range(2 - left.ndim, 0), *rows, "sum"], [*range(2 - right.ndim, 0), "sum", *columns]
+    output = [*range(2 - max(left.ndim, right.ndim), 0), *rows, *columns]
+    return _contraction([left, right], labels, output)
+
+
+@footprint("addmm baddbmm")
+def _product_and_sum(
+    func: Any, input: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    product = left @ right if alpha == 1 else alpha * (left @ right)
+    return product.add(input, alpha=beta) if beta else product
+
+
+@footprint("einsum")
+def _einsum_footprint(func: Any, equation: str, *operands: Any) -> Step | None:
+    operands = operands[0] if isinstance(operands[0], (list, tuple)) else operands
+    given, arrow, result = equation.replace(" ", "").partition("->")
+
+    def labelled(term: str, ndim: int) -> list[Hashable]:
+        """The axes of an ellipsis are numbered from its end, as they broadcast."""
+        before, dots, after = term.partition("...")
+        return [*before, *range(len(before + after) - ndim if dots else 0, 0), *after]
+
+    labels = [labelled(term, t.ndim) for term, t in zip(given.split(","), operands, strict=True)]
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    dots = max(sum(isinstance(label, int) for label in own) for own in labels)
+    return _contraction(operands, labels, labelled(result, dots + len(result) - 3))
+
+
+def _contraction(
+    operands: Sequence[Tensor], labels: Sequence[Sequence[Hashable]], output: Sequence[Hashable]
+) -> Step | None:
+    """The step that multiplies labelled axes, and sums over those that `output` lacks."""
+    extents: dict[Hashable, int] = {}
+    for operand, own in zip(operands, labels, strict=True):
+        if len(set(own)) != operand.ndim or operand.dtype != operands[0].dtype:
+            return None
+        for label, extent in zip(own, operand.shape, strict=True):
+            (extents[label],) = broadcast_shape([(extents.get(label, 1),), (extent,)])
+    if len(set(output) & extents.keys()) != len(output):
+        return None
+    links = [
+        tuple(
+            Link(output.index(label)) if label in output and extent == extents[label] else None
+            for label, extent in zip(own, operand.shape, strict=True)
+        )
+        for operand, own in zip(operands, labels, strict=True)
+    ]
+    *given, result = ([0, *(1 + [*extents].index(n) for n in own)] for own in (*labels, output))
+
+    def run(*crops: Tensor) -> Tensor:
+        return torch.einsum(*(x for pair in zip(crops, given, strict=True) for x in pair), result)
+
+    terms = math.prod(extent for label, extent in extents.items() if label not in output)
+    shape = [extents[label] for label in output]
+    step = Step(operands, shape, links, run, work=1 + terms / PRODUCTS_PER_ELEMENT)
+    step.linear_in = range(len(operands))
+    return step
+
+
+@footprint("scaled_dot_product_attention")
+def _attention_footprint(
+    func: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Step | None:
+    """Each window, or whatever else the leading axes count, attends to itself alone."""
+    operands = [query, key, value, *([] if attn_mask is None else [attn_mask])]
+    if (
+        dropout_p
+        or options.get("enable_gqa")
+        or key.shape[-2:] != (value.shape[-2], query.shape[-1])
+    ):
+        return None
+    lead = broadcast_shape([operand.shape[:-2] for operand in operands[:3]])
+    shape, keys = (*lead, query.shape[-2], value.shape[-1]), key.shape[-2]
+    links = [(*broadcast(operand.shape[:-2], lead), None, None) for operand in operands[:3]]
+    if not is_causal:  # where it is, a query must know its own position
+        links[0] = (*links[0][:-2], Link(len(lead)), None)
+    if attn_mask is not None:
+        scores = torch.Size([*shape[:-1], keys])
+        if is_causal or broadcast_shape([attn_mask.shape, scores]) != scores:
+            return None
+        links.append((*broadcast(attn_mask.shape, scores)[:-1], None))
+
+    def run(*crops: Tensor) -> Tensor:
+        boxes = max(map(len, crops))
+        given = [each(lifted(crop, len(shape)), boxes) for crop in crops]
+        return func(*given, is_causal=is_causal, **options)
+
+    step = Step(operands, shape, links, run, work=1 + 2 * keys / PRODUCTS_PER_ELEMENT)
+    step.unfolds = math.ceil(3 * keys / shape[-1])  # the scores, their softmax and its gradient
+    return step
 
 
 @rule(torch.addmm, Tensor.addmm)

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function
 
 from .footprints.links import Link, aligned
-from .footprints.step import Cut, Step, axes_of
+from .footprints.step import Cut, Step, axes_of, each, one_step
 from .footprints.windows import sizes
-from .pointwise import pointwise
+from .pointwise import identity, pointwise
 from .registry import footprint, name_of, rule, spellings
 from .rule_context import Context
+
+_TOTALS = (torch.sum, torch.mean, Tensor.sum, Tensor.mean)
 
 
 class _Total(Step):
@@ -37,8 +38,10 @@ class _Total(Step):
 def reduction(
     func: Any, input: Tensor, dim: Any = None, keepdim: bool = False, **kwargs: Any
 ) -> Step | None:
-    if not input.dtype.is_floating_point or not input.ndim:
+    if not input.dtype.is_floating_point:
         return None
+    if not input.ndim:
+        return identity(input, view=False) if func in _TOTALS and not kwargs else None
     if kwargs.keys() - {"correction", "unbiased", "p", "ord", "axis"}:
         return None
     dim = kwargs.pop("axis", dim)
@@ -51,7 +54,7 @@ def reduction(
     def run(crop: Tensor) -> Tensor:
         return func(crop, dim=shifted, keepdim=keepdim, **kwargs)
 
-    if func not in (torch.sum, torch.mean, Tensor.sum, Tensor.mean):
+    if func not in _TOTALS:
         return Step([input], shape, [links], run, work=pooled)
     step = _Total([input], shape, [links], run, linear=True, work=0)
     step.axes, step.divisor = axes, pooled if func.__name__ == "mean" else 1
@@ -86,10 +89,9 @@ def extreme(func: Any, input: Tensor, dim: Any = None, keepdim: bool = False) ->
     return (torch.return_types.max if largest else torch.return_types.min)((values, places))
 
 
+@one_step
 def max_or_min(input: Tensor, dim: Any, keepdim: bool, *, func: Any, part: int) -> Tensor:
     """The values or the indices of `func(input, dim)`: an operation with one result."""
-    if has_torch_function([input]):
-        return handle_torch_function(max_or_min, [input], input, dim, keepdim, func=func, part=part)
     return func(input, dim if isinstance(dim, int) else dim[0], keepdim)[part]
 
 
@@ -108,6 +110,22 @@ def along(func: Any, input: Tensor, dim: int, *, dtype: Any = None, **kwargs: An
     (axis,) = axes_of(dim, input.ndim)
     links = [aligned(input.ndim, but=(axis,))]
     return Step([input], input.shape, links, lambda crop: func(crop, axis + 1), work=3)
+
+
+@footprint("gather")
+def gather(func: Any, input: Tensor, dim: int, index: Tensor) -> Step | None:
+    (axis,) = axes_of(dim, input.ndim)
+    if (*input.shape[:axis], index.shape[axis], *input.shape[axis + 1 :]) != index.shape:
+        return None
+
+    def run(*crops: Tensor) -> Tensor:
+        values, places = (each(crop, max(map(len, crops))) for crop in crops)
+        return values.gather(axis + 1, places)
+
+    links = [aligned(input.ndim, but=(axis,)), aligned(input.ndim)]
+    step = Step([input, index], index.shape, links, run)
+    step.linear_in = (0,)
+    return step
 
 
 @rule(*spellings("logcumsumexp pdist"))

@@ -8,17 +8,21 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import rows, torch_private, trees
-from .footprints.links import Link, Links, Spread, Strided, aligned
-from .footprints.step import Cut, Step, axes_of, each, stand_in
-from .footprints.windows import Window, sizes, whole
+from .footprints import windows as w
+from .footprints.links import Link, Links, Spread, Strided, aligned, broadcast
+from .footprints.step import Cut, Step, axes_of, each, lifted, stand_in
+from .footprints.windows import Block, Selection, Span, Window, sizes, whole
 from .registry import footprint, functions, rule_for_weights
 from .rule_context import Context
 from .taps.tape import Weight, known_weight
 
+_MOST_POSITIONS = 2**21
+"""A window with more positions than this, in axes that are split or merged, takes them whole."""
 _VIEWS = functions(
     "t T mT transpose swapaxes permute movedim view reshape flatten unflatten squeeze unsqueeze "
     "__getitem__ chunk split tensor_split narrow select unbind"
@@ -69,33 +73,111 @@ def permute(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Step:
     return step
 
 
-class _Reshape(Step):
+class Reshape(Step):
+    """Splits and merges axes. A window keeps its positions in the flattened tensor.
+
+    Axes that are left alone have links. The others form *groups*: some neighbouring axes of the
+    operand, and the axes of the output that hold the same elements.
+    """
+
+    def __init__(self, input: Tensor, shape: torch.Size) -> None:
+        free, links = list(enumerate(_places(shape))), list[Link | None]()
+        for place in _places(input.shape):  # an axis is left alone if it keeps its place
+            match = next((entry for entry in free if entry[1] == place), None)
+            links.append(None if match is None else Link(match[0]))
+            if match is not None:
+                free.remove(match)
+        super().__init__([input], shape, [tuple(links)], linear=True, view=True, work=0)
+        self.source = input.shape
+        ends = {end for _, end in _places(self.source)} & {end for _, end in _places(shape)}
+        bounds = list(itertools.pairwise(sorted({1, *ends})))
+        self.groups = [
+            [
+                [a for a, (n, end) in enumerate(own) if n > 1 and low < end <= high]
+                for low, high in bounds
+            ]
+            for own in (_places(self.source), _places(shape))
+        ]
+        """For the operand and for the output, the axes of each group."""
+
+    def reach(self, operand: int, window: Window) -> Window:
+        return _regrouped(window, self.source, self.groups[0], self.shape, self.groups[1])
+
+    def cut(self, window: Window, shapes: Sequence[Sequence[int]]) -> Cut:
+        cover = list(window)
+        for axes in self.groups[1]:
+            if _is_vast(window, axes):
+                for axis in axes:
+                    cover[axis] = Span((0,), self.shape[axis])
+        need = _regrouped(tuple(cover), self.shape, self.groups[1], self.source, self.groups[0])
+        return Cut(window, (need,), tuple(cover))
+
     def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
-        return crops[0].reshape(len(crops[0]), *sizes(cut.cover))
+        return _moved(crops[0], *self._flat(cut), cut.cover)
 
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
     ) -> Sequence[Tensor]:
-        return [grad.reshape(len(grad), *sizes(cut.needs[0]))]
+        return [_moved(grad, *reversed(self._flat(cut)), cut.needs[0])]
+
+    def _flat(self, cut: Cut) -> list[Window]:
+        """The operand's window and the output's, each with one span for each group."""
+        sides = zip((cut.needs[0], cut.cover), (self.source, self.shape), self.groups, strict=True)
+        return [tuple(_merged(own, shape, axes) for axes in groups) for own, shape, groups in sides]
+
+
+def _moved(data: Tensor, old: Window, new: Window, window: Window) -> Tensor:
+    """From a block over the flat window `old`, one over `new`, in the shape of `window`."""
+    if old != new:
+        data = w.move(Block(data.reshape(len(data), *sizes(old)), old), new)
+    return data.reshape(len(data), *sizes(window))
+
+
+def _is_vast(window: Window, axes: Sequence[int]) -> bool:
+    return math.prod(window[axis].size for axis in axes) > _MOST_POSITIONS
+
+
+def _merged(window: Window, shape: Sequence[int], axes: Sequence[int]) -> Span:
+    """A window's positions in some neighbouring axes, were those flattened into one."""
+    span = window[axes[0]]
+    for axis in axes[1:]:
+        inner, extent = window[axis], shape[axis]
+        if type(span) is Span and inner.size == extent:
+            span = Span(tuple([start * extent for start in span.starts]), span.size * extent)
+        else:
+            flat = span.positions()[:, :, None] * extent + inner.positions()[:, None]
+            span = Selection(flat.reshape(len(flat), -1))
+    return span
+
+
+def _regrouped(
+    window: Window,
+    old: Sequence[int],
+    old_groups: Sequence[Sequence[int]],
+    new: Sequence[int],
+    new_groups: Sequence[Sequence[int]],
+) -> Window:
+    """The smallest window of the shape `new` that holds a window of the shape `old`."""
+    spans = list(whole(new))
+    for before, after in zip(old_groups, new_groups, strict=True):
+        if len(before) == len(after) == 1:
+            spans[after[0]] = window[before[0]]
+        elif any(window[a].size < old[a] for a in before) and not _is_vast(window, before):
+            flat = _merged(window, old, before).positions()
+            for axis in reversed(after):
+                flat, own = np.divmod(flat, new[axis])
+                spans[axis] = w.covering(own, new[axis])
+    return tuple(spans)
 
 
 @footprint("view reshape flatten unflatten squeeze unsqueeze ravel")
 def reshape(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Step | None:
-    """An axis keeps its link if it keeps its length and the number of elements before it."""
     result = func(stand_in(input), *args, **kwargs)
-    if result.dtype != input.dtype:
-        return None
-    free = list(enumerate(_places(result.shape)))
-    links: list[Link | None] = []
-    for place in _places(input.shape):
-        match = next((entry for entry in free if entry[1] == place), None)
-        links.append(None if match is None else Link(match[0]))
-        if match is not None:
-            free.remove(match)
-    return _Reshape([input], result.shape, [tuple(links)], linear=True, view=True, work=0)
+    return Reshape(input, result.shape) if result.dtype == input.dtype else None
 
 
 def _places(shape: Sequence[int]) -> list[tuple[int, int]]:
+    """Each axis's length, and the product of the lengths up to its own."""
     return list(zip(shape, itertools.accumulate(shape, operator.mul), strict=True))
 
 
@@ -106,20 +188,13 @@ def as_other(func: Any, input: Tensor, other: Tensor) -> Tensor:
 
 class _Expand(Step):
     def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
-        (crop,) = crops
-        while crop.ndim <= len(self.shape):
-            crop = crop.unsqueeze(1)
-        return crop.expand(len(crop), *sizes(cut.cover))
+        return lifted(crops[0], len(self.shape)).expand(len(crops[0]), *sizes(cut.cover))
 
 
 @footprint("expand broadcast_to")
 def expand(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Step:
     shape = func(stand_in(input), *args, **kwargs).shape
-    links = tuple(
-        Link(axis) if extent == shape[axis] else None
-        for axis, extent in enumerate(input.shape, len(shape) - input.ndim)
-    )
-    return _Expand([input], shape, [links], linear=True, view=True, work=0)
+    return _Expand([input], shape, [broadcast(input.shape, shape)], linear=True, view=True, work=0)
 
 
 @footprint("repeat")
@@ -140,16 +215,22 @@ class Shift(Step):
         return crops[0][(slice(None), *[slice(None, None, step) for step in steps])]
 
 
-@footprint("__getitem__")
-def index(func: Any, input: Tensor, key: Any) -> Step | Tensor | None:
-    parts = list(key) if isinstance(key, tuple) else [key]
-    if not all(part is None or part is ... or type(part) in (int, slice) for part in parts):
-        return None
-    shape = stand_in(input)[key].shape
-    parts = [part for part in parts if part is not None]
+def spelled_out(key: Any, ndim: int) -> list[Any]:
+    """An index of integers and slices, with one for each axis and no None."""
+    parts = [part for part in (key if isinstance(key, tuple) else [key]) if part is not None]
     place = parts.index(...) if ... in parts else len(parts)
     parts[place : place + 1] = []
-    parts[place:place] = [slice(None)] * (input.ndim - len(parts))
+    parts[place:place] = [slice(None)] * (ndim - len(parts))
+    return parts
+
+
+def is_basic(part: Any) -> bool:
+    return part is None or part is ... or type(part) in (int, slice)
+
+
+def sliced(input: Tensor, key: Any) -> Step | Tensor:
+    """The footprint of an index whose parts are all basic."""
+    shape, parts = stand_in(input)[key].shape, spelled_out(key, input.ndim)
     slices = [slice(p, p + 1 or None) if isinstance(p, int) else p for p in parts]
     ranges = [range(extent)[part] for extent, part in zip(input.shape, slices, strict=True)]
     if tuple(map(len, ranges)) != shape:  # integers drop axes, and None adds them
@@ -192,6 +273,7 @@ class Join(Step):
     """Each operand is read with zeros around it, so on a window they add up to the output."""
 
     axis: int
+    takes_complex = True
 
     def cut(self, window: Window, shapes: Sequence[Sequence[int]]) -> Cut:
         cut = super().cut(window, shapes)
@@ -257,3 +339,12 @@ def pixel_shuffle(func: Any, input: Tensor, factor: int) -> Step | None:
     spatial = [kind(len(lead) + axis, factor, factor) for axis in (1, 2)]
     links = (*aligned(len(lead)), None, *spatial)
     return Step([input], (*lead, *shape), [links], lambda crop: func(crop, factor), linear=True)
+
+
+@footprint("real imag conj view_as_real")
+def part_of_complex(func: Any, input: Tensor) -> Step | None:
+    if not input.dtype.is_complex:
+        return None
+    one = func(torch.empty((), dtype=input.dtype, device="cpu"))
+    shape, links = (*input.shape, *one.shape), [aligned(input.ndim)]
+    return Step([input], shape, links, lambda x: func(x.resolve_conj()), dtype=one.dtype, view=True)

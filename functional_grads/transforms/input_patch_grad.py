@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from ..cones.patch_route import PatchCall, PatchCones
+from ..cones.patch_route import RUNS_WHOLE, PatchCall, PatchCones
 from ..engine.arguments import Argnums, checked_argnums, flattened, refuse_parameters
 from ..engine.call import Call
 from ..engine.chunks import Sink
@@ -139,7 +139,10 @@ class PatchVjp(Route):
                 boxes = [w.whole(x.shape) for x in images]
                 forward = Pass(call, [0], create_graph=self.create_graph)
             else:
-                boxes = [w.around([p.box for p in own]) for own in zip(*call.patches, strict=True)]
+                boxes = [
+                    w.around([w.box(p.bounds) for p in own])
+                    for own in zip(*call.patches, strict=True)
+                ]
                 forward = FunctionOfPatch(call, boxes, vjp=torch.func.vjp)
             call.require_reached()
             seeds = map(call.seed, forward.outputs, call.findings.outputs)
@@ -161,7 +164,9 @@ class PatchVjp(Route):
         assert self.grads is not None
         for number in range(rows.start, rows.stop):
             pairs = zip(self.call.patches[number], self.grads, strict=True)
-            self.call.give(sink, number, [p.picked(w.move(grad, p.box)[0]) for p, grad in pairs])
+            self.call.give(
+                sink, number, [p.picked(w.move(grad, w.box(p.bounds))[0]) for p, grad in pairs]
+            )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -182,7 +187,7 @@ class Patches(PatchCall):
         for accelerator in () if create_graph else ACCELERATORS:
             yield (route := accelerator(self))
             if route.is_missed:
-                general.warning = "computes the whole gradient and crops it, which is slow"
+                general.warning = RUNS_WHOLE
         yield general
 
     @cached_property

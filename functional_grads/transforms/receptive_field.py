@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
+from ..cones.axes import Cause
 from ..cones.field_route import trace_fields
 from ..cones.geometry import AxisField, ReceptiveField
 from ..engine.options import Settings
+from ..errors import warn
 from ..interpreter import DefaultAutogradMode, restoring
 from .receptive_field_grad import bind_image, require_one_argnum
 from .transform import P
@@ -23,8 +26,9 @@ def receptive_field(fn: Callable[P, object], argnums: int = 0) -> Callable[P, Re
         x[..., start : start + size]
 
     The input is `(B, C, *extents)`. `.size`, `.stride` and `.offset` have an entry for each spatial
-    axis, and so has `.made_global_by`: None, or the operation that made that axis global. `fn`
-    runs on shapes alone, unless it asks for values.
+    axis, and so has `.made_global_by`: None, or the operation that made that axis global. Where
+    an axis meets an operation with no footprint, `.unknown` names that instead, with a warning.
+    `fn` runs on shapes alone, unless it asks for values.
 
     Examples:
         >>> import torch, functional_grads as fg
@@ -47,13 +51,22 @@ def receptive_field(fn: Callable[P, object], argnums: int = 0) -> Callable[P, Re
         with restoring(), DefaultAutogradMode():
             fields = trace_fields(call).fields
         axes = map(_reported, fields[2:], call.arguments.differentiated[0].shape[2:])
-        return ReceptiveField(*zip(*axes, strict=True))
+        found = ReceptiveField(*zip(*axes, strict=True))
+        if operation := next(filter(None, found.unknown), None):
+            warn(
+                f"{_NAME}: `{operation}` has no footprint, so the field is unknown, and its size "
+                "is only bounded by the input's. To see one position's field, pass a one-hot "
+                "`cotangent` to input_patch_grad."
+            )
+        return found
 
     return geometry
 
 
-def _reported(field: AxisField | str, extent: int) -> tuple[int, float, int, str | None]:
-    if isinstance(field, str):
-        return extent, 0, 0, field
+def _reported(field: AxisField | Cause, extent: int) -> tuple[Any, ...]:
+    """One axis's entry in each field of a `ReceptiveField`."""
+    if isinstance(field, Cause):
+        names = field.operation, None
+        return extent, 0, 0, *(names if field.known else reversed(names))
     stride = int(field.stride) if field.stride.denominator == 1 else float(field.stride)
-    return field.size, stride, field.offset, None
+    return field.size, stride, field.offset, None, None

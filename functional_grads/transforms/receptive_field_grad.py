@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ..cones.axes import Cause
 from ..cones.field_route import (
     PASSES_IN_A_GRAPH,
     WHOLE_PASS,
@@ -280,18 +281,20 @@ def _local_fields(call: Call, traced: FieldTrace) -> list[AxisField]:
     (x,), (samples, _, *spatial) = call.arguments.differentiated, traced.fields
     fields = []
     for axis, field in enumerate(spatial, 2):
-        if isinstance(field, str):
+        if isinstance(field, Cause):
+            effect = "makes the receptive field global, or wraps it around,"
             call.refuse(
                 ValueError,
-                f"`{field}` makes the receptive field global, or wraps it around, along axis "
-                f"{axis}. Cut the network before it, or use pixel_jacobian for whole gradients.",
+                f"`{field.operation}` {effect if field.known else 'has no known receptive field'} "
+                f"along axis {axis}. Cut the network before it, or use pixel_jacobian for whole "
+                "gradients.",
             )
         fields.append(field)
     if len(traced.shape) != x.ndim or [field.axis for field in fields] != [*range(2, x.ndim)]:
         problem = f"`fn` maps {tuple(x.shape)} to {tuple(traced.shape)}, and moves a spatial axis"
         call.refuse(ValueError, f"{problem}. Return a channels-first tensor.")
     if traced.shape[0] != len(x) or (len(x) > 1 and samples[:4] != (0, 1, 1, 0)):
-        cause = f"`{samples}`" if isinstance(samples, str) else "`fn`"
+        cause = f"`{samples.operation}`" if isinstance(samples, Cause) else "`fn`"
         problem = f"{cause} mixes or moves the samples, so a field is not one window of one sample"
         call.refuse(ValueError, f"{problem}. Pass one sample at a time.")
     return fields

@@ -4,8 +4,10 @@ import random
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import nn
 
+from functional_grads import torch_private
 from functional_grads.cones import patch_route, pixel_route, tiler
 
 
@@ -14,6 +16,25 @@ def prefer_cones(monkeypatch):
     for chooser in (patch_route.PatchTrace, pixel_route.PixelCones, tiler.PatchTiler):
         monkeypatch.setattr(chooser, "pays", lambda *_, **__: True)
     monkeypatch.setattr(patch_route.PatchTrace, "is_large", lambda *_: False)
+
+
+class Convolutions(torch_private.DispatchMode):
+    """Records the input shape of every convolution that really runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "conv" in func.__name__ and not args[0].is_meta:
+            self.shapes.append(args[0].shape)
+        return func(*args, **(kwargs or {}))
+
+
+def convolutions(transform, *args):
+    with Convolutions() as seen:
+        transform(*args)
+    return seen.shapes
 
 
 def cropped(fn, x, patch, cotangent=None):
@@ -193,20 +214,112 @@ def random_layer(rng, axes, c, wraps):
     )()
 
 
-def random_network(seed, extents, wraps=True):
-    """A float64 network and an input for it. `extents` bounds a side in 1, 2 and 3 dimensions."""
+def in_windows(x, sides, mix):
+    """`mix` of the `(windows, tokens, channels)` of an image whose extents `sides` divide."""
+    (p, q), (b, _, height, _) = sides, x.shape
+    tokens = rearrange(x, "b c (h p) (w q) -> (b h w) (p q) c", p=p, q=q)
+    return rearrange(mix(tokens), "(b h w) (p q) c -> b c (h p) (w q)", b=b, h=height // p, p=p)
+
+
+def random_layout(rng, c, wraps):
+    """A layer from `c` channels to `c` that splits, merges and permutes an image's axes."""
+    pick = rng.choice
+    p, q = pick([1, 2, 3, 4]), pick([2, 3, 5])
+    shift, fused = pick([0, 1]) * wraps, pick([True, False])
+    order, cuts = rng.sample("bchpwq", 6), sorted(rng.sample(range(1, 6), 2))
+
+    def divisible(x):
+        """With at least two windows along each axis, so that none is global."""
+        more = [max(-n % side, 2 * side - n) for n, side in zip(x.shape[2:], (p, q), strict=True)]
+        return F.pad(x, (0, more[1], 0, more[0]))
+
+    def attention(x, qkv):
+        def mix(tokens):
+            query, key, value = qkv(tokens).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+            if fused:
+                return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+            weights = (query @ key.mT).softmax(-1)
+            return torch.einsum("whts,whsc->wthc", weights, value).flatten(2)
+
+        y = in_windows(divisible(x).roll((-shift, -shift), (2, 3)), (p, q), mix)
+        return x + y.roll((shift, shift), (2, 3))[..., : x.shape[2], : x.shape[3]]
+
+    def scrambled(x, conv):
+        """Any order and grouping of the split axes, a pointwise step there, and back."""
+        x = divisible(x)
+        sizes = {"b": len(x), "c": c, "h": x.shape[2] // p, "p": p, "w": x.shape[3] // q, "q": q}
+        bounds = zip([0, *cuts], [*cuts, 6], strict=True)
+        other = " ".join(f"({' '.join(order[low:high])})" for low, high in bounds)
+        y = rearrange(x, f"b c (h p) (w q) -> {other}", **sizes).sin()
+        return conv(rearrange(y, f"{other} -> b c (h p) (w q)", **sizes))
+
+    def tokens(x, norm, mix):
+        flat = x.flatten(2).mT
+        return (flat + mix(norm(flat))).mT.reshape(x.shape)
+
+    def to_depth(x, conv):
+        return conv(rearrange(divisible(x), "b c (h p) (w q) -> b (c p q) h w", p=p, q=q))
+
+    def to_space(x, conv):
+        return rearrange(conv(x), "b (c p) h w -> b c (h p) w", p=2)
+
+    def predicted(x, conv):
+        blocks = F.unfold(x, (3, 1), padding=(1, 0)).view(len(x), c, 3, *x.shape[2:])
+        return (blocks * conv(x).softmax(1)[:, None]).sum(2)
+
+    def refolded(x):
+        options = {"kernel_size": (2, 3), "stride": (min(p, 3), 2), "padding": 1}
+        x = divisible(x)
+        return F.fold(F.unfold(x, **options).cumsum(1).sin(), x.shape[2:], **options)
+
+    def unpooled(x, conv):
+        values, places = F.max_pool2d(x, 2, return_indices=True)
+        return F.max_unpool2d(conv(values), places, 2, output_size=x.shape)
+
+    def repeated(x):
+        """With a ramp added, since rounding would decide a later pooling's ties."""
+        wide = x[:, [2, 0, 3, 1]].repeat_interleave(2, 3)
+        return wide + torch.linspace(0, 1, wide.shape[3], dtype=x.dtype, device=x.device)
+
+    def resized(x):
+        return F.interpolate(x, scale_factor=(0.7, 0.6), mode="bilinear", antialias=True)
+
+    return pick(
+        [
+            lambda: Lambda(attention, nn.Linear(c, 3 * c)),
+            lambda: Lambda(attention, nn.Linear(c, 3 * c)),
+            lambda: Lambda(scrambled, nn.Conv2d(c, c, 3, padding=1)),
+            lambda: Lambda(tokens, nn.LayerNorm(c), nn.Linear(c, c)),
+            lambda: Lambda(to_depth, nn.Conv2d(c * p * q, c, 3, padding=1)),
+            lambda: Lambda(to_space, nn.Conv2d(c, 2 * c, 1)),
+            lambda: Lambda(predicted, nn.Conv2d(c, 3, 3, padding=1)),
+            lambda: Lambda(unpooled, nn.Conv2d(c, c, 3, padding=1)),
+            lambda: Lambda(pick([refolded, resized])),
+            lambda: Lambda(repeated),
+        ]
+    )()
+
+
+def random_network(seed, extents, wraps=True, layouts=False):
+    """A float64 network and an input for it. `extents` bounds a side in 1, 2 and 3 dimensions.
+
+    With `layouts`, the input is an image, and most layers are of `random_layout`.
+    """
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    axes, channels = rng.choice([1, 2, 2, 3]), 4
+    axes, channels = 2 if layouts else rng.choice([1, 2, 2, 3]), 4
     sides = [rng.randint(extents[axes - 1] // 2, extents[axes - 1]) for _ in range(axes)]
     x = torch.randn(rng.choice([1, 2]), channels, *sides, dtype=torch.float64)
     layers, y = [], x
     for _ in range(rng.randint(2, 6)):
-        layer = trained(random_layer(rng, axes, channels, wraps))
+        if layouts and rng.random() < 0.7:
+            layer = trained(random_layout(rng, channels, wraps))
+        else:
+            layer = trained(random_layer(rng, axes, channels, wraps))
         try:
             with torch.no_grad():
                 z = layer(y.clone())
-        except RuntimeError:  # the tensor has become too small for this layer
+        except (RuntimeError, ValueError):  # the tensor has become too small for this layer
             continue
         if 0 < z.numel() <= 4 * x.numel():
             layers, y = [*layers, layer], z

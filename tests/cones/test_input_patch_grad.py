@@ -7,11 +7,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from functional_grads import torch_private
 from functional_grads.ops import Convolution
 from tests.support import assert_matches
 
-from .networks import cropped, small_stem, trained
+from .networks import convolutions, cropped, small_stem, trained
 
 PATCH = fg.at[:, :, 21:26, 33:37]
 
@@ -24,25 +23,6 @@ def model(device):
 @pytest.fixture
 def x(device):
     return torch.randn(2, 3, 61, 67, dtype=torch.float64, device=device)
-
-
-class Convolutions(torch_private.DispatchMode):
-    """Records the input shape of every convolution that really runs."""
-
-    def __init__(self):
-        super().__init__()
-        self.shapes = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if "conv" in func.__name__:
-            self.shapes.append(args[0].shape)
-        return func(*args, **(kwargs or {}))
-
-
-def convolutions(transform, *args):
-    with Convolutions() as seen:
-        transform(*args)
-    return seen.shapes
 
 
 def mask(*shape):
@@ -176,7 +156,8 @@ def test_global_throughout_is_one_ordinary_pass(x, device):
 
     model = trained(nn.Sequential(*block(), *block(), nn.Conv2d(3, 2, 1)), device)
     transform = fg.input_patch_grad(model, PATCH)
-    assert_matches(transform(x), cropped(model, x, PATCH))
+    with pytest.warns(UserWarning, match="group_norm"):
+        assert_matches(transform(x), cropped(model, x, PATCH))
     assert len(convolutions(transform, x)) == 6
     assert fg.explain(transform)(x).route == "crop"
 

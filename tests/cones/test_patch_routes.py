@@ -49,12 +49,12 @@ def global_networks():
         yield nn.Sequential(nn.Conv2d(3, 8, 3, 2), middle, nn.GELU(), nn.Conv2d(8, 8, 3))
 
 
-@pytest.mark.filterwarnings("ignore:input_patch_grad")
 @pytest.mark.parametrize("network", [*global_networks()], ids=["attention", "group norm", "excite"])
 def test_a_patch_of_a_global_network_is_one_vjp_of_the_patch(network, device, primals):
     model, x = trained(network, device), torch.randn(1, 3, 224, 224).to(device, torch.float64)
     cotangent = torch.randn_like(model(x))
-    got = fg.input_patch_grad(model, PATCH, cotangent=cotangent)(x)
+    with pytest.warns(UserWarning, match="global"):
+        got = fg.input_patch_grad(model, PATCH, cotangent=cotangent)(x)
     assert primals == [x[PATCH].shape]
     assert_matches(got, cropped(model, x, PATCH, cotangent))
 
@@ -111,7 +111,6 @@ def test_a_batch_norm_on_a_crop_with_an_axis_of_length_one(patch, turn, x):
     assert_matches(fg.input_patch_grad(fn, patch)(x), cropped(fn, x, patch))
 
 
-@pytest.mark.filterwarnings("ignore:input_patch_grad")
 def test_a_stream_that_is_read_under_saved_tensor_hooks(model, x):
     several = [PATCH, fg.at[:, :, 100:104, :3]]
     stream = fg.stream(fg.input_patch_grad(model, several, chunk_size=1))(x)

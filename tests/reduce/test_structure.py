@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from tests.cones.networks import Lambda, UNet, random_network, trained
+from tests.cones.networks import Lambda, UNet, convolutions, random_network, trained
 from tests.cones.test_hazards import Reverse
-from tests.cones.test_input_patch_grad import convolutions
 from tests.support import assert_matches, flat_rows, loop_jacobian
 
 pytestmark = pytest.mark.filterwarnings("error:pixel_jacobian ")
@@ -145,8 +144,8 @@ def test_the_passes_do_not_depend_on_the_size(reduce, passes):
     ("build", "cause"),
     [
         (normed, "group_norm"),
-        (lambda: lambda x: x * x.mean((2, 3), keepdim=True), "mean"),
-        (lambda: lambda x: torch.fft.fft2(x).real * x, "fft2"),
+        (lambda: Lambda(lambda x: x * x.mean((2, 3), keepdim=True)), "mean"),
+        (lambda: Lambda(lambda x: torch.fft.fft2(x).real * x), "fft2"),
         (lambda: Lambda(lambda x, net: net(Reverse.apply(x)), denoiser()), "Reverse"),
     ],
 )

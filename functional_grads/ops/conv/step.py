@@ -22,7 +22,7 @@ from ..footprints.step import (
     folded,
     per_channel,
 )
-from ..footprints.windows import Span, Window, count
+from ..footprints.windows import Selection, Span, Window, count
 
 _THIN = 4
 _WORTH_REARRANGING = 2**17
@@ -85,6 +85,8 @@ class Convolution(Step):
     def trimmed(self, cut: Cut, window: Window) -> Cut:
         """As padding, a margin of the gradient that nobody wants is never computed."""
         if self.transposed or count(cut.window) > 1 or count(window) > 1:
+            return cut
+        if Selection in map(type, (*cut.needs[0], *window)):
             return cut
         need = list(cut.needs[0])
         for axis in range(len(need) - len(self.stride), len(need)):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 
-from .windows import Interval
+import numpy as np
+
+from .windows import Interval, Selection, Span, covering, fit, spanning
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,19 @@ class Link:
         """As `need`, had the tensors no edges: the window that a receptive field reports."""
         return self.need(low, high)
 
+    @property
+    def keeps_gaps(self) -> bool:
+        """Whether the operation can run on a `Selection` of outputs along this axis."""
+        return True
+
+    def needed(self, span: Span) -> Span:
+        """`need`, for each box of a span."""
+        return span
+
+    def reached(self, span: Span, extent: int) -> Span:
+        """`reach`, for each box of a span, inside an output of this `extent`."""
+        return span
+
 
 @dataclass(frozen=True)
 class Strided(Link):
@@ -55,6 +70,21 @@ class Strided(Link):
             (high - 1 + self.pad) // self.stride + 1,
         )
 
+    @property
+    def keeps_gaps(self) -> bool:
+        return self.stride == self.span == 1
+
+    def needed(self, span: Span) -> Span:
+        if type(span) is Selection:
+            return Selection(span.positions() - self.pad)
+        starts = tuple([start * self.stride - self.pad for start in span.starts])
+        return Span(starts, (span.size - 1) * self.stride + self.span)
+
+    def reached(self, span: Span, extent: int) -> Span:
+        if type(span) is Selection and self.keeps_gaps:
+            return fit(Selection(span.positions() + self.pad), extent)
+        return fit(spanning([self.reach(*interval) for interval in span.intervals()]), extent)
+
 
 @dataclass(frozen=True)
 class Spread(Strided):
@@ -70,17 +100,25 @@ class Spread(Strided):
     def reach(self, low: int, high: int) -> Interval:
         return Strided.need(self, low, high)
 
+    @property
+    def keeps_gaps(self) -> bool:
+        return False
+
+    def needed(self, span: Span) -> Span:
+        return spanning([self.need(*interval) for interval in span.intervals()])
+
 
 @dataclass(frozen=True, eq=False)
 class Table(Link):
-    """Output `i` is `Σ_k weights[i][k] * operand[taps[i][k]]`, or with no weights the one tap.
+    """Output `i` is `Σ_k weights[i, k] * operand[taps[i, k]]`, or with no weights the one tap.
 
-    Away from the edges it reads near `(i - pad) * scale`, unless it `wraps` around them.
+    Away from the edges it reads near `(i - pad) * scale`, unless it `wraps` around them or
+    jumps about.
     """
 
     extent: int
-    taps: tuple[tuple[int, ...], ...]
-    weights: tuple[tuple[float, ...], ...] | None = None
+    taps: np.ndarray
+    weights: np.ndarray | None = None
     scale: Fraction = Fraction(1)
     pad: int = 0
     wraps: bool = False
@@ -90,12 +128,22 @@ class Table(Link):
         return self.scale
 
     def need(self, low: int, high: int) -> Interval:
-        first, last = self._read
-        return min(first[low:high]), max(last[low:high]) + 1
+        taps = self.taps[low:high]
+        return int(taps.min()), int(taps.max()) + 1
 
-    def reach(self, low: int, high: int) -> Interval:
-        first, last = self._readers
-        return min(first[low:high]), max(last[low:high]) + 1
+    def needed(self, span: Span) -> Span:
+        return covering(self.taps[span.positions()].reshape(len(span.starts), -1), self.extent)
+
+    def reached(self, span: Span, extent: int) -> Span:
+        readers, read = [], np.zeros(self.extent, bool)
+        for positions in span.positions():
+            read[positions] = True
+            readers.append(np.flatnonzero(read[self.taps]) // self.taps.shape[1])
+            read[positions] = False
+        padded = np.full((len(readers), max(1, *map(len, readers))), -1)
+        for row, own in zip(padded, readers, strict=True):
+            row[: len(own)] = own
+        return covering(padded, extent)
 
     def field(self, low: int, high: int) -> Interval:
         end = len(self.taps)
@@ -106,18 +154,6 @@ class Table(Link):
         beyond = (inside[0] - low) * abs(self.scale), (high - inside[1]) * abs(self.scale)
         before, after = beyond if self.scale > 0 else beyond[::-1]
         return first - max(math.floor(before), 0), last + max(math.floor(after), 0)
-
-    @cached_property
-    def _read(self) -> tuple[list[int], list[int]]:
-        return [min(taps) for taps in self.taps], [max(taps) for taps in self.taps]
-
-    @cached_property
-    def _readers(self) -> tuple[list[int], list[int]]:
-        first, last = [len(self.taps)] * self.extent, [-1] * self.extent
-        for position, taps in enumerate(self.taps):
-            for tap in taps:
-                first[tap], last[tap] = min(first[tap], position), position
-        return first, last
 
 
 Links = tuple[Link | None, ...]
@@ -131,3 +167,9 @@ def aligned(ndim: int, *, but: tuple[int, ...] = ()) -> Links:
     if not but:
         return _SAME[:ndim]
     return tuple(None if axis in but else _SAME[axis] for axis in range(ndim))
+
+
+def broadcast(shape: Sequence[int], output: Sequence[int]) -> Links:
+    """The links of an operand that is broadcast to `output`."""
+    pairs = enumerate(shape, len(output) - len(shape))
+    return tuple(_SAME[axis] if extent == output[axis] else None for axis, extent in pairs)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterable, Sequence
+from functools import wraps
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from ...rows import Rows
-from .links import Link, Links, Spread, Strided
-from .windows import Block, Span, Window, count, fit, move, sizes, spanning
+from .links import Links, Spread
+from .windows import Block, Selection, Span, Window, count, move, sizes, solid, spanning
 
 PRODUCTS_PER_ELEMENT = 50
 """Multiply-adds of a dense kernel that take as long as one element of a pointwise operation."""
@@ -39,6 +41,8 @@ class Step:
     """
 
     detaches = False
+    linear_in: Container[int] = ()
+    """The operands whose gradient does not depend on their own values, as a factor's does not."""
     fresh = False
     """Whether `forward` and `backward` give new tensors, which may be written to."""
     idempotent = False
@@ -71,11 +75,8 @@ class Step:
             return window
         spans = [Span((0,), extent) for extent in self.shape]
         for link, span in zip(self.links[operand], window, strict=True):
-            if type(link) is Link:
-                spans[link.axis] = span
-            elif link is not None:
-                reached = spanning([link.reach(*interval) for interval in span.intervals()])
-                spans[link.axis] = fit(reached, self.shape[link.axis])
+            if link is not None:
+                spans[link.axis] = link.reached(span, self.shape[link.axis])
         return tuple(spans)
 
     def cut(self, window: Window, shapes: Sequence[Sequence[int]]) -> Cut:
@@ -91,16 +92,26 @@ class Step:
                     need.append(Span((0,), extent))
                     continue
                 span = cover[link.axis] = window[link.axis]
-                if type(link) is Strided:  # the same, without a call for each box
-                    starts = tuple([start * link.stride - link.pad for start in span.starts])
-                    span = Span(starts, (span.size - 1) * link.stride + link.span)
-                elif type(link) is not Link:
-                    span = spanning([link.need(*interval) for interval in span.intervals()])
+                if type(span) is Selection and not link.keeps_gaps:
+                    span = cover[link.axis] = solid(span, self.shape[link.axis])
+                span = link.needed(span)
                 if type(link) is Spread:
                     cover[link.axis] = spanning([link.reach(*part) for part in span.intervals()])
                 need.append(span)
             needs.append(tuple(need))
         return Cut(window, tuple(needs), tuple(cover))
+
+    def reads(self, wanted: Sequence[int]) -> Sequence[int]:
+        """The operands whose values the gradients of the `wanted` ones depend on."""
+        if self.linear or not wanted:
+            return ()
+        alone = len(wanted) == 1 and wanted[0] in self.linear_in
+        return [place for place in range(len(self.links)) if not (alone and place in wanted)]
+
+    @property
+    def takes_complex(self) -> bool:
+        """A `backward` that is written out is for real numbers, unless it only moves them."""
+        return type(self).backward is Step.backward or (self.linear and self.work == 0)
 
     def trimmed(self, cut: Cut, window: Window) -> Cut:
         """The cut for a backward pass that wants only `window` of the first operand."""
@@ -157,6 +168,23 @@ class Step:
 
     def crops(self, blocks: Sequence[Block], cut: Cut) -> list[Tensor]:
         return [move(block, need, self.fill) for block, need in zip(blocks, cut.needs, strict=True)]
+
+
+def one_step(operation: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Make a function of ours one operation to a trace, so that it can have a footprint."""
+
+    @wraps(operation)
+    def dispatched(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if has_torch_function([input]):
+            return handle_torch_function(dispatched, [input], input, *args, **kwargs)
+        return operation(input, *args, **kwargs)
+
+    return dispatched
+
+
+def lifted(crop: Tensor, ndim: int) -> Tensor:
+    """A crop with `ndim` axes behind that of the boxes: broadcasting aligns from the right."""
+    return crop[(slice(None), *[None] * (ndim + 1 - crop.ndim))] if crop.ndim <= ndim else crop
 
 
 def each(data: Tensor, boxes: int) -> Tensor:

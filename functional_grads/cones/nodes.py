@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..ops import Step, name_of
+from ..ops import Step
 from ..ops.batch_norm import unambiguous
 
 
@@ -31,14 +31,12 @@ class Node:
     call: tuple[Callable[..., Any], Any, Any] | None = None
     """The call as the function made it, with nodes in place of traced tensors."""
     in_place: bool = False
+    name: str = "the input"
+    """The operation that the function called, of which this step may be a part."""
 
     @classmethod
     def of(cls, tensor: Tensor, live: bool = False) -> Node:
         return cls(tensor.shape, tensor.dtype, tensor.device, live, tensor)
-
-    @property
-    def name(self) -> str:
-        return "the input" if self.call is None else name_of(self.call[0])
 
     @property
     def nbytes(self) -> int:
@@ -53,6 +51,8 @@ class Node:
             torch_private.storage_id, protected
         ):
             args = (args[0].clone(), *args[1:])
+        if func is Tensor.view:  # our steps may have left another layout than the function's
+            return args[0].reshape(self.shape)
         return call(func, args, kwargs)
 
 

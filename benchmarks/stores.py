@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import logging
+import re
 import tempfile
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 import functional_grads as fg
-from benchmarks import harness, workloads
+from benchmarks import harness
 from benchmarks.harness import Call
 
 Lines = Iterator[list[Any]]
@@ -24,6 +26,8 @@ Lines = Iterator[list[Any]]
 TEXTS, TOKENS = 8, 64
 """Of one batch for distilgpt2."""
 PROJECTED = 1024
+LETTERS = " abcdefghijklmnopqrstuvwxyz"
+HALVES = 50
 
 
 def scratch() -> tempfile.TemporaryDirectory[str]:
@@ -43,12 +47,12 @@ def features(batches: int, stored: bool, device: torch.device) -> Call:
 
     transform = fg.per_sample_grad(loss, reduce=fg.reduce.project(PROJECTED))
     shape, seeded = (batches, TEXTS, TOKENS), torch.Generator().manual_seed(0)
-    texts = list(torch.randint(model.config.vocab_size, shape, generator=seeded))
+    ids = list(torch.randint(model.config.vocab_size, shape, generator=seeded))
 
     def call() -> Tensor:
         with scratch() as path:
             store = path if stored else None
-            return fg.over_batches(transform, texts, progress=False, store=store)(params)
+            return fg.over_batches(transform, ids, progress=False, store=store)(params)
 
     return call
 
@@ -102,16 +106,53 @@ def digits(device: torch.device) -> Problem:
     return Problem(model.eval(), (x[:1536], y[:1536]), (x[-32:], y[-32:]), 256)
 
 
-def gpt2(device: torch.device) -> Problem:
-    """The gpt2 workload's blocks, with `nn.Linear` for `Conv1D`, which kronfluence cannot track."""
-    work = workloads.per_sample("gpt2", device, 56)
-    model = work.model.requires_grad_(False).eval()
-    for name, module in list(model.named_modules()):
-        if type(module).__name__ == "Conv1D":
-            linear = nn.Linear(*module.weight.shape, device=device)
-            linear.load_state_dict({"weight": module.weight.T, "bias": module.bias})
-            model.set_submodule(name, linear)
-    return Problem(model, (work.x[:48], work.y[:48]), (work.x[48:], work.y[48:]), 16)
+class NextLetter(nn.Module):
+    """A small language model: two layers on fixed embeddings of the last four letters."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("embedding", torch.randn(len(LETTERS), 12))
+        self.layers = nn.Sequential(nn.Linear(48, 64), nn.Tanh(), nn.Linear(64, len(LETTERS)))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.layers(self.embedding[ids].flatten(-2))
+
+
+def trained(x: Tensor, y: Tensor) -> nn.Module:
+    """From the same start every time, so that only the data differs."""
+    torch.manual_seed(0)
+    model = NextLetter().to(x.device)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02, weight_decay=1e-3)
+    for _ in range(100):
+        optimizer.zero_grad()
+        (summed_loss(model(x), y) / y.numel()).backward()
+        optimizer.step()
+    return model.eval()
+
+
+def texts(device: torch.device) -> Problem:
+    """`NextLetter`, trained on 512 texts of 32 letters from Python's own manual."""
+    from pydoc_data.topics import topics
+
+    words = re.findall("[a-z]+", " ".join(topics.values()).lower())
+    ids = torch.tensor([LETTERS.index(letter) for letter in " ".join(words)], device=device)
+    pieces = ids[: len(ids) // 36 * 36].view(-1, 36)
+    pieces = pieces[torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))[:528]]
+    x, y = pieces[:, :-1].unfold(1, 4, 1).contiguous(), pieces[:, 4:].contiguous()
+    return Problem(trained(x[:512], y[:512]), (x[:512], y[:512]), (x[512:], y[512:]), 128)
+
+
+def against_retraining(problem: Problem) -> Callable[[Tensor], float]:
+    """How well scores predict the queries' losses after training on random halves of the data.
+
+    A half's prediction is minus the sum of its samples' scores (the linear datamodeling score).
+    """
+    x, y = problem.train
+    draws = torch.rand(HALVES, len(x), generator=torch.Generator().manual_seed(0))
+    halves = draws.argsort(1) < len(x) // 2
+    models = (trained(x[half], y[half]).requires_grad_(False) for half in halves)
+    losses = [torch.vmap(summed_loss)(m(problem.queries[0]), problem.queries[1]) for m in models]
+    return lambda scores: agreement(-halves.double() @ scores.cpu().double(), torch.stack(losses))
 
 
 def exact_scores(problem: Problem) -> tuple[dict[str, Tensor], float]:
@@ -169,8 +210,19 @@ def ours(problem: Problem, damping: float) -> dict[str, Call]:
         rows, queries = (own(fg.reduce.project(dim)).cpu() for own in (of_train, of_queries))
         return solved(rows @ rows.T, rows @ queries.T, damping)
 
+    def through_operator() -> Tensor:
+        def with_logits(params: Any, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+            return summed_loss(logits := f(params, x), y) / len(problem.train[0]), logits
+
+        fisher = fg.gauss_newton_operator(with_logits)(params, *problem.train)
+        inverse = of_train(fg.reduce.kronecker()).inverse(damping)
+        queries = of_queries(fg.reduce.flat()).T
+        found = fisher.solve(queries, damping, preconditioner=inverse, tol=0.03)
+        return of_train(fg.reduce.flat()) @ found.cpu()
+
     return {
         "dot": dot,
+        "operator": through_operator,
         "kronecker": lambda: dot(of_train(fg.reduce.kronecker()).inverse(damping)),
         "gram": through_gram,
         "project": lambda: projected(PROJECTED),
@@ -199,6 +251,8 @@ def kronfluence(problem: Problem, damping: float, strategy: str) -> Call:
 
     model, cpu = prepare_model(copy.deepcopy(problem.model), Loss()), problem.train[0].is_cpu
     train, queries = TensorDataset(*problem.train), TensorDataset(*problem.queries)
+    if strategy == "kfac":  # its factors are means over tokens, and all others over samples
+        damping /= problem.train[1][0].numel()
     factors = FactorArguments(strategy, use_empirical_fisher=True)
 
     def call() -> Tensor:
@@ -258,7 +312,7 @@ def trak(problem: Problem, damping: float) -> Call:
 
 
 def agreement(scores: Tensor, exact: Tensor) -> float:
-    """Spearman's correlation over the training samples, averaged over the queries."""
+    """Spearman's correlation along axis 0, averaged over the queries."""
     a, b = (
         own.cpu().argsort(0).argsort(0).double() - (len(own) - 1) / 2 for own in (scores, exact)
     )
@@ -280,25 +334,30 @@ def side_by_side(name: str, problem: Problem, options: Namespace) -> Lines:
             "ours, `gram`": own["gram"],
         },
     }
-    if name == "digits":  # on a CPU, TRAK's projection of gpt2 would take minutes
+    if name == "texts":
+        judges = dict.fromkeys(contests, against_retraining(problem))
+        contests["influence"]["ours, `gauss_newton_operator`"] = own["operator"]
+    else:
+        judges = {kind: partial(agreement, exact=exact[kind]) for kind in contests}
         contests["influence"] |= {
             f"TRAK, {PROJECTED} dimensions": trak(problem, damping),
             f"ours, `project({PROJECTED})`": own["project"],
             f"ours, `project({4 * PROJECTED})`": own["wider"],
         }
     for kind, calls in contests.items():
-        found = {who: agreement(call(), exact[kind]) for who, call in calls.items()}
+        found = {who: judges[kind](call()) for who, call in calls.items()}
         seconds = harness.medians(calls, options.device, options.repeats, warm_up=False)
         for who in calls:
             measure = f"{who}: seconds, at a rank correlation of {found[who]:.3f}"
-            yield [f"{name}, {kind}", measure, seconds[who], "ahead" * who.startswith("ours")]
+            ahead = who.startswith("ours") and "operator" not in who
+            yield [f"{name}, {kind}", measure, seconds[who], "ahead" * ahead]
 
 
 JOBS = {
     "time": store_time,
     "memory": store_memory,
     "digits": lambda options: side_by_side("digits", digits(options.device), options),
-    "gpt2": lambda options: side_by_side("gpt2", gpt2(options.device), options),
+    "texts": lambda options: side_by_side("texts", texts(options.device), options),
 }
 
 

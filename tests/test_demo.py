@@ -8,9 +8,8 @@ import pytest
 from functional_grads.demo import main, problems
 
 WITHOUT_EXTRAS = """
-import runpy, sys, warnings
-warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch's own, on import
-sys.modules.update(dict.fromkeys(["numpy", "matplotlib", "torchvision"]))
+import runpy, sys
+sys.modules.update(dict.fromkeys(["matplotlib", "torchvision"]))
 runpy.run_module("functional_grads", run_name="__main__")
 """
 

@@ -328,9 +328,9 @@ class Call(ABC):
             )
         return result[0], result[1]
 
-    def as_one_batch(self: C) -> C:
+    def as_one_batch(self: C, randomness: str = "same") -> C:
         """A twin to `evaluate` on several samples as one batch. Each evaluation draws the same."""
-        return replace(self, rng=RNGState({tensor.device for tensor in self.inputs}))
+        return replace(self, rng=RNGState({tensor.device for tensor in self.inputs}, randomness))
 
     def runs_on(self, count: int) -> bool:
         """Whether `fn` takes a batch of this many samples."""

@@ -52,18 +52,19 @@ def check(call: Call) -> Check:
     exact = [r for r in asked if r.exact and not (r.writes_rows or r.paired)]
     compared: list[Reduction] = []
 
-    def sampled(route: Route) -> list[Values]:
-        """For each few rows, those rows and their reductions."""
+    def sampled(route: Route, apart: bool = False) -> list[Values]:
+        """For each few rows, those rows and their reductions. Together, those share dense rows."""
         route.prepare()
         compared[:] = compared or [r.bind(call.layout) for r in (call.dense_rows(), *exact)]
         found = []
         for span in few_rows(call.layout):
             collectors = [Accumulator(r, call.layout, span, False) for r in compared]
-            fill_chunk(route.fill, span, collectors)
+            for group in zip(collectors) if apart else [collectors]:
+                fill_chunk(route.fill, span, group)
             found.append([collector.values() for collector in collectors])
         return found
 
-    ours = run.first(sampled)
+    ours = run.first(lambda route: sampled(route, apart=True))
     run.report_faults()
     unbounded = replace(call, settings=replace(call.settings, memory=None))
     with run.working():

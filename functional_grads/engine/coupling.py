@@ -64,8 +64,10 @@ def _problem(call: Call) -> str | None:
     sizes = sorted((leaf.shape.numel(), n) for n, leaf in enumerate(call.leaves))
     ends = accumulate(size for size, _ in sizes)
     chosen = [n for (_, n), end in zip(sizes, ends, strict=True) if end <= _MOST_ELEMENTS]
+    if sizes[0][0] > 16 * _MOST_ELEMENTS:  # such as a table, whose rows are never dense
+        return None
     chosen, half = chosen or [sizes[0][1]], len(batches[0]) // 2
-    whole, found, losses = call.as_one_batch(), [], []
+    whole, found, losses = call.as_one_batch("different"), [], []
     try:
         with call.budget.limited("two samples"):
             for samples in batches:
@@ -126,7 +128,7 @@ def _gradient(
     whole: Call, samples: Sequence[int], leaves: Sequence[int]
 ) -> tuple[Tensor, list[Tensor]]:
     """`fn` on these samples as one batch, and its gradient for some of the leaves."""
-    with whole.context() as context:
+    with whole.context(sample=0) as context:
         values = whole.arguments.of_samples(samples, detach=True)
         every = [values[place].requires_grad_() for place in whole.arguments.wrt]
         loss = whole.evaluate(context, values)[0].sum()

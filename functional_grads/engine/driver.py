@@ -124,6 +124,7 @@ class Run:
         self.cost: Cost | None = None
         self._span: slice | None = None
         """Which values were last made differentiable."""
+        self._cause: str | None = None
         self._faults: dict[str, str] = {}
         self._sizes: dict[Route, int] = {}
 
@@ -186,6 +187,7 @@ class Run:
             else:
                 self._faults.pop(reason, None)
             self.steps.append((self.route.name, reason))
+            self._cause = reason if self.route.explains else self._cause
             self.route = following
 
     def first(self, work: Callable[[Route], T]) -> T:
@@ -210,10 +212,9 @@ class Run:
         self.report_faults()
         self.call.review()
         owner, cost, memo = self.settings.owner, self.route.warning, self.call.memo
-        steps = self.steps[self.settings.shortcut is not None :]  # that has its own warning
-        if cost and steps and (key := ("warned", owner, steps[-1][1])) not in memo:
+        if cost and self._cause and (key := ("warned", owner, self._cause)) not in memo:
             memo[key] = True
-            self.settings.warn(f"{owner} {cost}, because {steps[-1][1]}.")
+            self.settings.warn(f"{owner} {cost}, because {self._cause}.")
 
     # Values
 

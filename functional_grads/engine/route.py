@@ -38,6 +38,8 @@ class Route(ABC):
     """What `explain` calls it."""
     warning: str | None = None
     """What it costs to have stepped down to this route, if that is worth a warning."""
+    explains = True
+    """Whether a later route's warning may give this one's refusal as its cause."""
     strict = False
     """Whether it must run whatever the next route can, so that a refusal of its own is a fault."""
 

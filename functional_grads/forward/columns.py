@@ -35,7 +35,7 @@ _LIKELY_FEWER = 1024  # columns; beyond this the first evaluation is made for re
 class ByColumns(Route):
     """A route whose values come from `J V` for each reduction's bases `V`."""
 
-    name = "forward"
+    name, explains = "forward", False
 
     def __init__(self, call: PixelCall, reductions: Sequence[Reduction]) -> None:
         self.call, self.asked = call, reductions

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
@@ -24,7 +24,7 @@ from ..engine.chunks import Values
 from ..engine.driver import Run
 from ..engine.memory import measure
 from ..engine.passes import Pass, Result
-from ..engine.recompute import has_derivatives
+from ..ops.taps.one_forward import WithBackward
 from ..engine.route import AllAtOnce
 from ..errors import Unsupported, is_out_of_memory
 from ..interpreter import Context, forward_ad_lock, without_tangents
@@ -213,18 +213,7 @@ class Duals(TorchFunctionMode):
         if not torch.is_grad_enabled():
             return without_tangents(func, args, kwargs)
         if is_native(name, args, kwargs):
-            batch = self.context.batch
-            with torch.no_grad():  # which stops the graph, and not the tangents
-                result = None if kwargs or targets or batch else _shortcut(name, func, args)
-                result = func(*args, **kwargs) if result is None else result
-            with torch_private.without_function_modes():
-                for tensor in trees.operands(result) + targets:
-                    if has_derivatives(tensor):
-                        torch_private.innermost(tensor).requires_grad = True
-            if is_steep(name, args) and args and not targets:
-                with self._below_vmap():
-                    _keep_zeros(*trees.map_operands(self._physical, (args[0], result)))
-            return result
+            return self._native(name, func, args, kwargs, bool(targets))
         if not targets:
             return self._transposed(name, func, args, kwargs)
         if len(targets) > 1 or not args or targets[0] is not args[0]:
@@ -236,6 +225,27 @@ class Duals(TorchFunctionMode):
 
         args[0].copy_(self._transposed(name, on_a_copy, args, kwargs))
         return None if name == "setitem" else args[0]
+
+    def _native(self, name: str, func: Any, args: Any, kwargs: Any, in_place: bool) -> Any:
+        """One operation by torch's own forward rule. Its node would keep the tangents of what it
+        saves, and a simulation those of every step, so an empty node takes its place."""
+        saved: list[None] = []
+        with saved_tensors_hooks(lambda _: saved.append(None), lambda _: _):
+            result = None if kwargs or in_place or self.context.batch else _shortcut(name, func, args)
+            if result is not None:
+                saved.clear()
+            result = func(*args, **kwargs) if result is None else result
+        if in_place or not isinstance(result, Tensor):
+            return result
+        with self._below_vmap():
+            y, *operands = map(self._physical, trees.operands((result, args, kwargs)))
+            if is_steep(name, args):
+                _keep_zeros(operands[0], y)
+            if not saved or (tangent := _tangent_of(y)) is None:
+                return result
+            value, *inputs = (_parts(tensor)[0] for tensor in (y, *operands))
+            y = torch_private.make_dual(WithBackward.apply([value], None, *inputs), tangent.detach())
+        return self._like(result, y)
 
     def _physical(self, tensor: Tensor) -> Tensor:
         batch = self.context.batch
@@ -294,9 +304,9 @@ class Duals(TorchFunctionMode):
         return trees.map_operands(lambda t: duals[id(t)][1] if id(t) in duals else t, result)
 
 
-def _keep_zeros(x: Any, y: Tensor) -> None:
+def _keep_zeros(x: Tensor, y: Tensor) -> None:
     """A zero tangent stays zero where the slope is infinite, as in `relu(x).sqrt()`."""
-    arriving, pushed = _tangent_of(x) if isinstance(x, Tensor) else None, _tangent_of(y)
+    arriving, pushed = _tangent_of(x), _tangent_of(y)
     if arriving is not None and pushed is not None:
         pushed = pushed.detach()
         if pushed.is_cuda or pushed.sum().isnan():  # on a GPU the question costs more than the fill
@@ -320,9 +330,10 @@ def _shortcut(name: str, func: Callable[..., Any], args: Any) -> Tensor | None:
     if name == "pow" and (isinstance(b, Tensor) or b != 2):
         return None
     y = func(*(a, b)[: len(args)])
-    tangent = _tangent(name, a, da, b, db, y)
-    if tangent.shape != y.shape or tangent.dtype != y.dtype or tangent is da or tangent is db:
-        tangent = torch.empty_like(y).copy_(tangent)
+    with torch.no_grad():
+        tangent = _tangent(name, a, da, b, db, y)
+        if tangent.shape != y.shape or tangent.dtype != y.dtype or tangent is da or tangent is db:
+            tangent = torch.empty_like(y).copy_(tangent)
     return torch_private.make_dual(y, tangent)
 
 

@@ -53,10 +53,10 @@ class GuardedEvaluation(Evaluation):
         for place, leaf in enumerate(trees.flatten(aux)[0]):
             if isinstance(leaf, Tensor) and (guard.varies([leaf]) or leaf.requires_grad):
                 findings.aux.differentiable.add(place)
-        behind = nodes_behind(tensor.grad_fn for tensor in guard.trainable.values())
+        behind = nodes_behind(tensor.grad_fn for tensor in context.ungraphed.values())
         if any(hasattr(getattr(node, "variable", None), _SEEN) for node in behind):
             raise Unsupported("`fn` does part of its work in another thread")
-        findings.close_over(context.survey(guard.trainable.values(), []).closed)
+        findings.close_over(context.survey(context.ungraphed.values(), []).closed)
         return result, trees.map_tensors(Tensor.detach, aux)
 
     def outputs_of(self, result: Any) -> list[Tensor]:
@@ -68,15 +68,11 @@ class JacfwdGuard(TorchFunctionMode):
     """The mode that the function runs under.
 
     No graph is kept of what varies, so memory does not grow with a simulation's steps.
-
-    Attributes:
-        trainable: The constants that require grad, by their ids.
     """
 
     def __init__(self, context: Context) -> None:
         super().__init__()
         self.context, self.level = context, torch_private.transform_level()
-        self.trainable: dict[int, Tensor] = {}
         self._fills_canvases = False
 
     def starting_from(self, arguments: list[Any]) -> JacfwdGuard:
@@ -85,12 +81,12 @@ class JacfwdGuard(TorchFunctionMode):
         return self
 
     def varies(self, tensors: list[Tensor]) -> bool:
-        """Whether any of these does. It notes those that are `trainable`."""
+        """Whether any of these does. It notes the constants that require grad."""
         found = False
         for tensor in tensors:
             if level_of(tensor) == -1:
                 if tensor.requires_grad and torch.is_grad_enabled():
-                    self.trainable[id(tensor)] = tensor
+                    self.context.ungraphed[id(tensor)] = tensor
             elif _SEEN in vars(tensor):
                 found = True
             elif innermost(tensor).requires_grad or unpack_dual(tensor).tangent is not None:

@@ -92,6 +92,8 @@ class Context:
         """Whether autograd nodes were made unseen, as by a Function that has an alias."""
         self.new_leaves: dict[int, Tensor] = {}
         """The tensors that it made require grad; once it has returned, those that it alone had."""
+        self.ungraphed: dict[int, Tensor] = {}
+        """The constants that require grad, and that went into operations with no graph."""
         self.reads_strides = False
         self.failed_at: str | None = None
         """An operation that raised an error, which the function caught."""
@@ -204,7 +206,7 @@ class Context:
         self.modules.finish(self.has_backward_code())
         if self.draws is not None:
             self.draws.finish(ran_scripts or mode.missed_nodes)
-        self.cautions.after_the_function(result, self.stand_ins.parameters)
+        self.cautions.after_the_function((result, self.ungraphed), self.stand_ins.parameters)
         return result
 
     def _begin(self, outer: Context | None) -> Mode:

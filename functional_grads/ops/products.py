@@ -174,9 +174,11 @@ def _attention_footprint(
         links.append((*broadcast(attn_mask.shape, scores)[:-1], None))
 
     def run(*crops: Tensor) -> Tensor:
-        boxes = max(map(len, crops))
-        given = [each(lifted(crop, len(shape)), boxes) for crop in crops]
-        return func(*given, is_causal=is_causal, **options)
+        given = [lifted(crop, len(shape)) for crop in crops]
+        front = broadcast_shape([crop.shape[:-2] for crop in given])  # fused kernels take four axes
+        flat = (t.expand(*front, -1, -1).reshape(-1, 1, *t.shape[-2:]) for t in given)
+        out = func(*flat, is_causal=is_causal, **options)
+        return out.reshape(*front, *out.shape[-2:])
 
     step = Step(operands, shape, links, run, work=1 + 2 * keys / PRODUCTS_PER_ELEMENT)
     step.unfolds = math.ceil(3 * keys / shape[-1])  # the scores, their softmax and its gradient

@@ -56,7 +56,7 @@ class Bound:
 
 
 class Replayed(AllAtOnce):
-    name = "replay"
+    name, explains = "replay", False
 
     def __init__(self, call: Call, bound: Bound) -> None:
         self.call, self.bound = call, bound

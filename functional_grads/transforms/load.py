@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from ..datasets.store import folder
 from typing import Any
 
 
@@ -28,6 +29,4 @@ def load(path: str | os.PathLike[str], *, verify: bool = True) -> Any:
     """
     if not isinstance(verify, bool):
         raise TypeError(f"load: `verify` is {verify!r}. Pass True or False.")
-    from ..datasets.store import folder  # only stores need NumPy
-
     return folder.result_of(folder.checked_path(path, "load: `path`"), verify)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
+from ..datasets.store.folder import checked_path
+from ..datasets.storing import Storing
 from typing import Any, overload
 
 from torch import Tensor
@@ -94,8 +96,6 @@ def over_batches(
         return transform._over(batches, group, progress)
     if store is None:
         return OverBatches(transform, batches, group, settings)
-    from ..datasets.store.folder import checked_path  # only stores need NumPy
-
     path = checked_path(store, f"{_NAME}: `store`")
     return OverBatches(transform, batches, group, settings, path)
 
@@ -142,8 +142,6 @@ class OverBatches(Transform[..., Any]):
             if self._store is None:
                 gathering = Gathering(batches)
             else:
-                from ..datasets.storing import Storing
-
                 gathering = Storing(batches, self._store, _count(self._batches))
                 gathering.resume(source, stack, passed)
             for batch, call in batches.calls(source):

@@ -413,9 +413,9 @@ ACCELERATORS: list[tuple[Callable[..., Iterator[Route]], type[Route]]] = [
     (batched_routes, Jacfwd),  # columns and sums of many samples, side by side
     (summed_routes, Jacfwd),  # `sum`, by one backward pass
     (_dual_numbers, Jacfwd),
+    (cone_routes, Jacfwd),  # a pixel's backward pass covers only its receptive field
     (_transposed_for_many_chunks, Jacfwd),
     (_transposed_pass, Jacrev),  # where the guards of `jacfwd` refuse
-    (cone_routes, Jacrev),  # a pixel's backward pass covers only its receptive field
     (narrow_routes, Jacrev),  # pixels that are combinations of a small tensor's elements
     (_shared_for_weights_or_many_chunks, Jacrev),
     (_shared_forward_pass, Loop),  # where `torch.func` cannot follow `fn`

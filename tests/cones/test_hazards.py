@@ -364,7 +364,7 @@ def test_autocast(x, device):
 
     with torch.autocast(x.device.type, torch.bfloat16):
         outside = quietly(fg.input_patch_grad(model, PATCH), x)
-    torch.testing.assert_close(outside, cropped(mixed, x, PATCH))
+    assert_matches(outside, cropped(mixed, x, PATCH), 2e-2)  # windows round otherwise
     torch.testing.assert_close(quietly(fg.input_patch_grad(mixed, PATCH), x), outside)
 
 

@@ -88,6 +88,7 @@ def test_a_batch_longer_than_a_cuda_grid(device):
     x = torch.randn(3, 30_000, 1, 2, 2, dtype=torch.float64, device=device)
     expected = torch.stack([jacobian(lambda w, own=own: loss(w, own), w) for own in x])
     transform = fg.per_sample_grad(lambda w, x: loss(w, x[0]), chunk_size=3)
+    transform(w, x)  # a function's first call also looks for coupled samples
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as seen:
         assert_matches(transform(w, x), expected)
     calls = [e for e in seen.events() if e.name == "aten::scaled_dot_product_attention"]

@@ -50,7 +50,9 @@ def test_rules_come_from_one_pass_over_factors(rule, bounds, device):
         calls.append(None)
         return task.loss(*args)
 
-    assert_matches(fg.per_sample_grad(loss, reduce=reduce, chunk_size=4)(*task.args), expected)
+    for _ in range(2):  # a function's first call also looks for state and for coupled samples
+        calls.clear()
+        assert_matches(fg.per_sample_grad(loss, reduce=reduce, chunk_size=4)(*task.args), expected)
     assert len(calls) == 2
     transform = fg.per_sample_grad(loss, reduce=reduce)
     assert_matches(transform(*task.args), expected)

@@ -340,7 +340,7 @@ def test_a_switch_that_chooses_kernels_is_followed(inside):
         with sdpa_kernel(backends) if inside else nullcontext():
             return F.scaled_dot_product_attention(x, x, x)
 
-    fast, x = fg.compile(fg.input_patch_grad(attended, fg.at[..., :2])), torch.randn(1, 1, 3, 4)
+    fast, x = fg.compile(fg.per_sample_grad(lambda x: attended(x).sum())), torch.randn(1, 1, 3, 4)
     for backends, flash in [([SDPBackend.FLASH_ATTENTION], True), ([SDPBackend.MATH], False)]:
         with nullcontext() if inside else sdpa_kernel(backends):
             fast(x), fast(x)

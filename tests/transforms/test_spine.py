@@ -91,6 +91,7 @@ def test_a_pure_call_compiles_whole_and_leaves_the_model_alone():
     model, x = nn.Sequential(network(), nn.BatchNorm2d(2).double()), image(3)
     f, params = fg.make_pure(model)
     params = {name: 2 * weight for name, weight in params.items()}
+    torch.compiler.reset()
     found = torch.compile(f, fullgraph=True, backend="eager")(params, x)
     assert_matches(found, f(params, x))
     assert model[1].num_batches_tracked == 0 and not model[1].running_mean.any()

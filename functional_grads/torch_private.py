@@ -353,6 +353,8 @@ _KEYS = [
 class DispatchMode(_look_up("utils._python_dispatch.TorchDispatchMode", nullcontext)):  # type: ignore[misc]
     """A mode that sees every kernel, backward ones too, and does not import the compiler."""
 
+    supports_higher_order_operators = True  # such as flex_attention
+
     def __init__(self) -> None:
         if isinstance(self, nullcontext):
             _refuse("utils._python_dispatch.TorchDispatchMode")
@@ -361,6 +363,17 @@ class DispatchMode(_look_up("utils._python_dispatch.TorchDispatchMode", nullcont
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+class OnKernels(DispatchMode):
+    """Calls `handler(op, args, kwargs)` in the place of each kernel."""
+
+    def __init__(self, handler: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self.handler = handler
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(op, args, kwargs or {})
 
 
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -421,17 +434,6 @@ below_autograd: Callable[[], AbstractContextManager[Any]] = _optional(
 
 function_modes: Callable[[], list[Any]] = _optional("overrides._get_current_function_mode_stack")
 """The `TorchFunctionMode`s that are on, such as the one behind `set_default_device`."""
-
-
-_GLOBAL_HOOKS = {
-    kind: getattr(nn.modules.module, f"_global_{kind}_hooks")
-    for kind in ("forward_pre", "forward", "backward_pre", "backward")
-}
-
-
-def global_module_hooks() -> list[dict[int, Any]]:
-    """The hooks that run at every module's call."""
-    return list(_GLOBAL_HOOKS.values())
 
 
 any_autocast: Callable[[], bool] = _optional("_C._is_any_autocast_enabled")
@@ -504,7 +506,7 @@ def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
 
 def global_forward_pre_hooks() -> dict[int, Any]:
     """Where a global hook can be removed even if an interrupt lost its handle."""
-    return _GLOBAL_HOOKS["forward_pre"]
+    return nn.modules.module._global_forward_pre_hooks
 
 
 def keywords_of_call(caller: FrameType) -> dict[str, Any]:

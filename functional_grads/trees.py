@@ -44,14 +44,14 @@ def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     return spec.unflatten([fn(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
 
 
-def operands(value: Any) -> list[Tensor]:
-    """The tensors in an operation's arguments or result: `tensors` for built-in containers alone,
-    which is much quicker."""
-    if isinstance(value, Tensor):
+def operands(value: Any, kind: type = Tensor) -> list[Any]:
+    """The instances of `kind` in an operation's arguments or result. It knows built-in containers
+    alone, and so is much quicker than `tensors`."""
+    if isinstance(value, kind):
         return [value]
     if isinstance(value, (list, tuple, dict)):
         parts = value.values() if isinstance(value, dict) else value
-        return [t for part in parts if type(part) not in _SCALARS for t in operands(part)]
+        return [t for part in parts if type(part) not in _SCALARS for t in operands(part, kind)]
     return []
 
 
@@ -66,6 +66,10 @@ def map_operands(fn: Callable[[Any], Any], value: Any, kind: type = Tensor) -> A
         parts = [p if type(p) in _SCALARS else map_operands(fn, p, kind) for p in value]
         return getattr(own, "_make", own)(parts)
     return value
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
 
 
 def is_dtensor(value: Any) -> bool:

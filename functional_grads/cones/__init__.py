@@ -2,5 +2,3 @@
 
 from .coloured import structure_routes
 from .pixel_route import cone_routes
-
-__all__ = ["cone_routes", "structure_routes"]

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import torch_private, trees
+from ..ops.casts import as_autocast
 
 
-class _Kernels(torch_private.DispatchMode):
-    """Notes each kernel with its results' dtypes, and runs it on the meta device only."""
-
-    def __init__(self, device: str) -> None:
-        super().__init__()
-        self.device, self.seen = device, list[Any]()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = {**kwargs, "device": "meta"} if "device" in (kwargs or {}) else kwargs or {}
-        args, kwargs = trees.map_operands(lambda t: _blank(t, "meta"), (args, kwargs))
-        result = func(*args, **kwargs)
-        self.seen.append((func, [tensor.dtype for tensor in trees.operands(result)]))
-        return trees.map_operands(lambda tensor: _blank(tensor, self.device), result)
+def _on_meta(seen: list[Any], device: str, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a kernel on the meta device only, and note it with its results' dtypes."""
+    kwargs = {**kwargs, "device": "meta"} if "device" in kwargs else kwargs
+    args, kwargs = trees.map_operands(lambda t: _blank(t, "meta"), (args, kwargs))
+    result = op(*args, **kwargs)
+    seen.append((op, [tensor.dtype for tensor in trees.operands(result)]))
+    return trees.map_operands(lambda tensor: _blank(tensor, device), result)
 
 
 def with_casts(func: Any, args: Any, kwargs: dict[str, Any], device: str) -> tuple[Any, Any]:
@@ -36,24 +32,17 @@ def with_casts(func: Any, args: Any, kwargs: dict[str, Any], device: str) -> tup
     for enabled in (True, False):
         given = trees.map_operands(lambda tensor: _blank(tensor, device), (args, kwargs))
         result, casting = None, torch.autocast(device, enabled=enabled, cache_enabled=False)
-        with (
-            torch.no_grad(),
-            casting,
-            _Kernels(device) as kernels,
-            suppress(RuntimeError, TypeError),
-        ):
+        kernels = torch_private.OnKernels(partial(_on_meta, seen := list[Any](), device))
+        with torch.no_grad(), casting, kernels, suppress(RuntimeError, TypeError):
             result = func(*given[0], **given[1])
-        runs.append((kernels.seen, result))
+        runs.append((seen, result))
     (cast, result), (plain, _) = runs
     if cast == plain:
         return args, kwargs
     dtype = next((tensor.dtype.to_real() for tensor in trees.operands(result)), None)
     if dtype is None or not dtype.is_floating_point:
         raise RuntimeError("the result has no floating-point dtype")
-    return trees.map_operands(
-        lambda t: t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t,
-        (args, kwargs),
-    )
+    return as_autocast((args, kwargs), dtype)
 
 
 def _blank(tensor: Tensor, device: str) -> Tensor:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import torch
@@ -160,7 +159,7 @@ class Values:
 
     def __init__(self, nodes: Sequence[Node], wanted: Windows, known: Container[Node] = ()) -> None:
         """`known` are nodes that have no value yet, but will have before it runs."""
-        self.nodes, self.wanted, self.windows = nodes, wanted, dict(wanted)
+        self.wanted, self.windows = wanted, dict(wanted)
         cuts: dict[Node, Cut] = {}
         for node in reversed(nodes):
             if node in self.windows and node.value is None and node not in known:
@@ -200,7 +199,6 @@ class Values:
         blocks = {node: w.dense(node.value) for node in self.windows if node.value is not None}
         kept = {node: blocks[node] for node in self.wanted if node in blocks}
         sources, last = [block.data for block in blocks.values()], last_uses(list(self.cuts))
-        consumers = _consumers(self.nodes, self.cuts, self.wanted)
         for node, cut in self.cuts.items():
             step = step_of(node)
             operands = [blocks.get(operand) or nothing(operand) for operand in node.inputs]
@@ -210,32 +208,19 @@ class Values:
             # The function's own call is the fastest for a whole tensor. A `view` is not made again,
             # since it may not fit the layout that a window was computed in.
             whole = not step.view and _is_whole(node, cut.window)
-            if whole and all(map(_holds_all, node.inputs, operands)):
-                values = {n: block.data[0] for n, block in zip(node.inputs, operands, strict=True)}
+            pairs = list(zip(node.inputs, operands, strict=True))
+            if whole and all(len(own.data) == 1 and _is_whole(n, own.window) for n, own in pairs):
+                values = {n: own.data[0] for n, own in pairs}
                 others = [block.data for block in (*blocks.values(), *kept.values())]
                 block = w.dense(node.run(values, sources + others))
                 del values, others
             else:
-                forward = step.consume if node in consumers else step.forward
-                data = forward(step.crops(operands, cut), cut)
+                data = step.forward(step.crops(operands, cut), cut)
                 block = Block(w.move(Block(data, cut.cover), cut.window), cut.window)
-            blocks[node] = block
+            blocks[node], pairs = block, []
             if node in self.wanted:
                 kept[node] = _kept(block, self.wanted[node])
         return kept
-
-
-def _consumers(nodes: Sequence[Node], order: Iterable[Node], wanted: Windows) -> set[Node]:
-    """The steps of `order` that may write over their first operand, as nothing else needs it."""
-    readers = Counter([operand for node in nodes for operand in node.inputs])
-    found, own = set[Node](), set[Node]()
-    for node in order:
-        step, first = step_of(node), node.inputs[0]
-        if first in own and readers[first] == 1 and (first not in wanted or step.idempotent):
-            found.add(node)
-        if step.fresh and not (node in found and first in wanted):
-            own.add(node)
-    return found
 
 
 def _kept(block: Block, window: Window) -> Block:
@@ -249,10 +234,6 @@ def _kept(block: Block, window: Window) -> Block:
 
 def _is_whole(node: Node, window: Window) -> bool:
     return w.volume(window) == node.shape.numel()
-
-
-def _holds_all(node: Node, block: Block) -> bool:
-    return len(block.data) == 1 and _is_whole(node, block.window)
 
 
 def crops_of(node: Node, cut: Cut, values: Blocks) -> list[Tensor]:

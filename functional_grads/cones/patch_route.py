@@ -232,7 +232,9 @@ class PatchCones(Route):
             n.shape.numel() for n, own in windows if n.step and w.volume(own) == n.shape.numel()
         )
         traced = sum(node.shape.numel() for node in trace.nodes if node.live)
-        if whole + self._real > (traced + self._real) * (0.33 if trace.cause or self._real else 0.75):
+        if whole + self._real > (traced + self._real) * (
+            0.33 if trace.cause or self._real else 0.75
+        ):
             self.name = "crop"
         self.tiler = tiler
 

@@ -114,10 +114,6 @@ class PixelCones(Route):
         self.whole_rows = not reductions or any(r.writes_rows or r.holds for r in reductions)
         self.sample: int | None = None
 
-    @staticmethod
-    def serves(call: PixelCall) -> bool:
-        return _image(call) is not None
-
     def notes(self) -> list[str]:
         return [f"each pixel's backward pass covers its own cone, 1/{self.gain:.0f} of the work"]
 
@@ -235,7 +231,7 @@ class PixelCones(Route):
     def compute_all(self, run: Run) -> Values | None:
         """Tile by tile: chunks of consecutive rows would part a tile's channels and lines."""
         call, settings = self.call, self.call.settings
-        if not settings.automatic or any(reduction.paired for reduction in run.reductions):
+        if not settings.automatic or any(reduction.paired for reduction in run.asked):
             return None
         self.prepare()
         run.require_room()

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .. import torch_private, trees
@@ -19,6 +16,7 @@ from ..interpreter import RNGState
 from ..parameter_names import are_parameters
 from ..routes.groups import Seen
 from .ranks import Ranks
+from .store.digest import digest
 
 _SAMPLES_PER_RANK = 2**24
 """Ranks number their samples this far apart, so that their random draws differ."""
@@ -98,7 +96,7 @@ class Batches:
             if number in trees.flatten(argnums)[0] or are_parameters(tree):
                 names = [f"argument {number}{path}" for path in trees.paths(tree)]
                 named.update(zip(names, trees.flatten(tree)[0], strict=True))
-        own = [(name, checksum(t)) for name, t in named.items() if isinstance(t, Tensor)]
+        own = [(name, _checksum(t)) for name, t in named.items() if isinstance(t, Tensor)]
         self.ranks.wait()
         first, *others = self.ranks.everyones(own)
         for rank, theirs in enumerate(others, 1):
@@ -111,11 +109,7 @@ class Batches:
                     )
 
 
-def checksum(tensor: Any) -> tuple[Any, ...]:
-    """A tensor's shape, dtype and CRC. Of a sharded weight, only a rank's own part is read."""
-    tensor = tensor.to_local() if trees.is_dtensor(tensor) else tensor
-    form = tuple(tensor.shape), str(tensor.dtype)
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # it has no memory here
-        return form
-    data = tensor.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8)
-    return *form, zlib.crc32((ctypes.c_ubyte * len(data)).from_address(data.data_ptr()))
+def _checksum(tensor: Tensor) -> Any:
+    """A sharded weight, or its stand-in, has other values on each rank."""
+    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return digest(tensor) if plain else tensor.shape

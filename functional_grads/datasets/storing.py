@@ -222,7 +222,7 @@ class Storing(Gathering):
             return join([PerSample(own) if type(own) is list else own for own in column], is_aux)
 
         def reorder(rows: Tensor, order: Tensor) -> Tensor:
-            return (writer.reordered if nodes.is_dense(rows) else picked)(rows, order)
+            return (writer.reordered if trees.is_dense(rows) else picked)(rows, order)
 
         rows = [writer.joined(n, partial(joined, self.is_aux(n))) for n in range(len(self.parts))]
         writer.write(self.finished(rows, grams, reorder))

@@ -1,5 +1,3 @@
 """Five problems on small built-in models. `problems.py` is the file to read."""
 
 from .report import main
-
-__all__ = ["main"]

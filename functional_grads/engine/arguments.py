@@ -102,7 +102,7 @@ class Arguments:
                 return 'an argument is a list of "items"'
             if axis is not None and not isinstance(value, Tensor):
                 return "an argument is a NumPy array"
-            if axis is not None and (value.layout != torch.strided or value.is_nested):
+            if axis is not None and not trees.is_dense(value):
                 return "a batched argument is sparse or nested"
         return None
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import torch_private
+from .. import torch_private, trees
 from ..reduce.reduction import Reduction
 from ..rows import Layout
 from .call import Call
@@ -67,8 +68,9 @@ def check(call: Call) -> Check:
     ours = run.first(lambda route: sampled(route, apart=True))
     run.report_faults()
     unbounded = replace(call, settings=replace(call.settings, memory=None))
+    dtypes = {leaf.dtype for leaf in call.leaves}
     with run.working():
-        with _HalfPrecision() as used:
+        with torch_private.OnKernels(partial(_noting_dtypes, dtypes)):
             theirs = sampled(unbounded.reference())
         call.review(afresh=True)
     call.require_reached()
@@ -85,7 +87,9 @@ def check(call: Call) -> Check:
     shortcut = call.settings.shortcut and call.settings.shortcut(call)
     if shortcut and (gap := shortcut.error()) is not None:
         route, error = shortcut, max(error, gap)
-    tolerance = _tolerance([leaf.dtype for leaf in call.leaves] + list(used.dtypes))
+    # In float32, batching alone moves a ReLU network's gradients by parts in a thousand.
+    eps = max(torch.finfo(dtype).eps for dtype in dtypes)
+    tolerance = 1e-6 if eps < 1e-10 else 1e-2 if eps < 1e-4 else 0.15
     rows, cautions = sum(map(length, spans)), tuple(call.flags.cautions)
     if any((a.isfinite() & b.isnan()).any() for pair in pairs for a, b in zip(*pair, strict=True)):
         cautions += (_MASKED,)
@@ -107,7 +111,7 @@ def check(call: Call) -> Check:
 
 def _nudged(tensor: Tensor, generator: torch.Generator) -> Tensor:
     """The tensor as other rounding might have left it."""
-    if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_nested:
+    if not (tensor.is_floating_point() and trees.is_dense(tensor)):
         return tensor
     signs = torch.randint(2, tensor.shape, generator=generator, device="cpu").to(tensor) * 2 - 1
     return tensor.detach() * (1 + signs * min(2**-8, 32 * torch.finfo(tensor.dtype).eps))
@@ -125,12 +129,6 @@ def few_rows(layout: Layout) -> list[slice]:
             if (done := min(start + _CHECKED_ROWS, own.stop)) > start:
                 spans.append(slice(start, done))
     return spans
-
-
-def _tolerance(dtypes: Sequence[torch.dtype]) -> float:
-    """In float32, batching alone moves a ReLU network's gradients by parts in a thousand."""
-    eps = max(torch.finfo(dtype).eps for dtype in dtypes)
-    return 1e-6 if eps < 1e-10 else 1e-2 if eps < 1e-4 else 0.15
 
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
@@ -151,17 +149,9 @@ def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> floa
     return max(gap / max(scale, floor) for gap, scale in zip(gaps, scales, strict=True))
 
 
-class _HalfPrecision(torch_private.DispatchMode):
-    """Notes the narrow dtypes that some work computes in, by autocast or by casts of its own."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.dtypes: set[torch.dtype] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16):
-            self.dtypes.add(result.dtype)
-        return result
+def _noting_dtypes(dtypes: set[torch.dtype], op: Any, args: Any, kwargs: Any) -> Any:
+    """Run a kernel, and note a narrow dtype that autocast or the function's own cast gave it."""
+    result = op(*args, **kwargs)
+    if isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16):
+        dtypes.add(result.dtype)
+    return result

@@ -5,10 +5,12 @@ A cost is measured: a little of the work runs under a meter, and is thrown away.
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -146,32 +148,17 @@ def free_bytes(device: torch.device) -> int:
 
 def free_on_host(root: Path = Path("/")) -> int:
     """What the system can give without swapping, or less if a container's limit says so."""
-    return min([psutil.virtual_memory().available, *_headrooms(root)])
-
-
-def _headrooms(root: Path) -> Iterator[int]:
-    lines = _text(root / "proc/self/cgroup").splitlines()
-    own = {Path(line.split(":", 2)[2].lstrip("/")) for line in lines if line.count(":") > 1}
-    for group in {Path(), *own, *(parent for path in own for parent in path.parents)}:
-        for mount, limit_file, usage_file, prefix in _GROUPS:
-            folder = root / mount / group
-            limit = _text(folder / limit_file).strip()
-            if limit.isdigit() and (usage := _text(folder / usage_file).strip()).isdigit():
-                fields = _fields(folder / "memory.stat")  # the page cache gives way when asked
-                cache = sum(fields.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
-                yield int(limit) - int(usage) + cache
-
-
-def _fields(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in _text(path).splitlines())
-    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+    free, own = psutil.virtual_memory().available, list[str]()
+    with suppress(OSError):
+        own = re.findall(r":/(.*)", (root / "proc/self/cgroup").read_text())
+    groups = {Path(), *(group for path in map(Path, own) for group in (path, *path.parents))}
+    for group, (mount, *files, prefix) in product(groups, _GROUPS):
+        folder = root / mount / group
+        with suppress(OSError, ValueError):  # no such group, or no limit
+            limit, usage, stat = ((folder / name).read_text() for name in (*files, "memory.stat"))
+            cache = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", stat, re.MULTILINE)
+            free = min(free, int(limit) - int(usage) + sum(map(int, cache)))  # that gives way
+    return free
 
 
 @cache
@@ -246,8 +233,6 @@ class Meter(torch_private.DispatchMode):
     Args:
         check: Called with the live bytes after each operation. It may raise.
     """
-
-    supports_higher_order_operators = True  # such as flex_attention
 
     def __init__(self, check: Callable[[int], None] | None = None) -> None:
         super().__init__()
@@ -365,7 +350,7 @@ class _Sink:
             with self.meter.aside():
                 rows = rows.compact()
         if any(reduction.holds for reduction in self.reductions):
-            self.held.append(rows)
+            self.held.append(rows := rows.compact())
         for reduction, chunk, dense in zip(self.reductions, self.chunks, self.dense, strict=True):
             with self.meter.aside(counted=False):
                 out = self.layout.leaves[leaf].zeros(rows.count).clone() if dense else None

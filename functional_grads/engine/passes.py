@@ -276,13 +276,20 @@ class Pass(Evaluation):
 
     @contextmanager
     def _watching_backward_code(self) -> Iterator[None]:
-        """In the first backward pass, if the user's code runs in it and grad mode is on."""
+        """Note the tensors that require grad, and that only a hook or a custom `backward` uses."""
         if self.create_graph or not self.call.autograd_state.grad:
             yield
             return
-        with UsedInBackward(self.outputs) as used:
+        graph, used = set(nodes_behind(output.grad_fn for output in self.outputs)), list[Tensor]()
+
+        def note(op: Any, args: Any, kwargs: Any) -> Any:
+            operands = trees.operands((args, kwargs))
+            used.extend(t for t in operands if t.requires_grad and t.grad_fn not in graph)
+            return op(*args, **kwargs)
+
+        with torch_private.OnKernels(note):
             yield
-        self.call.findings.close_over(survey(used.found, self.leaves).closed)
+        self.call.findings.close_over(survey(used, self.leaves).closed)
 
     def _by_autograd(
         self, seeds: Mapping[int, Tensor], wanted: list[int], keep: bool
@@ -315,23 +322,6 @@ def plain_gradient(grad: Any) -> Tensor:
     """A dense, whole tensor. Tensor-parallel ranks have the same samples, and each gets the row."""
     grad = grad.full_tensor() if trees.is_dtensor(grad) else grad
     return grad if grad.layout == torch.strided else grad.to_dense()
-
-
-class UsedInBackward(torch_private.DispatchMode):
-    """Collects the tensors that require grad and that only a hook or a custom `backward` uses."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, outputs: list[Tensor]) -> None:
-        super().__init__()
-        self._graph = set(nodes_behind(output.grad_fn for output in outputs))
-        self.found: list[Tensor] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in trees.operands((args, kwargs or {})):
-            if tensor.requires_grad and tensor.grad_fn not in self._graph:
-                self.found.append(tensor)
-        return func(*args, **(kwargs or {}))
 
 
 def record_statistics(call: Call) -> None:

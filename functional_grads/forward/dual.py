@@ -24,11 +24,11 @@ from ..engine.chunks import Values
 from ..engine.driver import Run
 from ..engine.memory import measure
 from ..engine.passes import Pass, Result
-from ..ops.taps.one_forward import WithBackward
 from ..engine.route import AllAtOnce
 from ..errors import Unsupported, is_out_of_memory
 from ..interpreter import Context, forward_ad_lock, without_tangents
 from ..ops import writes
+from ..ops.taps.one_forward import WithBackward
 from ..reduce.reduction import Reduction
 from ..routes.pixels import PixelCall, joined
 from .adjoints import Tangent
@@ -231,7 +231,9 @@ class Duals(TorchFunctionMode):
         saves, and a simulation those of every step, so an empty node takes its place."""
         saved: list[None] = []
         with saved_tensors_hooks(lambda _: saved.append(None), lambda _: _):
-            result = None if kwargs or in_place or self.context.batch else _shortcut(name, func, args)
+            result = (
+                None if kwargs or in_place or self.context.batch else _shortcut(name, func, args)
+            )
             if result is not None:
                 saved.clear()
             result = func(*args, **kwargs) if result is None else result
@@ -244,7 +246,9 @@ class Duals(TorchFunctionMode):
             if not saved or (tangent := _tangent_of(y)) is None:
                 return result
             value, *inputs = (_parts(tensor)[0] for tensor in (y, *operands))
-            y = torch_private.make_dual(WithBackward.apply([value], None, *inputs), tangent.detach())
+            y = torch_private.make_dual(
+                WithBackward.apply([value], None, *inputs), tangent.detach()
+            )
         return self._like(result, y)
 
     def _physical(self, tensor: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from ..errors import Retry, Unsupported, is_out_of_memory
 from ..interpreter import Context, forward_ad_lock
 from ..interpreter.graph import nodes_behind
 from ..ops import writes
+from ..ops.casts import autocasts
 from ..torch_private import OneLevelDown, innermost, level_of, without_function_modes
 from .native import NEEDS_GRAPH, family_of, is_native, jacfwd_agrees
 
@@ -189,10 +190,8 @@ def _with_scalar(name: str, func: Any, args: Any) -> Any:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_complex()
-    device = "cpu" if tensor.is_cpu else tensor.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return dense and type(tensor) is Tensor and not autocast
+    plain = type(tensor) is Tensor and trees.is_dense(tensor)
+    return plain and not (tensor.is_complex() or autocasts(tensor))
 
 
 @contextmanager

@@ -160,6 +160,8 @@ class CotangentTracker(DispatchMode):
     holding them against the result.
     """
 
+    supports_higher_order_operators = False
+
     def __init__(self, lenient: bool = False) -> None:
         super().__init__()
         self.lenient = lenient

@@ -3,8 +3,8 @@
 Start at `context`, which runs the function, and `mode`, which sees each of its operations.
 """
 
-from . import autograd  # noqa: F401 (it registers its rules)
-from . import journal as locks  # noqa: F401
+from . import autograd
+from . import journal as locks
 from .batch import Batch
 from .cautions import KeyWatch
 from .context import AutogradState, Context, DefaultAutogradMode, RetryFlags, current, innermost
@@ -14,22 +14,3 @@ from .mode import without_tangents
 from .random.draws import RNGState
 from .snapshot import ModuleState
 from .stand_ins import substituted, substitutes_of
-
-__all__ = [
-    "AutogradState",
-    "Batch",
-    "Context",
-    "DefaultAutogradMode",
-    "GraphDependencies",
-    "KeyWatch",
-    "ModuleState",
-    "RNGState",
-    "RetryFlags",
-    "current",
-    "forward_ad_lock",
-    "innermost",
-    "restoring",
-    "substituted",
-    "substitutes_of",
-    "without_tangents",
-]

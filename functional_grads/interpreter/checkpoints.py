@@ -19,9 +19,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from .. import torch_private, trees
 from ..ops.registry import writes
+from ..torch_private import is_lent
 from . import journal
 from .random.draws import TorchSource
 
@@ -112,26 +114,14 @@ def checkpointed(context: Context) -> Iterator[None]:
         if torch.is_grad_enabled() and not (other_mode or checkpoints.open or context.flags.inline):
             block = _Block(checkpoints)
             try:
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(block.pack, _unpack))
+                stack.enter_context(saved_tensors_hooks(block.pack, lambda make: make()))
             except RuntimeError:  # `torch.func.vjp` forbids them
                 pass
             else:
                 checkpoints.open = block
                 stack.callback(block.close)
-                stack.enter_context(_Recorder(block))
+                stack.enter_context(torch_private.OnKernels(block.run))
         yield
-
-
-class _Recorder(torch_private.DispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, block: _Block) -> None:
-        super().__init__()
-        self._block = block
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch_private.without_function_modes():
-            return self._block.run(func, args, kwargs or {})
 
 
 class _Block:
@@ -149,6 +139,10 @@ class _Block:
     # The forward pass
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with torch_private.without_function_modes():
+            return self._listed(func, args, kwargs)
+
+    def _listed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a kernel, and list it if it can be run again."""
         assert self._checkpoints is not None
         if getattr(func, "is_view", False):
@@ -220,8 +214,9 @@ class _Block:
     def close(self) -> None:
         assert self._checkpoints is not None
         self._checkpoints.open = self._checkpoints = None
-        for held in self._versions:  # a later write does no harm, since the values are made again
-            held.tensor, held.version = None, held.version - _version(held.tensor)
+        with torch_private.unobserved():
+            for held in self._versions:  # a later write does no harm: the values are made again
+                held.tensor, held.version = None, held.version - _version(held.tensor)
         self._steps, self._slots, self._versions = self._needed_steps(), {}, []
 
     def _needed_steps(self) -> list[_Step]:
@@ -229,7 +224,7 @@ class _Block:
         for step in reversed(self._steps):
             if not needed.isdisjoint([*step.written, *(v.slot for v in step.results if v)]):
                 steps.append(step)
-                needed.update(view.slot for view in _views(step.operands))
+                needed.update(view.slot for view in trees.operands(step.operands, _View))
         return steps[::-1]
 
     # The backward pass
@@ -246,7 +241,9 @@ class _Block:
 
     def _run_again(self) -> dict[_Slot, Tensor]:
         steps, values = self._needed_steps(), dict[_Slot, Tensor]()
-        last_use = {view.slot: step for step in steps for view in _views(step.operands)}
+        last_use = {
+            view.slot: step for step in steps for view in trees.operands(step.operands, _View)
+        }
         for slot in self._saved:
             slot.saves = 0
         for slot in self._saved:
@@ -270,32 +267,16 @@ class _Block:
                 for view, tensor in zip(step.results, results, strict=True):
                     if view and (view.slot.saves or view.slot in last_use):
                         values[view.slot] = _laid_out(tensor, view)
-                for view in _views(step.operands):
+                for view in trees.operands(step.operands, _View):
                     if last_use[view.slot] is step and not view.slot.saves:
                         values.pop(view.slot, None)
         return values
 
 
-def _unpack(make: Callable[[], Tensor]) -> Tensor:
-    return make()
-
-
-def _views(operands: Any) -> list[_View]:
-    found: list[Any] = []
-    trees.map_operands(found.append, operands, _View)
-    return found
-
-
 def _is_plain(tensor: Tensor) -> bool:
     """Whether its storage and layout say all about it, and NumPy cannot write to it."""
-    odd = type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested
-    return not (
-        odd
-        or tensor.is_quantized
-        or tensor.is_conj()
-        or tensor.is_neg()
-        or torch_private.is_lent(tensor)
-    )
+    lazy = tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return type(tensor) is Tensor and trees.is_dense(tensor) and not (lazy or is_lent(tensor))
 
 
 def _layout(tensor: Tensor) -> tuple[Any, Any, Any]:

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 
 from .. import torch_private, trees
 from ..errors import Retry, Signal, Unsupported, is_out_of_memory, raise_any_interrupt, warn
-from ..ops import Tape
 from . import batch_norm, graph, journal, monkeypatches, scripts, wrappers
 from .batch import Batch
 from .cautions import Cautions, KeyWatch
 from .checkpoints import Checkpoints
-from .mode import Mode, Watching, run
+from .mode import Mode, run
 from .modules import Modules, Scope, TrainingModes, members_of
 from .random.draws import PassDraws, RNGState
 from .snapshot import bring_back
@@ -72,7 +71,8 @@ class Context:
 
         # What a route may set.
         self.batch: Batch | None = None
-        self.tape: Tape | None = None
+        self.tape: Any = None
+        """The `Tape` that takes the weights' factors, or None."""
         self.trace: Deferred | None = None
         self.around_function: Callable[..., Any] | None = None
         """Called as `(function, apply, args, kwargs)` in place of each custom Function."""
@@ -170,7 +170,6 @@ class Context:
         if any(new is not old for new, old in zip(own, leaves, strict=True)):
             args, kwargs = spec.unflatten(own)
         try:
-            mode.nodes = torch_private.visible_nodes()
             with mode, flags.key_watch.watching(flags) if flags.key_watch else nullcontext():
                 for module in (getattr(fn, "__self__", fn), *flags.wrappers):
                     if isinstance(module, nn.Module):
@@ -312,34 +311,36 @@ class Context:
             found.closed += self.modules.trainable.values()  # backward code may read any of them
         return found
 
-    # For rules: see `ops.rule_context.Context`
+    # For rules
 
     @property
     def create_graph(self) -> bool:
         return self._create_graph or self.flags.differentiates
 
     @property
-    def differentiates(self) -> bool:
-        return self.flags.differentiates
-
-    @property
     def one_sample(self) -> bool:
+        """Whether the function sees one-sample batches."""
         return self.statistics is not None and (self.batch is not None or self.sample is not None)
 
     def own_batch(self) -> Batch | None:
+        """`batch`, unless the function has opened a transform of its own above it."""
         batch = self.batch
         return batch if batch is not None and batch.is_innermost() else None
 
     def at_own_level(self) -> bool:
+        """Whether the innermost transform is ours. One that the function has opened above it would
+        use a weight again, unseen."""
         ours = self.tape if self.batch is None else self.batch
         return torch_private.transform_level() == (None if ours is None else ours.level)
 
     def run(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """One operation, with the rules that apply to it."""
         return run(self, func, args, kwargs)
 
     def watching(self) -> AbstractContextManager[Any]:
+        """While a rule runs, operations go unseen. In this block they are seen again."""
         assert self._mode is not None
-        return Watching(self._mode)
+        return self._mode
 
     def before_write(self, target: Tensor) -> None:
         self.stand_ins.before_write(target)
@@ -361,6 +362,8 @@ class Context:
         bits: torch.dtype,
         shaped: Callable[[Tensor], Tensor],
     ) -> Tensor | None:
+        """The pointwise function `shaped` of uniform int32 or int64 `bits`, from each sample's own
+        stream, on the device of `like`. None where the function is to get torch's own draws."""
         draws, batch = self.draws, self.own_batch()
         if draws is None or not draws.is_own_level() or 0 in shape:
             return None
@@ -375,6 +378,8 @@ class Context:
     def batch_statistics(
         self, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, affine: bool
     ) -> tuple[Tensor, Tensor] | None:
+        """For a `batch_norm` in training mode, the constant mean and variance to use in place of
+        its input's. None leaves it as it is. `affine` says that it has Parameters of its own."""
         if self.statistics is None and not (self.flags.independent and len(input) > 1):
             return None
         running = running_mean, running_var
@@ -383,6 +388,7 @@ class Context:
         )
 
     def require_plain_double_backward(self, operation: str) -> None:
+        """Only plain autograd differentiates this operation's gradient rightly."""
         self.flags.only_plainly = True
         if self.create_graph and self.vmap_safe and self.batch is None:
             raise Unsupported(f"only plain autograd differentiates the gradient of `{operation}`")

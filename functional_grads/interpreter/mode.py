@@ -50,11 +50,8 @@ class Mode(TorchFunctionMode):
             elif not PLAIN.issuperset(map(type, kwargs.values())):
                 values = stand_ins.resolve(tuple(kwargs.values()))
                 kwargs = dict(zip(kwargs, values, strict=True))
-            if (
-                self._under_jvp
-                and not torch.is_grad_enabled()
-                and name_of(func) not in _OF_AUTOGRAD
-            ):
+            ignored = self._under_jvp and not torch.is_grad_enabled()
+            if ignored and name_of(func) not in _OF_AUTOGRAD:
                 result = without_tangents(partial(context.run, func), args, kwargs)
             else:
                 result = run(context, func, args, kwargs)
@@ -88,25 +85,15 @@ class Mode(TorchFunctionMode):
             if context.vmap_safe and torch_private.packs_saved_tensors():
                 raise Unsupported("`fn` runs under `saved_tensors_hooks`")
 
+    def __enter__(self) -> Any:
+        self.nodes = visible_nodes()
+        return super().__enter__()
+
     def _note_constants(self, func: Callable[..., Any], args: Any, result: Any) -> None:
         if self.constants is None and (batch := self.context.own_batch()) is not None:
             self.constants = Constants(batch)
         if self.constants is not None:
             self.constants.note(func, args, result)
-
-
-class Watching:
-    """Inside a rule, where the mode is off: a block in which it is on again."""
-
-    def __init__(self, mode: Mode) -> None:
-        self._mode = mode
-
-    def __enter__(self) -> None:
-        self._mode.nodes = visible_nodes()
-        self._mode.__enter__()
-
-    def __exit__(self, *_: object) -> None:
-        self._mode.__exit__(None, None, None)
 
 
 def run(context: Context, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -229,11 +216,8 @@ def _spread_if_new(context: Context, result: Any, arguments: Any) -> Any:
     """Give each sample its own copy of a new tensor, since the function may write into it."""
     batch = context.own_batch()
     assert batch is not None
-    if (
-        type(result) is not Tensor
-        or result.dtype not in context.flags.spread
-        or batch.holds(result)
-    ):
+    spreads = type(result) is Tensor and result.dtype in context.flags.spread
+    if not spreads or batch.holds(result):
         return result
     storage = torch_private.storage_id(result)
     if not storage or storage in map(torch_private.storage_id, trees.tensors(arguments)):
@@ -252,19 +236,10 @@ def without_tangents(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         originals[id(own := tensor.detach())] = tensor
         return own
 
-    args, kwargs = _mapped(detached, args), _mapped(detached, kwargs)
-    return _mapped(lambda tensor: originals.get(id(tensor), tensor), func(*args, **kwargs))
-
-
-def _mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: _mapped(change, item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)) and trees.tensors(value):
-        items = [_mapped(change, item) for item in value]
-        return getattr(type(value), "_make", type(value))(items)
-    return value
+    args, kwargs = trees.map_operands(detached, (args, kwargs))
+    return trees.map_operands(
+        lambda tensor: originals.get(id(tensor), tensor), func(*args, **kwargs)
+    )
 
 
 METADATA = frozenset(

@@ -1,5 +1,3 @@
 """Rows through the narrow point before a widening tail."""
 
 from .recombined import narrow_routes
-
-__all__ = ["narrow_routes"]

@@ -99,8 +99,10 @@ def read_tail(call: PixelCall, sample: int, norms_only: bool) -> Tail | str:
     # A hook on the narrow tensor would run on both sides of the cut.
     recorded = () if plain.context.hooks else plain.recorder.last
     cut = find_cut(plain, recorded, by_cones=False)
-    if cut is None and norms_only and not call.rng.used:
-        cut = find_cut(plain, recorded, by_cones=True)
+    count, size = sum(map(len, plain.outputs)), call.layout.wide.itemsize + 9
+    if (cut is None or 4 * cut.tensor.numel() > count) and norms_only and not call.rng.used:
+        earlier = [own for own in recorded if not cut or own.tensor.numel() < cut.tensor.numel()]
+        cut = find_cut(plain, earlier, by_cones=True) or cut
     plain.recorder.last.clear()
     if cut is None:
         return _NOT_WIDE
@@ -111,7 +113,6 @@ def read_tail(call: PixelCall, sample: int, norms_only: bool) -> Tail | str:
     known = _norms_by_cones(call, sample, cut) if cut.by_cones else {}
     if isinstance(known, str):
         return known
-    count, size = sum(map(len, plain.outputs)), call.layout.wide.itemsize + 9
     for _ in range(_ATTEMPTS):
         held = (1 if norms_only else math.prod(box) for box in cut.tail.values())
         if count * (math.prod(cut.box) + sum(held)) * size > call.budget.total() // 2:

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..datasets.batches import Batches, checksum
+from ..datasets.batches import Batches
 from ..datasets.ranks import without_derivatives
+from ..datasets.store.digest import digest
 from ..engine.call import nested
 from ..engine.chunks import Progress, chunks
 from ..engine.memory import Budget, Cost, Meter, keep_freed_pages
@@ -193,7 +194,7 @@ class Products:
                 with DefaultAutogradMode():
                     add(self._unchanged(Linearization.of(call), record), record)
             self.ranks.finish()
-        if self.ranks.size > 1 and len(set(self.ranks.everyones(checksum(vectors)))) > 1:
+        if self.ranks.size > 1 and len(set(self.ranks.everyones(digest(vectors)))) > 1:
             self._refuse(
                 ValueError,
                 "the ranks have different vectors, whose products do not add up. Draw them from "
@@ -310,7 +311,7 @@ class Products:
 
 
 def _checksums(batch: Any) -> list[Any]:
-    return [] if nested() else list(map(checksum, trees.tensors(batch)))
+    return [] if nested() else list(map(digest, trees.tensors(batch)))
 
 
 def _summary(at: Linearization) -> Tensor:
@@ -322,9 +323,7 @@ def _state_of(tensors: list[Tensor]) -> list[Any]:
     """What changes with the tensors: their versions, and for a write through `.data`, the sum of
     their bits, which is exact in any order."""
     versions = [torch_private.version_of(t) for t in tensors if not t.is_inference()]
-    plain = [
-        t for t in tensors if t.layout == torch.strided and not (t.is_nested or t.is_complex())
-    ]
+    plain = [t for t in tensors if trees.is_dense(t) and not t.is_complex()]
     bits = [tensor.detach().view(_INTEGERS[tensor.itemsize]) for tensor in plain]
     sums = [own.sum(dtype=own.dtype).to(bits[0].device, torch.int64) for own in bits]
     return versions + (torch.stack(sums).tolist() if sums else [])

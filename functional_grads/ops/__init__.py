@@ -18,22 +18,3 @@ from .taps.tape import Listener, Tape, Weight
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f".{_family.name}", __name__)
-
-__all__ = [
-    "FOOTPRINTS",
-    "OUT_OF_PLACE",
-    "RULES",
-    "Convolution",
-    "Cut",
-    "Join",
-    "Listener",
-    "Reshape",
-    "Step",
-    "Tape",
-    "Weight",
-    "functions",
-    "identity",
-    "mend_distances",
-    "name_of",
-    "writes",
-]

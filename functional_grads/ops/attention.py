@@ -14,12 +14,11 @@ from torch import Tensor
 
 from .. import torch_private, trees
 from ..rows import widened
-from .registry import Operation, opened, rule, spellings
-from .rule_context import Batch, Context
+from .casts import as_autocast, autocasts
+from .pointwise import broadcast_shape
+from .registry import Context, Operation, opened, rule, spellings
 from .sampling import bernoulli
-from .taps.one_forward import WithBackward, shares_forward
 
-_LARGEST_TABLE = 2**21  # elements of an attention's softmax and values, multiplied out
 _LARGEST_BATCH = 65_535  # CUDA's kernels give the batch an axis of their grid, which ends there
 
 _opened = opened(F.multi_head_attention_forward)
@@ -67,7 +66,7 @@ def _signature(
     if hasattr(attn_mask, "seq_len_kv"):  # torch's `CausalBias`, which only describes a mask
         queries, keys = attn_mask.seq_len_q, attn_mask.seq_len_kv
         shift = keys - queries if attn_mask.variant.name == "LOWER_RIGHT" else 0
-        attn_mask = _causal(queries, keys, query.device, shift)
+        attn_mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(shift)
     return Attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
@@ -75,48 +74,20 @@ ATTENTION = Operation({_signature: spellings("scaled_dot_product_attention")})
 
 
 @ATTENTION.form
-def with_shared_forward(context: Context, call: Attention) -> Any:
-    """For many cotangents: the softmax's Jacobian is multiplied out once."""
-    tensors, scale = call[:3], call.scale
-    if call.mask is not None or call.dropout_p or call.is_causal or call.enable_gqa:
-        return NotImplemented
-    if not shares_forward(context, *tensors):
-        return NotImplemented
-    lead = call.query.shape[:-2]
-    if not lead or any(t.shape[:-2] != lead for t in tensors):
-        return NotImplemented
-    q, k, v = (t.detach().flatten(0, -3).clone() for t in tensors)  # (H, T or S, width)
-    (heads, queries, _), (_, keys, width) = q.shape, v.shape
-    if heads * queries * keys * width > _LARGEST_TABLE:
-        return NotImplemented
-    context.freeze(tensors, "an attention's input")
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    p = torch.softmax(q @ k.mT * scale, -1)
-    out = p @ v
-    # d score_ts = p_ts (v_s - out_t)·g_t, and d q_t = Σ_s d score_ts k_s
-    to_scores = (v.mT.unsqueeze(1) - out.unsqueeze(-1)) * (p * scale).unsqueeze(2)
-    to_scores, to_query = to_scores.flatten(0, 1), (to_scores @ k.unsqueeze(1)).flatten(0, 1)
-
-    def pull(grads: Tensor) -> list[Tensor]:
-        rows = len(grads)
-        g = grads.movedim(0, -2).reshape(heads * queries, rows, width).contiguous()
-        dq = torch.bmm(g, to_query).view(*lead, queries, rows, -1).movedim(-2, 0)
-        scores = torch.bmm(g, to_scores).view(heads, queries, rows * keys)
-        dk = torch.bmm(scores.mT, q).view(*lead, rows, keys, -1).movedim(-3, 0)
-        dv = torch.bmm(p.mT, g.view(heads, queries, rows * width))
-        return [dq, dk, dv.view(*lead, keys, rows, width).movedim(-2, 0)]
-
-    return WithBackward.apply([out.view(*lead, queries, width)], pull, *tensors)
-
-
-@ATTENTION.form
 def _form(context: Context, call: Attention) -> Any:
     batch = context.own_batch()
     # Fused kernels have no second derivative, no batching rule, and random streams of their own.
     unfused = context.create_graph or (context.vmap_safe and batch is None)
-    if (unfused or call.dropout_p > 0) and _is_well_formed(cast := _autocast(call)):
+    cast, arithmetic = call, unfused or call.dropout_p > 0
+    if arithmetic and autocasts(call.query):
+        cast = as_autocast(call, torch.get_autocast_dtype(call.query.device.type))
+    if arithmetic and _is_well_formed(cast):
         keep = _dropout_mask(context, cast)
-        if batch is not None and keep is not None and _have_one_rank(cast):
+        if (
+            batch is not None
+            and keep is not None
+            and len({t.dim() for t in trees.operands(cast)}) == 1
+        ):
             tensors = [None if t is None else batch.unwrap(t) for t in (*cast[:4], keep)]
             with torch_private.OneLevelDown():  # `vmap` would add views around each operation
                 physical = Attention(*tensors[:4], *cast[4:])  # type: ignore[arg-type, call-arg]
@@ -130,11 +101,7 @@ def _form(context: Context, call: Attention) -> Any:
     return _side_by_side(batch, call)
 
 
-def _have_one_rank(call: Attention) -> bool:
-    return len({t.dim() for t in call[:4] if t is not None}) == 1
-
-
-def _side_by_side(batch: Batch, call: Attention) -> Tensor:
+def _side_by_side(batch: Any, call: Attention) -> Tensor:
     tensors = call[:4]
     rank = max(t.dim() for t in tensors if t is not None)
     physical = [
@@ -146,14 +113,10 @@ def _side_by_side(batch: Batch, call: Attention) -> Tensor:
             return batch.wrap(_in_parts(call, physical))
         # Fused kernels want four axes, so the samples join each sample's own batch axis.
         size = next((t.shape[1] for t in physical if t is not None and t.shape[1] != 1), 1)
-        joined = [None if t is None else _with_samples(t, size) for t in physical]
+        joined = trees.map_operands(
+            lambda t: t.expand(-1, size, *t.shape[2:]).flatten(0, 1), physical
+        )
         return batch.wrap(_in_parts(call, joined).unflatten(0, (batch.count, size)))
-
-
-def _with_samples(physical: Tensor, size: int) -> Tensor:
-    if physical.shape[1] != size:
-        physical = physical.expand(-1, size, *physical.shape[2:])
-    return physical.flatten(0, 1)
 
 
 def _in_parts(call: Attention, tensors: list[Any]) -> Tensor:
@@ -170,9 +133,8 @@ def _by_arithmetic(context: Context, call: Attention, keep: Tensor | None) -> Te
     if call.enable_gqa:
         k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
     if call.is_causal:
-        mask = torch.full(
-            (q.shape[-2], k.shape[-2]), -math.inf, dtype=q.dtype, device=q.device
-        ).triu_(1)
+        shape = q.shape[-2], k.shape[-2]
+        mask = torch.full(shape, -math.inf, dtype=q.dtype, device=q.device).triu_(1)
     elif mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -math.inf).to(q.dtype)
     if call.mask is not None and mask is not None:
@@ -180,11 +142,9 @@ def _by_arithmetic(context: Context, call: Attention, keep: Tensor | None) -> Te
         blind = mask.isneginf().all(-1, keepdim=True)
         mask = torch.where(blind, 0.0, mask)
     scale = max(q.shape[-1], 1) ** -0.5 if call.scale is None else call.scale
-    with torch.autocast(q.device.type, enabled=False) if _autocasts(q) else nullcontext():
+    with torch.autocast(q.device.type, enabled=False) if autocasts(q) else nullcontext():
         scores = q @ k.mT
-        weights = torch.softmax(
-            scores * scale if mask is None else mask.add(scores, alpha=scale), -1
-        )
+        weights = (scores * scale if mask is None else mask.add(scores, alpha=scale)).softmax(-1)
         if keep is not None:
             weights = weights * keep
         elif call.dropout_p:
@@ -199,44 +159,18 @@ def _dropout_mask(context: Context, call: Attention) -> Tensor | None:
         return None
     query, key = call.query, call.key
     shared = (*key.shape[:-3], 1) if call.enable_gqa else key.shape[:-2]
-    lead = (
-        shared if shared == query.shape[:-2] else torch.broadcast_shapes(query.shape[:-2], shared)
-    )
+    lead = broadcast_shape([query.shape[:-2], torch.Size(shared)])
     shape = *lead, query.shape[-2], key.shape[-2]
-    like = (
-        query
-        if query.element_size() >= 4
-        else torch.empty(0, dtype=torch.float32, device=query.device)
-    )
+    like = torch.empty(0, dtype=torch.promote_types(query.dtype, torch.float32), device=key.device)
     return bernoulli(context, like, 1 - call.dropout_p, 1 / (1 - call.dropout_p), shape)
 
 
 def _is_well_formed(call: Attention) -> bool:
     """Whether torch's unfused form would take these arguments."""
     query, key, value, mask = call[:4]
-    if mask is not None and (
-        call.is_causal or mask.dtype not in (torch.bool, torch.float32, query.dtype)
-    ):
+    mask_dtypes = () if call.is_causal else (torch.bool, torch.float32, query.dtype)
+    if mask is not None and mask.dtype not in mask_dtypes:
         return False
     if call.enable_gqa and any(query.shape[-3] % max(t.shape[-3], 1) for t in (key, value)):
         return False
     return query.is_floating_point() and query.dtype == key.dtype == value.dtype
-
-
-def _autocast(call: Attention) -> Attention:
-    """The arguments as autocast would hand them to the kernel."""
-    if not _autocasts(call.query):
-        return call
-    dtype = torch.get_autocast_dtype(call.query.device.type)
-    return trees.map_operands(
-        lambda t: t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t, call
-    )
-
-
-def _autocasts(tensor: Tensor) -> bool:
-    kind = tensor.device.type
-    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-
-
-def _causal(queries: int, keys: int, device: torch.device, shift: int = 0) -> Tensor:
-    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(shift)

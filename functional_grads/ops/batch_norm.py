@@ -16,11 +16,9 @@ from ..rows import widened
 from .footprints.links import aligned
 from .footprints.step import Cut, Step, each, folded, per_channel
 from .norms import affine_factors, mixes_dtypes, standardised
-from .registry import Operation, other_spellings
-from .rule_context import Context
+from .registry import Context, Operation, other_spellings
 
 _IN_CACHE = 2**19
-_LARGE_SAMPLE = 2**12
 _WORTH_WIDENING = 2**18
 
 
@@ -77,36 +75,11 @@ def _factors(context: Context, call: BatchNorm) -> Any:
 
     def normalise(x: Tensor, weight: Any, bias: Any) -> Tensor:
         mean, variance = running_mean, running_var
-        if weight is not None and batch is not None and _is_large_on_cpu(x, mean, weight):
-            # The kernel's backward pass sums for the weights, whether or not they are wanted.
-            scale, shape = weight * (variance + eps).rsqrt(), (-1, *[1] * (x.dim() - 2))
-            shift = -mean * scale if bias is None else torch.addcmul(bias, mean, scale, value=-1)
-            return (x * scale.view(shape)).add_(shift.view(shape))
         if weight is None and x.dtype.itemsize > mean.dtype.itemsize:
             mean, variance = mean.to(x.dtype), variance.to(x.dtype)
         return unambiguous(lambda x: func(x, mean, variance, weight, bias, False, 0.0, eps), x)
 
-    def scale_rows(g: Tensor, x: Tensor) -> Tensor | None:
-        """`Σ g·x̂` in one reading of both, with each sample's channels as channels of their own."""
-        plain = g.shape == x.shape and g.shape[1] == 1 and g.is_contiguous() and x.is_contiguous()
-        if not (plain and _is_large_on_cpu(x, g, running_mean, running_var)):
-            return None
-        mean, variance = (own.detach().repeat(len(g)) for own in (running_mean, running_var))
-        g, x = (own.view(1, own.shape[:3].numel(), -1) for own in (g, x))
-        backward, wanted = torch.ops.aten.native_batch_norm_backward, (False, True, False)
-        return backward(
-            g, x, torch.ones_like(mean), mean, variance, None, None, False, eps, wanted
-        )[1]
-
-    return affine_factors(
-        context, normalise, input, weight, bias, input.shape[1:2], True, None, scale_rows
-    )
-
-
-def _is_large_on_cpu(x: Tensor, *others: Tensor) -> bool:
-    """And in one precise dtype."""
-    alike = x.element_size() >= 4 and all(own.dtype == x.dtype for own in others)
-    return alike and x.is_cpu and x.shape[1:].numel() >= _LARGE_SAMPLE
+    return affine_factors(context, normalise, input, weight, bias, input.shape[1:2], True)
 
 
 @BATCH_NORM.form
@@ -215,15 +188,6 @@ class _Affine(Step):
     def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
         state = self.mean, self.variance, self.weight, self.bias
         return folded(lambda x: F.batch_norm(x, *state, eps=self.eps), crops[0], len(self.shape))
-
-    def consume(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
-        """The CPU kernel's own arithmetic, which half precision would round more often."""
-        crop, scale = crops[0], self.scale
-        if not crop.is_cpu or crop.dtype != scale.dtype or crop.element_size() < 4:
-            return self.forward(crops, cut)
-        bias = torch.zeros_like(self.mean) if self.bias is None else self.bias
-        shift = torch.addcmul(bias, self.mean, scale.view(-1), value=-1)
-        return torch.addcmul(shift.view_as(scale), crop, scale, out=crop)
 
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]

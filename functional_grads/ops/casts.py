@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_private
+from .. import torch_private, trees
 from .footprints.links import aligned
 from .footprints.step import Cut, Step
 from .pointwise import identity, is_plain, probe
-from .registry import footprint, functions, rule_for_weights
-from .rule_context import Context
+from .registry import Context, footprint, functions, rule_for_weights
 from .taps.function import Function
 from .taps.tape import known_weight
 
@@ -104,3 +103,14 @@ def constant(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         return None
     blank = torch.empty((), dtype=input.dtype, device=input.device).expand(input.shape)
     return None if is_plain(input) else func(blank, *args, **kwargs)
+
+
+def as_autocast(arguments: Any, dtype: torch.dtype) -> Any:
+    """An operation's arguments as autocast hands them to a kernel that it runs in `dtype`."""
+    kept = lambda t: not t.is_floating_point() or t.dtype == torch.float64  # noqa: E731
+    return trees.map_operands(lambda t: t if kept(t) else t.to(dtype), arguments)
+
+
+def autocasts(tensor: Tensor) -> bool:
+    kind = "cpu" if tensor.is_cpu else tensor.device.type
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)

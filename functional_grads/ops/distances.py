@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from .. import torch_private
-from .registry import opened, rule
-from .rule_context import Context
+from .registry import Context, opened, rule
 
 _l1_loss = opened(F.l1_loss)
 

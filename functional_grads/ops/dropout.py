@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .registry import footprint, rule
-from .rule_context import Context
+from .registry import Context, footprint, rule
 from .sampling import bernoulli
 
 _SELU_LIMIT = 1.7580993408473766

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..rows import Lookup, Rows
-from .registry import Operation, other_spellings, rule
-from .rule_context import Context
+from .registry import Context, Operation, other_spellings, rule
 from .taps.tape import Site
 
 

@@ -11,8 +11,7 @@ from torch import Tensor
 from ..rows import Dense, Outer, Rows, onednn, widened, workspace
 from .footprints.links import aligned
 from .footprints.step import PRODUCTS_PER_ELEMENT, Cut, Step
-from .registry import Operation, spellings
-from .rule_context import Context
+from .registry import Context, Operation, spellings
 from .taps.function import Function
 from .taps.tape import Site
 

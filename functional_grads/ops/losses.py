@@ -14,8 +14,7 @@ from .. import torch_private
 from .footprints.links import Link, aligned
 from .footprints.step import Step, each
 from .pointwise import is_plain, pointwise
-from .registry import footprint, opened, rule
-from .rule_context import Context
+from .registry import Context, footprint, opened, rule
 
 
 @rule(F.cross_entropy, F.nll_loss)

@@ -17,8 +17,7 @@ from .. import torch_private, trees
 from ..rows import Dense, Rows, widened
 from .footprints.links import aligned
 from .footprints.step import Step, axes_of, folded
-from .registry import Operation, footprint, functions, rule, spellings
-from .rule_context import Context
+from .registry import Context, Operation, footprint, functions, rule, spellings
 from .taps.tape import Site
 
 _OLD_GROUP_NORM = torch.__version__ < "2.14"
@@ -223,10 +222,8 @@ def affine_factors(
     shape: Sequence[int],
     channels_first: bool,
     kind: Hashable = None,
-    scale_rows: Callable[[Tensor, Tensor], Tensor | None] = lambda g, x: None,
 ) -> Any:
-    """`kind` is all that `normalise` depends on, if that is no tensor. `scale_rows` may know a
-    quicker way to `Σ g·x̂`."""
+    """`kind` is all that `normalise` depends on, if that is no tensor."""
     site = Site.of(context, weight, bias)
     if site is None or not site.takes(input) or not input.numel() or not shape:
         return NotImplemented
@@ -244,8 +241,6 @@ def affine_factors(
         return Dense(sums.view(g.shape[0], shape[0], -1))
 
     def of_weight(g: Tensor, x: Tensor) -> Rows:
-        if (sums := scale_rows(g, x)) is not None:
-            return Dense(sums.view(g.shape[0], shape[0], -1))
         standard = widened(apply(widened(x), None, None))
         return total(standard.mul_(g) if x.shape[0] == g.shape[0] else standard * g)
 

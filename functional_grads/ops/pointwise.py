@@ -12,8 +12,7 @@ from torch import Tensor
 from .. import torch_private
 from .footprints.links import aligned, broadcast
 from .footprints.step import Cut, Step, lifted
-from .registry import footprint, functions, in_place_forms, rule, writes
-from .rule_context import Context
+from .registry import Context, footprint, functions, in_place_forms, rule, writes
 from .taps.one_forward import WithBackward, shares_forward
 
 _LINEAR = "add sub subtract rsub __rsub__ __radd__ neg negative"
@@ -114,10 +113,7 @@ class _Sum(Step):
 
 
 class _ReLU(Step):
-    mixes, fresh, idempotent = (), True, True
-
-    def consume(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
-        return crops[0].relu_()
+    mixes, fresh = (), True
 
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]

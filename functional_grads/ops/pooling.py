@@ -15,8 +15,7 @@ from .footprints.links import Link, Links, Spread, Strided, aligned
 from .footprints.step import Cut, Step, channels_last, each, folded, one_step, per_axis
 from .footprints.windows import along, indices, sizes
 from .reductions import reduction
-from .registry import footprint, rule
-from .rule_context import Context
+from .registry import Context, footprint, rule
 
 # Before 2.14 the CUDA kernel for channels-last inputs forgets the padding (pytorch#188344).
 # Batching can change a layout, so the fault would come and go with the route.

@@ -14,10 +14,9 @@ from torch import Tensor, nn
 
 from . import linear
 from .footprints.links import Link, broadcast
-from .footprints.step import PRODUCTS_PER_ELEMENT, Step, each, lifted
+from .footprints.step import PRODUCTS_PER_ELEMENT, Step, lifted
 from .pointwise import broadcast_shape
-from .registry import Operation, footprint, functions, rule
-from .rule_context import Context
+from .registry import Context, Operation, footprint, functions, rule
 from .taps.one_forward import WithBackward, shares_forward
 
 

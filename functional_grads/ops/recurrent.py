@@ -14,8 +14,7 @@ from .. import torch_private
 from ..errors import Unsupported
 from ..rows import Outer, Rows
 from .linear import bias_rows
-from .registry import rule
-from .rule_context import Context
+from .registry import Context, rule
 from .taps.function import Function
 from .taps.tape import Site
 
@@ -156,12 +155,7 @@ def _scan(
 
 
 def _tapped_scan(
-    site: Site,
-    step: Cell,
-    inputs: Tensor,
-    state: State,
-    backwards: bool,
-    as_one_lstm: bool,
+    site: Site, step: Cell, inputs: Tensor, state: State, backwards: bool, as_one_lstm: bool
 ) -> tuple[Tensor, State]:
     """The outputs and last state of `state = step(inputs[t], W·state[0] + b, state)`.
 

@@ -14,8 +14,7 @@ from .footprints.links import Link, aligned
 from .footprints.step import Cut, Step, axes_of, each, one_step
 from .footprints.windows import sizes
 from .pointwise import identity, pointwise
-from .registry import footprint, name_of, rule, spellings
-from .rule_context import Context
+from .registry import Context, footprint, name_of, rule, spellings
 
 _TOTALS = (torch.sum, torch.mean, Tensor.sum, Tensor.mean)
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, wraps
 from types import FunctionType
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,11 @@ from torch import Tensor
 
 from .. import torch_private
 from ..errors import Unsupported
-from .rule_context import Context
+
+if TYPE_CHECKING:
+    from ..interpreter import Context as Context
+else:  # the interpreter imports the rules
+    Context = Any
 
 Func = Callable[..., Any]
 Rule = TypeVar("Rule", bound=Func)

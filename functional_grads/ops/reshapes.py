@@ -17,8 +17,7 @@ from .footprints import windows as w
 from .footprints.links import Link, Links, Spread, Strided, aligned, broadcast
 from .footprints.step import Cut, Step, axes_of, each, lifted, stand_in
 from .footprints.windows import Block, Selection, Span, Window, sizes, whole
-from .registry import footprint, functions, rule_for_weights
-from .rule_context import Context
+from .registry import Context, footprint, functions, rule_for_weights
 from .taps.tape import Weight, known_weight
 
 _MOST_POSITIONS = 2**21

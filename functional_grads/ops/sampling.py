@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .registry import rule
-from .rule_context import Context
+from .registry import Context, rule
 
 _PRECISE = {torch.float32: (torch.int32, 24), torch.float64: (torch.int64, 53)}
 """For each dtype, the integers that it is made from, and the bits of its significand."""

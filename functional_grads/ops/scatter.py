@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from .registry import in_place_forms, rule, spellings
-from .rule_context import Context
+from .registry import Context, in_place_forms, rule, spellings
 
 _THROUGH_A_COPY = in_place_forms(
     "clamp clip lerp renorm tril triu cumsum addcmul addcdiv addmm baddbmm "

@@ -7,8 +7,7 @@ from typing import Any
 
 from .. import torch_private
 from ..errors import Unsupported
-from .registry import name_of, rule, spellings
-from .rule_context import Context
+from .registry import Context, name_of, rule, spellings
 
 _OBSERVER = slice(3, 7)  # among a fake quantisation's arguments: its range, scale and zero point
 

@@ -16,23 +16,6 @@ Index = slice | Tensor
 """Some rows: a run of them, or their numbers on the CPU."""
 
 
-_WAITING = 2**16
-"""The most elements that wait in a `_Terms`."""
-
-
-class _Terms(list[Tensor]):
-    """A sum that is still to be taken. Many small terms cost less at once than one by one."""
-
-
-class _Pieces(dict[Any, Any]):
-    """A dict that adds up a `_Terms` when it is read."""
-
-    def __getitem__(self, key: Any) -> Any:
-        if type(value := super().__getitem__(key)) is _Terms:
-            value = self[key] = value[0] if len(value) == 1 else torch.stack(value).sum(0)
-        return value
-
-
 @dataclass
 class Chunk:
     """Some rows on their way through a reduction."""
@@ -45,20 +28,14 @@ class Chunk:
     """The whole result, if the reduction has allocated one to write straight into."""
     place: Index = field(default_factory=lambda: slice(None))
     """These rows' place in `out`."""
-    pieces: dict[Any, Any] = field(default_factory=_Pieces)
-    """What the reduction keeps between its steps. Read an accumulated one as `pieces[key]`."""
+    pieces: dict[Any, Any] = field(default_factory=dict)
+    """What the reduction keeps between its steps."""
 
     def accumulate(self, key: Any, term: Tensor) -> None:
         """Add a leaf's share to a sum over the leaves."""
         if term.dtype != self.layout.wide or term.device != self.layout.device:
             term = term.to(self.layout.device, self.layout.wide)
-        so_far = self.pieces.get(key, _Terms())
-        terms = so_far if type(so_far) is _Terms else _Terms([so_far])
-        if terms and len(terms) * term.numel() > _WAITING:
-            self.pieces[key] = self.pieces[key] + term
-        else:
-            terms.append(term)
-            self.pieces[key] = terms
+        self.pieces[key] = self.pieces[key] + term if key in self.pieces else term
 
 
 class Reduction(ABC):

@@ -20,7 +20,7 @@ from ..interpreter import DefaultAutogradMode, ModuleState, restoring
 from .backends import Replay
 from .hidden_reads import can_profile
 from .program import Program, without_dead_steps
-from .recorder import Unrecordable, Value, values_in
+from .recorder import Unrecordable, Value
 from .recording import Recording, Take
 from .request import Request, Trial, alias, difference, digest, tolerance
 
@@ -172,7 +172,7 @@ class _Backward:
         cached = take.survivors()
         earlier, later = steps[: ends[0]], without_dead_steps(steps[ends[0] :], wanted)
         read = {*wanted, *(value for step in later for value in step.reads())}
-        saved = [value for step in earlier for value in values_in(step.results) if value in read]
+        saved = [value for step in earlier for value in step.made() if value in read]
         if {value.memory for value in saved} & {memory for step in later for memory in step.writes}:
             raise Unrecordable("its backward pass writes to what the forward pass saved")
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
-from .recorder import NO_GUARD, Instruction, Recorder, Storage, Unrecordable, Value, aten, values_in
+from .. import torch_private, trees
+from .recorder import NO_GUARD, Instruction, Recorder, Storage, Unrecordable, Value, aten
 
 Function = Callable[..., Any]
 
@@ -51,7 +51,7 @@ class Program:
         read = {value for step in self.steps for value in step.reads()}
         self.constants = {value: own for value, own in self.constants.items() if value in read}
         self.inputs = [value for value in given if value in read]
-        made = {value for step in self.steps for value in values_in(step.results)}
+        made = {value for step in self.steps for value in step.made()}
         if missing := read.union(self.outputs) - made.union(given, self.constants):
             raise Unrecordable(
                 "it sets the state of torch's generator"
@@ -91,13 +91,13 @@ class _Source:
         self._globals: dict[int, tuple[str, Any]] = {}
 
     def function(self, steps: Sequence[Instruction], outputs: list[Value]) -> Function:
-        last_use = {v: step for step in steps for v in (*step.reads(), *values_in(step.results))}
+        last_use = {v: step for step in steps for v in (*step.reads(), *step.made())}
         for value in (*outputs, *self._program.inputs, *self._program.constants):
             last_use.pop(value, None)
         lines = [f"def replay({', '.join(map(self._spelled, self._program.inputs))}):"]
         for step in steps:
             lines.append(self._line(step))
-            own = dict.fromkeys((*step.reads(), *values_in(step.results)))
+            own = dict.fromkeys((*step.reads(), *step.made()))
             if done := [self._spelled(value) for value in own if last_use.get(value) is step]:
                 lines.append(f"del {', '.join(done)}")
         lines.append(f"return {self._spelled(outputs)}")
@@ -111,7 +111,7 @@ class _Source:
         call = f"{self._spelled(self._op_of(step))}({arguments})"
         if step.expected is not NO_GUARD:
             return f"if {call} != {self._spelled(step.expected)}: return None"
-        return f"{self._target(step.results)} = {call}" if values_in(step.results) else call
+        return f"{self._target(step.results)} = {call}" if step.made() else call
 
     def _target(self, results: Any) -> str:
         if isinstance(results, Value):
@@ -138,18 +138,14 @@ _LARGEST_CONSTANT, _ALL_CONSTANTS = 2**16, 2**22
 
 
 def substituted(tree: Any, values: Mapping[Value, Any]) -> Any:
-    if isinstance(tree, (list, tuple)):
-        return [substituted(part, values) for part in tree]
-    if isinstance(tree, dict):
-        return {name: substituted(part, values) for name, part in tree.items()}
-    return values.get(tree, tree) if isinstance(tree, Value) else tree
+    return trees.map_operands(lambda value: values.get(value, value), tree, Value)
 
 
 def without_dead_steps(steps: Sequence[Instruction], outputs: Sequence[Value]) -> list[Instruction]:
     """The steps that the outputs or a guard depend on, and those that only check their input."""
     needed, memories, kept = set(outputs), {value.memory for value in outputs}, []
     for step in reversed(steps):
-        made = values_in(step.results)
+        made = step.made()
         checks = step.expected is not NO_GUARD or not (made or step.writes)
         if checks or not needed.isdisjoint(made) or not memories.isdisjoint(step.writes):
             kept.append(step)
@@ -167,10 +163,9 @@ def with_direct_views(
     views: dict[Any, Value] = {}
     kept: list[Instruction] = []
     for step in steps:
-        step = replace(
-            step, args=substituted(step.args, same), kwargs=substituted(step.kwargs, same)
-        )
-        made, source = values_in(step.results), step.args[0] if step.args else None
+        args, kwargs = substituted((step.args, step.kwargs), same)
+        step = replace(step, args=args, kwargs=kwargs)
+        made, source = step.made(), step.args[0] if step.args else None
         base = bases.get(source, source) if isinstance(source, Value) else None
         if base is None or step.host or not made or not all(_shows(v, base) for v in made):
             kept.append(step)
@@ -208,10 +203,10 @@ def with_constants(steps: Sequence[Instruction]) -> tuple[list[Instruction], dic
         if not step.host and not step.writes and all(v in constants for v in step.reads()):
             if step.expected is not NO_GUARD:
                 continue
-            memories = {value.memory for value in values_in(step.results)} - held
+            memories = {value.memory for value in step.made()} - held
             nbytes = sum(memory.nbytes for memory in memories)
             if nbytes <= min(room, _LARGEST_CONSTANT) and not any(m.written for m in memories):
-                args, kwargs = (substituted(own, constants) for own in (step.args, step.kwargs))
+                args, kwargs = substituted((step.args, step.kwargs), constants)
                 _assign(constants, step.results, step.op(*args, **kwargs))
                 held |= memories
                 room -= nbytes

@@ -41,7 +41,7 @@ class Unrecordable(Signal):
 class Strides(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    offset: int
+    offset: Any
 
 
 @dataclass(eq=False)
@@ -81,13 +81,10 @@ class Instruction:
     """Another way to call `op`."""
 
     def reads(self) -> list[Value]:
-        return values_in([self.args, list(self.kwargs.values())])
+        return trees.operands((self.args, self.kwargs), Value)
 
-
-def values_in(tree: Any) -> list[Value]:
-    if isinstance(tree, (list, tuple)):
-        return [value for part in tree for value in values_in(part)]
-    return [tree] if isinstance(tree, Value) else []
+    def made(self) -> list[Value]:
+        return trees.operands(self.results, Value)
 
 
 class Recorder(torch_private.DispatchMode):
@@ -99,8 +96,6 @@ class Recorder(torch_private.DispatchMode):
         foreign: An operator from outside torch, if one ran.
         irregular: Whether some step defeats the reasoning about views and writes.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
@@ -236,11 +231,10 @@ class Recorder(torch_private.DispatchMode):
 
     def _new(self, tensor: Tensor, memory: Storage) -> Value:
         value = Value(memory, None, tensor.dtype, tensor.device)
-        plain = tensor.layout == torch.strided and not tensor.is_nested
-        if plain and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized):
-            value.strides = Strides(
-                tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-            )
+        if trees.is_dense(tensor) and not (
+            tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
+        ):
+            value.strides = Strides(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
         self.rebind(tensor, value)
         return value
 
@@ -303,30 +297,16 @@ def _kind(argument: Any) -> Any:
 
 
 def _reaches(binding: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    with suppress(_Stop, TypeError, RuntimeError), _FirstCall() as first:
+    def by_identity(own: Any) -> Any:
+        if isinstance(own, (list, tuple, dict)):
+            return list(map(by_identity, own.items() if isinstance(own, dict) else own))
+        return id(own) if hasattr(own, "shape") else (type(own), own)
+
+    def stop(*call: Any) -> NoReturn:  # at the first kernel, before it runs
+        first.append(by_identity(call))
+        raise Signal
+
+    first: list[Any] = []
+    with suppress(Signal, TypeError, RuntimeError), torch_private.OnKernels(stop):
         binding(*args, **kwargs)
-    return first.call == [op, _by_identity(args), {k: _by_identity(v) for k, v in kwargs.items()}]
-
-
-def _by_identity(argument: Any) -> Any:
-    if isinstance(argument, (list, tuple)):
-        return list(map(_by_identity, argument))
-    return id(argument) if hasattr(argument, "shape") else (type(argument), argument)
-
-
-class _Stop(Signal):
-    pass
-
-
-class _FirstCall(torch_private.DispatchMode):
-    """Notes the first operation, and does not run it."""
-
-    call: Any = None
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.call = [
-            op,
-            _by_identity(args),
-            {k: _by_identity(v) for k, v in (kwargs or {}).items()},
-        ]
-        raise _Stop
+    return first == [by_identity((op, args, kwargs))]

@@ -117,7 +117,7 @@ def described(tensors: Iterable[Tensor]) -> list[Hashable]:
             t.device,
             t.requires_grad,
             (t.shape, t.stride(), t.is_conj(), t.is_neg())
-            if _is_dense(t)
+            if trees.is_dense(t)
             else (t.layout, t.is_nested or t.shape),
         )
         for t in tensors
@@ -136,13 +136,9 @@ class Like:
             return True
         if described(tensors) != self._described:
             return False
-        if all(map(_is_dense, tensors)):
+        if all(map(trees.is_dense, tensors)):
             self._quick = torch_private.alike(list(tensors))
         return True
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def switches() -> Hashable:

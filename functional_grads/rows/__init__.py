@@ -15,30 +15,3 @@ from .lookup import Lookup, Scattered
 from .outer import Outer
 from .sketch import Sketch
 from .whitening import Metric
-
-__all__ = [
-    "Convolved",
-    "Dense",
-    "Geometry",
-    "Layout",
-    "Leaf",
-    "Lookup",
-    "Metric",
-    "Outer",
-    "Partition",
-    "PixelLayout",
-    "Rows",
-    "Scattered",
-    "Sketch",
-    "Window",
-    "assemble",
-    "block_products",
-    "indices",
-    "moved",
-    "needs_graph",
-    "root",
-    "side_moments",
-    "spans",
-    "widened",
-    "workspace",
-]

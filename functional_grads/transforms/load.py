@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from ..datasets.store import folder
 from typing import Any
+
+from ..datasets.store import folder
 
 
 def load(path: str | os.PathLike[str], *, verify: bool = True) -> Any:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
-from ..datasets.store.folder import checked_path
-from ..datasets.storing import Storing
 from typing import Any, overload
 
 from torch import Tensor
@@ -17,6 +15,8 @@ from torch import Tensor
 from .. import trees
 from ..datasets.accumulate import Gathering
 from ..datasets.batches import Batches
+from ..datasets.store.folder import checked_path
+from ..datasets.storing import Storing
 from ..engine import driver
 from ..engine.call import Call
 from ..engine.chunks import Progress

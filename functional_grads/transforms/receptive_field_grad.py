@@ -251,11 +251,7 @@ def require_one_argnum(owner: str, argnums: Any) -> None:
 
 
 def bind_image(
-    fn: Callable[..., Any],
-    settings: Settings,
-    argnums: int,
-    args: Args,
-    kwargs: Kwargs,
+    fn: Callable[..., Any], settings: Settings, argnums: int, args: Args, kwargs: Kwargs
 ) -> Fields:
     """The call of `fn` on arguments of which one is a batch of signals, images or volumes."""
     owner = settings.owner

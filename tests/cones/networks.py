@@ -273,7 +273,10 @@ def random_layout(rng, c, wraps):
         return F.fold(F.unfold(x, **options).cumsum(1).sin(), x.shape[2:], **options)
 
     def unpooled(x, conv):
-        values, places = F.max_pool2d(x, 2, return_indices=True)
+        ramp = (
+            torch.arange(x.shape[2:].numel(), device=x.device).view(x.shape[2:]) * 1e-6
+        )  # no ties
+        values, places = F.max_pool2d(x + ramp, 2, return_indices=True)
         return F.max_unpool2d(conv(values), places, 2, output_size=x.shape)
 
     def repeated(x):

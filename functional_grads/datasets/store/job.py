@@ -22,7 +22,6 @@ from ...ops import name_of
 from ...reduce.reduction import Reduction
 from ...replay.transcript import Invocation, Name, Outside, Placeholder, Transcript, Watch
 from .digest import digest, shortened
-from .nodes import is_dense
 
 _SECTIONS = {
     "transform": "another transform or option",
@@ -222,7 +221,7 @@ def other_operations(old: Iterable[str], new: Iterable[str]) -> str | None:
 
 def sample_of(values: Any) -> list[list[float]]:
     """A few numbers that stand for a tree: its tensors' norms, and some of their entries."""
-    tensors = [t if is_dense(t) else t.values() for t in trees.tensors(values) if t.numel()]
+    tensors = [t if trees.is_dense(t) else t.values() for t in trees.tensors(values) if t.numel()]
     wide = [t.flatten().to(torch.promote_types(t.dtype, torch.float32)) for t in tensors]
     flat = [torch.view_as_real(t.resolve_conj()).flatten() if t.is_complex() else t for t in wide]
     entries = [x for t in flat for x in t[:: len(t) // _SAMPLED | 1].tolist()]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ... import trees
 from ...reduce.metric import Kronecker
+from ...trees import is_dense
 
 Node = Any
 
@@ -89,10 +90,6 @@ def ragged(value: Any, put: Callable[[Tensor], Node]) -> Node:
         return encode(value, put)
     shapes = torch.tensor([tensor.shape for tensor in value], dtype=torch.long, device="cpu")
     return {"ragged": put(torch.cat([t.flatten() for t in value])), "shapes": put(shapes)}
-
-
-def is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
 
 def description(tensor: Tensor) -> dict[str, Any]:

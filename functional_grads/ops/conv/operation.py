@@ -11,8 +11,7 @@ from torch import Tensor
 from ...rows import Convolved, Dense, Geometry, Rows, widened
 from ..footprints.links import Spread, Strided
 from ..footprints.step import Step, per_axis
-from ..registry import Operation, spellings
-from ..rule_context import Context
+from ..registry import Context, Operation, spellings
 from ..taps.tape import Site
 from .step import Convolution
 

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import torch
-import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from ...rows import Convolved, Dense, Geometry, Outer, Rows
@@ -23,9 +21,6 @@ from ..footprints.step import (
     per_channel,
 )
 from ..footprints.windows import Selection, Span, Window, count
-
-_THIN = 4
-_WORTH_REARRANGING = 2**17
 
 
 class Convolution(Step):
@@ -104,7 +99,12 @@ class Convolution(Step):
             margins = [
                 ((out.size - 1) * s.stride + s.span - own.size) // 2 for s, out, own in spans
             ]
-        return [folded(lambda images: self._adjoint(images, margins), grad, axes + 2)]
+        options = None, self.stride, margins, self.dilation, not self.transposed, self.unpadded
+
+        def adjoint(images: Tensor) -> Tensor:
+            return torch.convolution(channels_last(images), self.kernel, *options, self.groups)
+
+        return [folded(adjoint, grad, axes + 2)]
 
     def weights(self) -> Sequence[Tensor | None]:
         return self.weight, self.bias
@@ -123,7 +123,7 @@ class Convolution(Step):
         if self.groups > 1 or not rows.shares:
             return rows
         # One unfolded input serves all rows, and a channels-last gradient is a factor as it lies.
-        right = _unfolded(crop[0], grad.shape[3:], geometry)
+        right = Convolved(grad[:1, :, :0], crop.contiguous(), geometry).unfolded().right
         left = grad.movedim(2, -1).reshape(len(grad), -1, grad.shape[2])
         if rows.tokens < rows.width or left.element_size() < 4:
             return Outer(left, right)
@@ -131,49 +131,3 @@ class Convolution(Step):
         # round when the kernel is small, as an image's first is.
         right = right.expand(len(left), -1, -1)
         return Dense(left.mT @ right if rows.width > 2 * rows.height else (right.mT @ left).mT)
-
-    def _adjoint(self, grad: Tensor, margins: list[int]) -> Tensor:
-        thin = self.weight.shape[1] <= _THIN and self.groups == 1 and max(self.dilation) == 1
-        thin = (
-            thin and grad.is_cpu and not (self.transposed or any(margins)) and max(self.stride) > 1
-        )
-        # The phases' kernels are padded with zeros, which would carry a NaN too far.
-        if thin and grad.numel() > _WORTH_REARRANGING and grad.sum().isfinite():
-            return _by_phases(grad, self.weight, self.stride)
-        options = self.stride, margins, self.dilation, not self.transposed, self.unpadded
-        return torch.convolution(channels_last(grad), self.kernel, None, *options, self.groups)
-
-
-def _unfolded(images: Tensor, extents: Sequence[int], geometry: Geometry) -> Tensor:
-    """`(1, samples * positions, channels * taps)`, for a convolution with no padding."""
-    images = images.contiguous()  # so that the larger copy below moves whole lines
-    (samples, channels), (by_sample, by_channel, *steps) = images.shape[:2], images.stride()
-    by_tap = [step * gap for step, gap in zip(steps, geometry.dilation, strict=True)]
-    by_position = [step * stride for step, stride in zip(steps, geometry.stride, strict=True)]
-    patches = images.as_strided(
-        (channels, *geometry.kernel, samples, *extents),
-        (by_channel, *by_tap, by_sample, *by_position),
-    )
-    return patches.reshape(1, -1, samples * math.prod(extents)).mT
-
-
-def _by_phases(grad: Tensor, weight: Tensor, stride: Sequence[int]) -> Tensor:
-    """A strided transposed convolution as an unstrided one with a channel for each phase.
-
-    An image's three channels fill less than half of a vector register; twelve fill it well.
-    """
-    axes, kernel = len(stride), weight.shape[2:]
-    taps = [-(-size // step) for size, step in zip(kernel, stride, strict=True)]
-    margins = [(0, n * step - size) for n, step, size in zip(taps, stride, kernel, strict=True)]
-    weight = F.pad(weight, [margin for pair in reversed(margins) for margin in pair])
-    names = "xyz"[:axes]
-    space, phase = " ".join(names), " ".join(f"p{name}" for name in names)
-    woven_axes = " ".join(f"({name} p{name})" for name in names)
-    steps = dict(zip(phase.split(), stride, strict=True))
-    weight = rearrange(weight, f"o c {woven_axes} -> o (c {phase}) {space}", **steps)
-    ones, none = [1] * axes, [0] * axes
-    phases = torch.convolution(grad, weight, None, ones, none, ones, True, none, 1)
-    woven = rearrange(phases, f"n (c {phase}) {space} -> n c {woven_axes}", **steps)
-    for axis, (_, extra) in enumerate(margins, 2):
-        woven = woven.narrow(axis, 0, woven.shape[axis] - extra)
-    return woven

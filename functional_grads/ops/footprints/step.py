@@ -44,9 +44,7 @@ class Step:
     linear_in: Container[int] = ()
     """The operands whose gradient does not depend on their own values, as a factor's does not."""
     fresh = False
-    """Whether `forward` and `backward` give new tensors, which may be written to."""
-    idempotent = False
-    """Whether `backward` gives the same from the output as from the operand."""
+    """Whether `backward` gives new tensors, which may be written to."""
     unfolds = 0
     """The size of the kernel's own buffer, over that of its output."""
     mixes: tuple[int, ...] | None = None
@@ -128,10 +126,6 @@ class Step:
         """The output on `cut.cover`, from the operands on `cut.needs`."""
         assert self.run is not None
         return self.run(*crops)
-
-    def consume(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
-        """`forward`, where the first crop may be written to."""
-        return self.forward(crops, cut)
 
     def backward(
         self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]

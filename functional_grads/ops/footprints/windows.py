@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ...indexing import Interval
 
-_WORTH_A_MEMCPY = 16
 _DENSE_ENOUGH = 1.5
 """Positions are taken as one interval if that is no more than this many times as long."""
 
@@ -335,18 +334,8 @@ def _gather(data: Tensor, scattered: dict[int, Span]) -> Tensor:
     offsets = indices(firsts, data.device)
     # Axes go in memory order, so that the copy moves the longest runs and keeps the format.
     order = sorted(range(1, data.ndim), key=strides.__getitem__, reverse=True)
-    outer, run = [axis for axis in order if shape[axis] > 1], 1
-    while outer and strides[outer[-1]] == run:
-        run *= shape[outer.pop()]
-    if data.is_cpu and run >= _WORTH_A_MEMCPY:
-        last = max(firsts) + sum((shape[axis] - 1) * strides[axis] for axis in outer)
-        for axis in outer:
-            offsets = offsets[..., None] + torch.arange(shape[axis], device="cpu") * strides[axis]
-        picked = data.as_strided((last + 1, run), (1, 1)).index_select(0, offsets.flatten())
-    else:
-        lengths, steps = [shape[axis] for axis in order], [strides[axis] for axis in order]
-        picked = data.as_strided((max(firsts) + 1, *lengths), (1, *steps))[offsets]
-    picked = picked.reshape(boxes, *[shape[axis] for axis in order])
+    lengths, steps = [shape[axis] for axis in order], [strides[axis] for axis in order]
+    picked = data.as_strided((max(firsts) + 1, *lengths), (1, *steps))[offsets]
     return picked.permute(0, *[order.index(axis) + 1 for axis in range(1, data.ndim)])
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ... import torch_private
-from ..rule_context import Context, at_own_level
+from ..registry import Context
 from .function import Function
 
 
@@ -21,7 +21,7 @@ def shares_forward(context: Context, *tensors: Tensor) -> bool:
     """Whether this is the one pass of a factored route over pixels, in full precision."""
     if context.tape is None or context.batch is not None or context.create_graph:
         return False
-    if not (at_own_level(context) and torch.is_grad_enabled()):
+    if not (context.at_own_level() and torch.is_grad_enabled()):
         return False
     precise = all(t.dtype in (torch.float32, torch.float64) and t.numel() for t in tensors)
     cast = torch.is_autocast_enabled(tensors[0].device.type)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ... import torch_private, trees
 from ...rows import Rows, Window
-from ..rule_context import Context, at_own_level
+from ..registry import Context
 from .function import Function
 from .small import SmallTap, SmallTaps, rows_of
 
@@ -78,7 +78,7 @@ class Tape:
 def known_weight(context: Context, args: Any, kwargs: Any) -> Weight | None:
     """The weight that a method is called on, if none of its other arguments is a tensor."""
     weight = context.tape.weight(args[0]) if context.tape is not None and args else None
-    if weight is None or not torch.is_grad_enabled() or not at_own_level(context):
+    if weight is None or not torch.is_grad_enabled() or not context.at_own_level():
         return None
     if len(args) == 1 and not kwargs:
         return weight
@@ -149,13 +149,10 @@ class Site:
 
         `twice` says that the operation's factors can be differentiated."""
         batch, tape = context.batch, context.tape
-        if not at_own_level(context):
+        if not context.at_own_level():
             return None
-        if (
-            context.differentiates
-            or (context.create_graph and not twice)
-            or not torch.is_grad_enabled()
-        ):
+        untapped = context.flags.differentiates or (context.create_graph and not twice)
+        if untapped or not torch.is_grad_enabled():
             tape = None
         weights, tapped = [], False
         for tensor in tensors:

@@ -10,7 +10,7 @@ from . import (
     saved,  # noqa: F401
 )
 from .cones.geometry import ReceptiveField
-from .engine.reports import Check, Plan
+from .engine.check import Check, Plan
 from .indexing import at
 from .operators.operator import Operator
 from .reduce.estimate import Estimate

@@ -12,7 +12,7 @@ from types import ModuleType
 import torch
 
 from .cones.geometry import ReceptiveField
-from .engine.reports import Check, Plan
+from .engine.check import Check, Plan
 from .reduce.estimate import Estimate
 from .reduce.metric import Kronecker
 from .reduce.totals import Moments

@@ -14,19 +14,18 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..engine.call import AllAtOnce, Backward, Reductions, Route, Routes
 from ..engine.chunks import Sink, Values, chunks
 from ..engine.driver import Run
 from ..engine.memory import keep_freed_pages, measure
 from ..engine.passes import Pass
 from ..engine.recompute import Part, pairing
-from ..engine.route import AllAtOnce, Backward, Route
 from ..errors import Disagreement, Unsupported
 from ..forward import require_linear
 from ..interpreter import DefaultAutogradMode
-from ..ops.footprints.windows import Block, dense
+from ..ops.windows import Block, dense
 from ..parameter_names import are_parameters
 from ..reduce.diagonal import Diagonal, DiagonalEstimate, Probes
-from ..reduce.reduction import Reduction
 from ..reduce.sparse import Sparse
 from ..routes.pixels import PixelCall, once_each
 from ..rows import Scattered
@@ -40,9 +39,7 @@ _FEW_INPUTS = 64
 _SMALL_IMAGE = 2**12
 
 
-def structure_routes(
-    call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
-) -> Iterator[Route]:
+def structure_routes(call: PixelCall, reductions: Reductions, create_graph: bool) -> Routes:
     """The routes for `diagonal()`, `sparse()` and `diagonal_estimate()` of one image.
 
     If all of them step down, `call.warnings` says what the general route then costs.
@@ -86,9 +83,7 @@ class Coloured(Route):
 
     name = "coloured"
 
-    def __init__(
-        self, call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
-    ) -> None:
+    def __init__(self, call: PixelCall, reductions: Reductions, create_graph: bool) -> None:
         self.call, self.create_graph = call, create_graph
         self.diagonal = all(isinstance(reduction, Diagonal) for reduction in reductions)
         self.sample: int | None = None

@@ -9,18 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..engine.call import Call
+from ..engine.call import Call, Route
 from ..engine.chunks import Sink, index_of
 from ..engine.driver import Run
 from ..engine.memory import measure
-from ..engine.route import Route
 from ..errors import Unsupported, why_not
-from ..ops.footprints import windows as w
-from ..ops.footprints.windows import Block, Span, Window
-from .axes import Cause, Unknown
-from .cone import UNSEEN
-from .geometry import AxisField, ForwardTrace, ShapeTrace, fields_of
-from .nodes import Node, compute, missing
+from ..ops import windows as w
+from ..ops.windows import Block, Span, Window
+from .cone import UNSEEN, Node, compute, missing
+from .geometry import AxisField, Cause, ForwardTrace, ShapeTrace, Unknown, fields_of
 from .patch_route import require_unchanged
 from .tiler import PatchTile, Position, PositionTiler
 from .trace import Trace

@@ -12,23 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from .. import trees
-from ..engine.call import Call
+from ..engine.call import Call, Route
 from ..engine.chunks import Sink, Values
 from ..engine.driver import Run
 from ..engine.memory import measure
 from ..engine.recompute import has_derivatives
-from ..engine.route import Route
 from ..errors import Unsupported
 from ..indexing import Patch
 from ..interpreter.graph import nodes_behind
-from ..ops.footprints import windows as w
+from ..ops import windows as w
 from ..reduce.whole import Item
-from .axes import Cause, Path
-from .cone import Windows, full_work, reach_of, step_of
-from .nodes import Node, compute, missing, working_bytes
+from .cone import Node, Windows, compute, full_work, missing, reach_of, step_of, working_bytes
+from .geometry import Cause, Path
 from .tiler import PatchTile, PatchTiler
-from .trace import Trace, is_global
-from .traced import Traced
+from .trace import Trace, Traced, is_global
 
 RUNS_WHOLE = "does most of its work on the whole input, which is slow for a small patch"
 _WORTH = 0.7

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import Unsupported
-from ..ops.footprints.links import Link, Table
-from ..ops.footprints.windows import Window
-from .axes import Cause, Chain, Digit, End, ends_of
-from .nodes import Node, last_uses
+from ..ops.steps import Link, Table
+from ..ops.windows import Window
+from .cone import Node, last_uses
+from .geometry import Cause, Chain, Digit, End, ends_of
 
 
 class Reads(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,30 +12,25 @@ import torch
 from torch import Tensor
 
 from .. import torch_private, trees
-from ..engine.call import Segment
+from ..engine.call import Reductions, Route, Routes, Segment
 from ..engine.chunks import Fold, Sink, Values, index_of
 from ..engine.driver import Run
 from ..engine.memory import measure
 from ..engine.passes import Pass
-from ..engine.route import Route
 from ..errors import NeedsStatistics, Unsupported
 from ..forward.columns import columns_needed
 from ..interpreter.graph import survey
 from ..ops import Cut
-from ..ops.footprints import windows as w
-from ..ops.footprints.step import each
+from ..ops import windows as w
+from ..ops.steps import each
 from ..reduce.pairs import in_blocks
-from ..reduce.reduction import Reduction
 from ..routes.pixels import PixelCall
 from ..rows import Rows, assemble
-from .axes import Cause, Path, ends_of
-from .cone import Blocks, Cone, crops_of, full_work
-from .geometry import field_along
-from .nodes import Node
+from .cone import Blocks, Cone, Node, crops_of, full_work
+from .geometry import Cause, Path, ends_of, field_along
 from .pattern import unravelled
 from .tiler import Position, PositionTiler
-from .trace import Trace
-from .traced import Traced
+from .trace import Trace, Traced
 
 _LEAST_GAIN = 4
 _LEAST_WORK = 500_000
@@ -47,9 +42,7 @@ _FEW_COLUMNS = 64
 _CHUNK = 2**12
 
 
-def cone_routes(
-    call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
-) -> Iterator[Route]:
+def cone_routes(call: PixelCall, reductions: Reductions, create_graph: bool) -> Routes:
     """The route through cones, if one of the call's arguments is an image.
 
     What has stopped the colouring of `structure_routes`, which then warn, would stop it too.
@@ -108,7 +101,7 @@ class PixelCones(Route):
     probe_rows = 2
     rows_per_pass = 4  # batches are made inside a chunk, so a larger one takes no more memory
 
-    def __init__(self, call: PixelCall, reductions: Sequence[Reduction], columns: float) -> None:
+    def __init__(self, call: PixelCall, reductions: Reductions, columns: float) -> None:
         """`columns` is the number of passes that forward mode would take."""
         self.call, self.columns = call, columns
         self.whole_rows = not reductions or any(r.writes_rows or r.holds for r in reductions)

@@ -17,12 +17,10 @@ import torch
 from torch import Tensor
 
 from ..indexing import support
-from ..ops.footprints import windows as w
-from ..ops.footprints.windows import Block, Span, Window
-from .axes import Cause
-from .cone import UNSEEN, Blocks, Cone, Values, Windows, reach_of, window_bytes
-from .geometry import AxisField
-from .nodes import Node
+from ..ops import windows as w
+from ..ops.windows import Block, Span, Window
+from .cone import UNSEEN, Blocks, Cone, Node, Values, Windows, reach_of, window_bytes
+from .geometry import AxisField, Cause
 from .pattern import unravelled
 from .trace import Trace
 

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+import json
+import pickle
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import trees
 from ..engine import driver
 from ..engine.call import Call, nested
-from ..interpreter import AutogradState
+from ..interpreter import AutogradState, RNGState
 from ..reduce.measures import norm
 from ..reduce.pairs import Gram
-from .accumulate import Gathering, PerSample, join, picked
+from .accumulate import Gathering, PerSample, join, picked, products
 from .batches import Batches
-from .inner_products import products
-from .store import files, folder, job, nodes, random_states
+from .store import files, folder, job, nodes
 from .store.digest import digest
-from .store.folder import Finishing
-from .store.part import Part, Record
+from .store.folder import Finishing, Part, Record
 
 _END: Any = object()
 _SECONDS_TO_BEGIN = 5
@@ -124,7 +126,7 @@ class Storing(Gathering):
     def _pass_over(self, batch: Any, record: Record, needs_call: bool, check: Any) -> None:
         """Leave everything as the batch's evaluation did."""
         batches, split = self.batches, record["samples"] is not None
-        rng = random_states.restored(record["random"], batches.device)
+        rng = restored(record["random"], batches.device)
         if split and record["random"] is not None:
             batches.origin = rng.origin()
 
@@ -196,7 +198,7 @@ class Storing(Gathering):
             "samples": call.arguments.count,
             "ids": None if ids is None else ids.tolist(),
             "reached": self.reached,
-            "random": random_states.saved(call.rng) if call.rng.used or self.paired else None,
+            "random": saved(call.rng) if call.rng.used or self.paired else None,
             "job": self.described,
             "values": values,
             **noted,
@@ -280,3 +282,46 @@ def _bands(calls: Sequence[Call]) -> Iterator[tuple[int, int]]:
         if rows >= _ROWS or stop == len(calls):
             yield start, stop
             start, rows = stop, 0
+
+
+# The states of the random generators as JSON, so that a resumed run draws what it would have.
+
+
+def saved(rng: RNGState) -> dict[str, Any]:
+    """Where a call's draws began, and where they left the generators."""
+    start = {name: rng.start[name] for name in sorted({"torch", *rng.drawn})}
+    after = None if rng.after is None else _encoded(rng.after)
+    return {"randomness": rng.randomness, "start": _encoded(start), "after": after}
+
+
+def restored(states: dict[str, Any] | None, device: torch.device | None) -> RNGState:
+    """The `RNGState` of that call, as it was at its end. None is of a call that drew nothing."""
+    rng = RNGState([device] if device else [], states["randomness"] if states else "same")
+    if states is None:
+        return rng
+    if states["after"] is not None:
+        rng.after = _decoded(states["after"], rng)
+    rng.start = {**rng.start, **_decoded(states["start"], rng)}
+    return rng
+
+
+def _encoded(states: dict[str, Any]) -> dict[str, Any]:
+    own = {**states}
+    if "torch" in own:
+        own["torch"] = [b64encode(state).decode() for state in own["torch"]]
+    if "numpy" in own:  # this process has pickled it, so that states can be compared
+        own["numpy"] = pickle.loads(own["numpy"])
+    return json.loads(json.dumps(own, default=np.ndarray.tolist))
+
+
+def _decoded(states: dict[str, Any], rng: RNGState) -> dict[str, Any]:
+    own, present = {**states}, rng.start["torch"]
+    if "torch" in own:  # one for each device, of which there may now be more or fewer
+        given = tuple(map(b64decode, own["torch"]))
+        own["torch"] = given[: len(present)] + present[len(given) :]
+    if "python" in own:
+        version, words, gauss = own["python"]
+        own["python"] = version, tuple(words), gauss
+    if "numpy" in own:
+        own["numpy"] = pickle.dumps(own["numpy"])
+    return own

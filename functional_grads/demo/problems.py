@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +13,25 @@ from torch.autograd import grad
 
 import functional_grads as fg
 
+from ..transforms.transform import Transform
 from . import models
-from .question import Question
+
+# What a problem hands to the report.
+
+
+@dataclass(frozen=True)
+class Question:
+    """A transform, its arguments, and a way to the same numbers that uses none of this package."""
+
+    wanted: str
+    transform: Transform
+    args: tuple[Any, ...]
+    loop: Callable[[], Any]
+    """Plain autograd. Its result has the structure of the transform's."""
+    sample: Tensor | None = None
+    """Places in the flattened result, where the loop is too slow to make more than those."""
+    forward: Callable[[], Any] | None = None
+    """With `sample`: the part of the loop that it does once, however many rows it makes."""
 
 
 def resnet_gradients() -> Iterator[Question]:

@@ -11,8 +11,7 @@ import torch
 from .. import trees
 from ..engine.check import relative_error
 from ..transforms.tools import explain
-from .problems import PROBLEMS
-from .question import Question
+from .problems import PROBLEMS, Question
 
 _ROW = "   {:<24}{:<21}{:<12}{:>7}{:>10}{:>11}{:>13}"
 _TOLERANCE = 1e-4

@@ -18,13 +18,12 @@ from ..errors import FaultWarning, Unsupported, meaning_of, warn, why_not
 from ..interpreter import DefaultAutogradMode
 from ..reduce.reduction import Reduction
 from ..rows import Layout, Partition, workspace
-from .call import Call, nested
+from .call import Backward, Call, Route, nested
 from .chunks import Accumulator, Collector, Fill, Sink, Values, chunks, fill_chunk, length
 from .memory import Budget, Cost, Gauge, Meter, cost_of_rows, with_unseen
 from .options import repack
 from .passes import Pass, stateless
 from .recompute import Part, Witness, pairing
-from .route import Backward, Route
 
 T = TypeVar("T")
 _STREAMED_ROWS = 2**16

@@ -5,14 +5,17 @@ A cost is measured: a little of the work runs under a meter, and is thrown away.
 
 from __future__ import annotations
 
+import ctypes
 import re
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import psutil
 import torch
@@ -25,8 +28,8 @@ from .chunks import length
 from .options import Settings
 
 if TYPE_CHECKING:
+    from .call import Route
     from .driver import Run
-    from .route import Route
 
 
 _SHARE_OF_FREE = 0.5
@@ -404,3 +407,36 @@ def _convolution(x: Tensor, weight: Tensor, y: Tensor, transposed: bool, reads_i
     # Unless they come last, oneDNN pads the channels to whole blocks.
     padded = [y] if reads_image and x.shape[1] <= _IMAGE_CHANNELS else [x, y]
     return sum(-t.shape[1] % _BLOCK * t.nbytes // t.shape[1] for t in padded)
+
+
+# Keeping a process near its live tensors, where the host's allocator is glibc's. Tensors are
+# aligned, and glibc reuses an aligned block poorly: left alone, a process holds up to three times
+# their memory. Most of that grows inside the user's function, so a trim between chunks is not
+# enough for a tight budget, and a thread watches.
+
+T = TypeVar("T")
+_SECONDS_BETWEEN_LOOKS = 0.002
+
+
+def trimmed(memory: int, work: Callable[..., T], *args: Any) -> T:
+    """`work(*args)`, while freed pages go back whenever the process is about to set a record."""
+    if sys.platform != "linux" or not (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        return work(*args)
+    done, process = threading.Event(), psutil.Process()
+    slack = max(memory // 16, 2**21)  # pages that go back are slow to touch again
+
+    def watch() -> None:
+        record = 0
+        while not done.wait(_SECONDS_BETWEEN_LOOKS):
+            if process.memory_info().rss > record + slack:
+                trim(0)
+                record = max(record, process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    try:
+        watcher.start()
+        return work(*args)
+    finally:
+        done.set()
+        if watcher.is_alive():
+            watcher.join()

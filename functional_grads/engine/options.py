@@ -82,7 +82,7 @@ def unpack(reduce: Any, owner: str) -> list[Reduction]:
         return [one for part in reduce.values() for one in unpack(part, owner)]
     if reduce is None:
         return [Whole()]
-    uncalled = callable(reduce) and getattr(reduce, "__module__", "").startswith(__package__ or "")
+    uncalled = callable(reduce) and getattr(reduce, "__module__", "").startswith("functional_grads")
     remedy = (
         f"Call it: fg.reduce.{reduce.__name__}()."
         if uncalled

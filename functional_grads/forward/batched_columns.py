@@ -6,7 +6,7 @@ the weights' traffic would be paid again for each sample, so a group of them is 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from .. import trees
+from ..engine.call import Reductions, Route, Routes
 from ..engine.memory import measure
 from ..engine.passes import Pass
-from ..engine.route import Route
 from ..errors import Disagreement, NeedsStatistics, Unsupported, refusable
 from ..interpreter import Batch, Context
-from ..reduce.reduction import Reduction
 from ..routes.pixels import PixelCall
 from ..rows.layout import PixelLayout
 from .dual import dual_routes
@@ -33,9 +32,7 @@ _GRAPHS = 8
 """The budget that a sample may take, in graphs of its forward pass. A transposed one is a few."""
 
 
-def batched_routes(
-    call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
-) -> Iterator[Route]:
+def batched_routes(call: PixelCall, reductions: Reductions, create_graph: bool) -> Routes:
     """The forward and summed routes on groups of samples, where those share all the leaves."""
     arguments = call.arguments
     shared = all(arguments.axes[place] is None for place in arguments.wrt)
@@ -61,7 +58,7 @@ class SampleGroups(PixelCall):
     """What the route costs, in passes. Reverse mode is better for samples with no more rows."""
     groups: list[range] = field(default_factory=list)
 
-    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
+    def routes(self, reductions: Reductions, create_graph: bool) -> Routes:
         """No route takes an estimate, whose values would depend on the groups."""
         direct = columns_needed(reductions, self.leaves)[1]
         if only_sums(reductions):

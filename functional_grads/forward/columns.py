@@ -12,16 +12,15 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..engine.call import Backward, Reductions, Route
 from ..engine.chunks import Sink, Values, chunks
 from ..engine.driver import Run
 from ..engine.memory import Cost, keep_freed_pages
 from ..engine.passes import Pass
 from ..engine.recompute import Part, pairing
-from ..engine.route import Backward, Route
 from ..errors import Unsupported, refusable
 from ..interpreter import DefaultAutogradMode
 from ..reduce.pairs import Gram
-from ..reduce.reduction import Reduction
 from ..reduce.whole import Whole
 from ..routes.pixels import PixelCall, joined
 from .adjoints import Tangent
@@ -37,7 +36,7 @@ class ByColumns(Route):
 
     name, explains = "forward", False
 
-    def __init__(self, call: PixelCall, reductions: Sequence[Reduction]) -> None:
+    def __init__(self, call: PixelCall, reductions: Reductions) -> None:
         self.call, self.asked = call, reductions
         keep_freed_pages()
         self.columns, self.direct = columns_needed(reductions, call.leaves)
@@ -103,9 +102,7 @@ def _share(
 class Forward(ByColumns):
     """Pushes chunks of tangents through one sample after another. A subclass has the `push`."""
 
-    def __init__(
-        self, call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
-    ) -> None:
+    def __init__(self, call: PixelCall, reductions: Reductions, create_graph: bool) -> None:
         super().__init__(call, reductions)
         self.create_graph, self.wants_rows = create_graph, False
         self.estimates = self.direct and any(probes_of(r, call.leaves) for r in reductions)

@@ -19,21 +19,19 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
-from ..engine.call import Call
+from ..engine.call import AllAtOnce, Call, Reductions, Routes
 from ..engine.chunks import Values
 from ..engine.driver import Run
 from ..engine.memory import measure
 from ..engine.passes import Pass, Result
-from ..engine.route import AllAtOnce
 from ..errors import Unsupported, is_out_of_memory
 from ..interpreter import Context, forward_ad_lock, without_tangents
 from ..ops import writes
-from ..ops.taps.one_forward import WithBackward
-from ..reduce.reduction import Reduction
+from ..ops.taps import WithBackward
 from ..routes.pixels import PixelCall, joined
 from .adjoints import Tangent
 from .columns import ByColumns
-from .native import NEEDS_GRAPH, family_of, is_native, is_steep
+from .guards import NEEDS_GRAPH, family_of, is_native, is_steep
 from .pushforward import Pushforward
 from .tangent_basis import TangentBasis, bases_of, columns_needed
 
@@ -44,9 +42,7 @@ _QUERIES = frozenset(
 )
 
 
-def dual_routes(
-    call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
-) -> Iterator[Dual]:
+def dual_routes(call: PixelCall, reductions: Reductions, create_graph: bool) -> Routes:
     """Dual numbers, where one column of one evaluation is all that the reduction needs."""
     plain = call.mode != "reverse" and not create_graph and (Dual, type(call)) not in call.memo
     if plain and len(reductions) == 1 and columns_needed(reductions, call.leaves) == (1, True):

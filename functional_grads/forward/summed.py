@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..engine.call import AllAtOnce, Backward, Reductions, Routes
 from ..engine.chunks import Values
 from ..engine.driver import Run
 from ..engine.memory import measure
 from ..engine.passes import Pass
 from ..engine.recompute import pairing
-from ..engine.route import AllAtOnce, Backward
 from ..errors import Unsupported
 from ..interpreter import DefaultAutogradMode
-from ..reduce.reduction import Reduction
 from ..reduce.totals import Sum
 from ..routes.pixels import PixelCall
 from .columns import pulled
 from .transposed import require_linear
 
 
-def summed_routes(
-    call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
-) -> Iterator[Summed]:
+def summed_routes(call: PixelCall, reductions: Reductions, create_graph: bool) -> Routes:
     """One backward pass for each evaluation, where every reduction is a weighted sum of rows."""
     if only_sums(reductions):
         yield Summed(call, create_graph)
 
 
-def only_sums(reductions: Sequence[Reduction]) -> bool:
+def only_sums(reductions: Reductions) -> bool:
     return bool(reductions) and all(isinstance(reduction, Sum) for reduction in reductions)
 
 

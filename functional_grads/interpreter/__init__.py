@@ -8,9 +8,9 @@ from . import journal as locks
 from .batch import Batch
 from .cautions import KeyWatch
 from .context import AutogradState, Context, DefaultAutogradMode, RetryFlags, current, innermost
+from .draws import RNGState
 from .graph import GraphDependencies
 from .journal import forward_ad_lock, restoring
 from .mode import without_tangents
-from .random.draws import RNGState
 from .snapshot import ModuleState
 from .stand_ins import substituted, substitutes_of

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .. import torch_private, trees
 from ..errors import Unsupported, refusable
-from ..ops.registry import functions, name_of, rule, spellings
+from ..ops.registry import Func, functions, name_of, rule, spellings
 from . import monkeypatches
 from .batch import Batch
 from .context import Context
@@ -32,7 +32,7 @@ def _physical(batch: Batch, tensor: Tensor) -> tuple[Tensor, int]:
 
 
 @rule(_T.requires_grad.__get__)
-def requires_grad(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
+def requires_grad(context: Context, func: Func, tensor: Tensor) -> Any:
     batch = context.own_batch()
     if batch is None or not batch.holds(tensor):
         return NotImplemented
@@ -41,7 +41,7 @@ def requires_grad(context: Context, func: Callable[..., Any], tensor: Tensor) ->
 
 @rule(Tensor.requires_grad_, _T.requires_grad.__set__)
 def set_requires_grad(
-    context: Context, func: Callable[..., Any], tensor: Tensor, requires_grad: bool = True
+    context: Context, func: Func, tensor: Tensor, requires_grad: bool = True
 ) -> Any:
     if isinstance(tensor, nn.Parameter):
         return _switched(context, tensor, requires_grad)
@@ -56,9 +56,7 @@ def set_requires_grad(
 
 
 @rule(torch.asarray, torch.tensor, Tensor.new_tensor, *functions(_FACTORIES))
-def made_with_requires_grad(
-    context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
+def made_with_requires_grad(context: Context, func: Func, *args: Any, **kwargs: Any) -> Any:
     """`requires_grad=` would be set on `vmap`'s wrapper, and not on the samples' tensor."""
     if (asked := kwargs.pop("requires_grad", None)) is None:
         return NotImplemented
@@ -88,7 +86,7 @@ def _switched(context: Context, parameter: Tensor, on: bool) -> Tensor:
 
 
 @rule(_T.grad_fn.__get__, _T.is_leaf.__get__)
-def is_leaf(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
+def is_leaf(context: Context, func: Func, tensor: Tensor) -> Any:
     """A stand-in for a parameter answers as the parameter would."""
     if not isinstance(tensor, nn.Parameter):
         return NotImplemented
@@ -96,28 +94,26 @@ def is_leaf(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
 
 
 @rule(_T.grad.__get__)
-def no_grad_yet(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
+def no_grad_yet(context: Context, func: Func, tensor: Tensor) -> Any:
     """`module.to(...)` asks. Side by side, nothing can have filled it."""
     held = context.batch is not None and context.batch.holds(tensor)
     return None if held and isinstance(tensor, nn.Parameter) else NotImplemented
 
 
 @rule(Tensor.retain_grad)
-def retain_grad(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
+def retain_grad(context: Context, func: Func, tensor: Tensor) -> Any:
     """Under `vmap` there is nothing to keep: reading `.grad` takes the loop."""
     return None if context.own_batch() is not None else NotImplemented
 
 
 @rule(_T.data.__get__)
-def data(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
+def data(context: Context, func: Func, tensor: Tensor) -> Any:
     return NotImplemented if torch_private.transform_level() is None else tensor.detach()
 
 
 @rule(_T.grad_fn.__get__, _T.grad.__get__, _T.grad.__set__, _T.is_leaf.__get__)
 @rule(Tensor.numpy, Tensor.__array__, Tensor.register_post_accumulate_grad_hook)
-def needs_the_loop(
-    context: Context, func: Callable[..., Any], tensor: Tensor, *_: Any, **__: Any
-) -> Any:
+def needs_the_loop(context: Context, func: Func, tensor: Tensor, *_: Any, **__: Any) -> Any:
     """`vmap` would answer these for its wrapper, and not for the sample."""
     batch = context.batch
     if batch is None or context.stand_ins.shared is not None:  # as inside a custom Function
@@ -128,7 +124,7 @@ def needs_the_loop(
 
 
 @rule(Tensor.numpy, Tensor.__array__)
-def export(context: Context, func: Callable[..., Any], tensor: Tensor, *_: Any, **__: Any) -> Any:
+def export(context: Context, func: Func, tensor: Tensor, *_: Any, **__: Any) -> Any:
     if type(tensor) in (Tensor, nn.Parameter):
         context.stand_ins.before_export(tensor)
     return NotImplemented
@@ -136,10 +132,7 @@ def export(context: Context, func: Callable[..., Any], tensor: Tensor, *_: Any, 
 
 @rule(Tensor.register_hook)
 def register_hook(
-    context: Context,
-    func: Callable[..., Any],
-    tensor: Tensor,
-    hook: Callable[[Tensor], Tensor | None],
+    context: Context, func: Func, tensor: Tensor, hook: Callable[[Tensor], Tensor | None]
 ) -> Any:
     context.hooks.append("register_hook")
     if context.tape is not None and context.tape.weight(tensor) is not None:
@@ -158,7 +151,7 @@ def register_hook(
 
 
 @rule(Tensor.backward, torch.autograd.backward)
-def backward(context: Context, func: Callable[..., Any], *_: Any, **__: Any) -> Any:
+def backward(context: Context, func: Func, *_: Any, **__: Any) -> Any:
     if context.batch is not None or context.tape is not None:
         raise Unsupported("`fn` calls `backward`")
     context.modules.protect_gradients()
@@ -168,7 +161,7 @@ def backward(context: Context, func: Callable[..., Any], *_: Any, **__: Any) -> 
 @rule(torch.autograd.grad)
 def grad(
     context: Context,
-    func: Callable[..., Any],
+    func: Func,
     outputs: tuple[Tensor, ...],
     inputs: tuple[Tensor, ...],
     grad_outputs: Any = None,
@@ -203,9 +196,7 @@ def grad(
 
 
 @rule(torch_private.custom_function_call)
-def aliased_function(
-    context: Context, func: Callable[..., Any], function: Any, *args: Any, **kwargs: Any
-) -> Any:
+def aliased_function(context: Context, func: Func, function: Any, *args: Any, **kwargs: Any) -> Any:
     """Under a transform, we see a Function even through an alias such as `gelu = Gelu.apply`."""
     if getattr(function, "is_ours", False) or monkeypatches.is_applying(function):
         return NotImplemented
@@ -218,15 +209,13 @@ def aliased_function(
 
 
 @rule(Tensor.stride)
-def stride(context: Context, func: Callable[..., Any], *_: Any, **__: Any) -> Any:
+def stride(context: Context, func: Func, *_: Any, **__: Any) -> Any:
     context.reads_strides = True
     return NotImplemented
 
 
 @rule(*spellings("as_strided as_strided_ as_strided_copy"))
-def as_strided(
-    context: Context, func: Callable[..., Any], input: Tensor, *_: Any, **__: Any
-) -> Any:
+def as_strided(context: Context, func: Func, input: Tensor, *_: Any, **__: Any) -> Any:
     """`as_strided` goes by storage, so each sample needs its own stretch. Batching and taps may
     also change a layout, which only a function that asks for the strides will notice."""
     if (batch := context.batch) is None:
@@ -246,7 +235,7 @@ def as_strided(
 
 
 @rule(Tensor.detach_, torch.detach_)
-def detach_(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
+def detach_(context: Context, func: Func, tensor: Tensor) -> Any:
     batch = context.own_batch()
     if torch_private.level_of(tensor) > 1:
         # In place, only the innermost transform would stop.
@@ -260,7 +249,7 @@ def detach_(context: Context, func: Callable[..., Any], tensor: Tensor) -> Any:
 
 
 @rule(_T.data.__set__)
-def set_data(context: Context, func: Callable[..., Any], tensor: Tensor, value: Tensor) -> Any:
+def set_data(context: Context, func: Func, tensor: Tensor, value: Tensor) -> Any:
     batch = context.batch
     if batch is None or not (batch.holds(tensor) or batch.holds(value)):
         return NotImplemented

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import torch_private, trees
 from ..errors import Disagreement, Unsupported
 from ..ops.registry import spellings
-from .random.draws import PassDraws, RNGState
+from .draws import PassDraws, RNGState
 
 _NAMES = "new_ones new_zeros new_full new_empty new_tensor new ones_like zeros_like full_like "
 FACTORIES = frozenset(spellings(_NAMES + "empty_like"))

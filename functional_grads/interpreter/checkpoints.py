@@ -25,7 +25,7 @@ from .. import torch_private, trees
 from ..ops.registry import writes
 from ..torch_private import is_lent
 from . import journal
-from .random.draws import TorchSource
+from .draws import TorchSource
 
 if TYPE_CHECKING:
     from .context import Context

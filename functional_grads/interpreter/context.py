@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from .. import torch_private, trees
 from ..errors import Retry, Signal, Unsupported, is_out_of_memory, raise_any_interrupt, warn
-from . import batch_norm, graph, journal, monkeypatches, scripts, wrappers
+from . import batch_norm, graph, journal, monkeypatches, wrappers
 from .batch import Batch
 from .cautions import Cautions, KeyWatch
 from .checkpoints import Checkpoints
+from .draws import PassDraws, RNGState
 from .mode import Mode, run
 from .modules import Modules, Scope, TrainingModes, members_of
-from .random.draws import PassDraws, RNGState
 from .snapshot import bring_back
 from .stand_ins import StandIns
 
@@ -248,10 +248,10 @@ class Context:
             self.scripted = self.flags.patches = True
             self.flags.require("writes_anywhere")  # its writes cannot be seen
             if self.statistics and "BatchNorm" in script.original_name:
-                scripts.use_running_statistics(script, self.modules)
+                wrappers.use_running_statistics(script, self.modules)
             if self.flags.independent and "BatchNorm" in script.original_name and script.training:
                 raise batch_norm.unbounded(script, self.modules)
-            scripts.check_calls(self, script, script.original_name)
+            wrappers.check_calls(self, script, script.original_name)
 
     def meet(self, module: nn.Module) -> Scope | None:
         """Take charge of a module that the function closes over, unless it is being called."""

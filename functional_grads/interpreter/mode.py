@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from .. import torch_private, trees
 from ..errors import Unsupported, is_out_of_memory, mark
 from ..ops import RULES, name_of, writes
-from ..ops.registry import FOR_WEIGHTS, draws, may_write, random_name
+from ..ops.registry import FOR_WEIGHTS, Func, draws, may_write, random_name
 from ..torch_private import saved_tensors_hooks, saved_tensors_packer, visible_nodes
 from .batch import FACTORIES, Constants
 from .snapshot import PLAIN
@@ -35,9 +35,7 @@ class Mode(TorchFunctionMode):
         self.constants: Constants | None = None
         self.nodes = visible_nodes()
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         stand_ins = (context := self.context).stand_ins
         if func in METADATA and id(args[0]) not in stand_ins.aliases:
             return func(*args, **kwargs) if kwargs else func(*args)
@@ -89,14 +87,14 @@ class Mode(TorchFunctionMode):
         self.nodes = visible_nodes()
         return super().__enter__()
 
-    def _note_constants(self, func: Callable[..., Any], args: Any, result: Any) -> None:
+    def _note_constants(self, func: Func, args: Any, result: Any) -> None:
         if self.constants is None and (batch := self.context.own_batch()) is not None:
             self.constants = Constants(batch)
         if self.constants is not None:
             self.constants.note(func, args, result)
 
 
-def run(context: Context, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def run(context: Context, func: Func, args: Any, kwargs: dict[str, Any]) -> Any:
     """One operation, by the first rule that takes it or else as it stands."""
     name, writing, rules = _traits(func)
     if name is not None and context.draws is not None and draws(name, args, kwargs):
@@ -114,14 +112,14 @@ def run(context: Context, func: Callable[..., Any], args: Any, kwargs: dict[str,
 
 
 @lru_cache(maxsize=4096)
-def _traits(func: Callable[..., Any]) -> tuple[str | None, bool, Sequence[Callable[..., Any]]]:
+def _traits(func: Func) -> tuple[str | None, bool, Sequence[Callable[..., Any]]]:
     """An operation's name if it may draw, whether it writes with no keyword, and its rules."""
     return random_name(func), may_write(func), RULES.get(func, ())
 
 
 def _dispatch(
     context: Context,
-    func: Callable[..., Any],
+    func: Func,
     args: Any,
     kwargs: dict[str, Any],
     writing: bool,
@@ -163,7 +161,7 @@ def _dispatch(
 
 
 def _loop_over_samples(
-    context: Context, func: Callable[..., Any], args: Any, kwargs: Any, targets: list[Tensor]
+    context: Context, func: Func, args: Any, kwargs: Any, targets: list[Tensor]
 ) -> Any:
     """Run for each sample an operation that `vmap` refuses: `.item()`, a mask, a random draw."""
     batch, name = context.own_batch(), name_of(func)

@@ -22,7 +22,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import CheckpointFunction
 
 from .. import torch_private, trees
-from . import journal, scripts
+from . import journal, wrappers
 from .batch import Batch
 from .checkpoints import checkpointed
 from .modules import Modules, Scope, Undos
@@ -254,7 +254,7 @@ def _runs_code(value: Any) -> bool:
 def _call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _thread.contexts:
         with _Signalling(context := _thread.contexts[-1]):
-            scripts.check_calls(context, script, script.name)
+            wrappers.check_calls(context, script, script.name)
     return _originals[_SCRIPT_CALL](script, *args, **kwargs)
 
 

@@ -9,7 +9,7 @@ of those rows' Gram matrix; other reductions get the combinations as `Mixed` row
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -18,11 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..engine.call import AllAtOnce, Reductions, Routes
 from ..engine.chunks import Sink, Values, chunks
 from ..engine.driver import Run
 from ..engine.memory import Cost, Meter, keep_freed_pages, measure, with_unseen
 from ..engine.passes import Pass
-from ..engine.route import AllAtOnce
 from ..errors import Unsupported
 from ..reduce.estimate import NormEstimate
 from ..reduce.measures import Norm
@@ -42,9 +42,7 @@ _TILE = {"cpu": 64, "cuda": 256}  # elements: a Gram block's cost for each grows
 _BOXES = 4  # in a tile of blocks, whose boxes are large and overlap
 
 
-def narrow_routes(
-    call: PixelCall, reductions: Sequence[Reduction], create_graph: bool
-) -> Iterator[Narrow]:
+def narrow_routes(call: PixelCall, reductions: Reductions, create_graph: bool) -> Routes:
     """The narrow route, where every sample has the same pixels."""
     few = call.preview is not None and call.preview.rows < _FEWEST_ROWS
     if reductions and not (few or create_graph or call.warnings or call.is_ragged):
@@ -175,7 +173,7 @@ def require_many(call: PixelCall) -> None:
 def analysed(
     call: PixelCall,
     sample: int,
-    reductions: Sequence[Reduction],
+    reductions: Reductions,
     partition: Partition | None,
     mixes_rows: bool,
     measured: bool = False,
@@ -236,17 +234,12 @@ def _key(call: PixelCall) -> tuple[object, ...]:
     return Analysis, call.signature(), call.settings.memory
 
 
-def _metrics(reductions: Sequence[Reduction]) -> list[tuple[Metric, ...]]:
+def _metrics(reductions: Reductions) -> list[tuple[Metric, ...]]:
     return [r.metrics for r in reductions if isinstance(r, Measured) and r.metrics]
 
 
 def _measured(
-    call: PixelCall,
-    sample: int,
-    tail: Tail,
-    reductions: Sequence[Reduction],
-    mixes_rows: bool,
-    meter: Meter,
+    call: PixelCall, sample: int, tail: Tail, reductions: Reductions, mixes_rows: bool, meter: Meter
 ) -> tuple[Pass, Cost]:
     """A pass up to the narrow tensor, and what its rows cost."""
     made: list[Pass] = []
@@ -270,7 +263,7 @@ def _measured(
 
 
 def _with_rows(
-    call: PixelCall, cost: Cost, tiles: Tiles, tail: Tail, reductions: Sequence[Reduction]
+    call: PixelCall, cost: Cost, tiles: Tiles, tail: Tail, reductions: Reductions
 ) -> Cost:
     """`cost` with a tile's combinations, a few dense rows, and the reductions' shares."""
     layout, each = call.layout, max(map(len, tiles.elements))

@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from .. import torch_private, trees
-from ..engine.call import Call, under_transform
+from ..engine.call import Call, Route, under_transform
 from ..engine.passes import Evaluation, Pass
 from ..engine.recompute import has_derivatives
-from ..engine.route import Route
 from ..errors import Unsupported, is_out_of_memory
 from ..forward.pushforward import Pushforward
 from ..interpreter.graph import survey

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -14,9 +14,8 @@ from torch import Tensor
 
 from .. import torch_private, trees
 from ..rows import widened
-from .casts import as_autocast, autocasts
-from .pointwise import broadcast_shape
-from .registry import Context, Operation, opened, rule, spellings
+from .pointwise import as_autocast, autocasts, broadcast_shape
+from .registry import Context, Func, Operation, opened, rule, spellings
 from .sampling import bernoulli
 
 _LARGEST_BATCH = 65_535  # CUDA's kernels give the batch an axis of their grid, which ends there
@@ -25,7 +24,7 @@ _opened = opened(F.multi_head_attention_forward)
 
 
 @rule(F.multi_head_attention_forward)
-def multi_head(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def multi_head(context: Context, func: Func, *args: Any, **kwargs: Any) -> Any:
     with context.watching():
         return _opened(*args, **kwargs)
 
@@ -50,7 +49,7 @@ class Attention(NamedTuple):
 
 
 def _signature(
-    func: Callable[..., Any],
+    func: Func,
     query: Tensor,
     key: Tensor,
     value: Tensor,

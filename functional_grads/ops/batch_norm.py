@@ -13,17 +13,16 @@ from torch import Tensor, nn
 
 from .. import torch_private
 from ..rows import widened
-from .footprints.links import aligned
-from .footprints.step import Cut, Step, each, folded, per_channel
 from .norms import affine_factors, mixes_dtypes, standardised
-from .registry import Context, Operation, other_spellings
+from .registry import Context, Func, Operation, other_spellings
+from .steps import Cut, Step, Tensors, aligned, each, folded, per_channel
 
 _IN_CACHE = 2**19
 _WORTH_WIDENING = 2**18
 
 
 class BatchNorm(NamedTuple):
-    func: Callable[..., Any]
+    func: Func
     input: Tensor
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
@@ -35,9 +34,7 @@ class BatchNorm(NamedTuple):
     eps: float = 1e-5
 
 
-def _instance_norm(
-    func: Callable[..., Any], *args: Any, use_input_stats: bool, **options: Any
-) -> BatchNorm:
+def _instance_norm(func: Func, *args: Any, use_input_stats: bool, **options: Any) -> BatchNorm:
     """`F.instance_norm` passes all its options to a mode by name."""
     return BatchNorm(func, *args, training=use_input_stats, **options)  # type: ignore[misc]
 
@@ -185,19 +182,15 @@ class _Affine(Step):
         self.mean, self.variance, self.eps = mean, variance, eps
         self.weight, self.bias = weight, bias
 
-    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+    def forward(self, crops: Tensors, cut: Cut) -> Tensor:
         state = self.mean, self.variance, self.weight, self.bias
         return folded(lambda x: F.batch_norm(x, *state, eps=self.eps), crops[0], len(self.shape))
 
-    def backward(
-        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
-    ) -> Sequence[Tensor]:
+    def backward(self, grad: Tensor, crops: Tensors, cut: Cut, wanted: list[int]) -> Tensors:
         scaled = grad * self.scale
         return [scaled if scaled.dtype == grad.dtype else scaled.to(grad.dtype)]
 
-    def overwrite(
-        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
-    ) -> Sequence[Tensor]:
+    def overwrite(self, grad: Tensor, crops: Tensors, cut: Cut, wanted: list[int]) -> Tensors:
         scale = self.scale
         large = grad.is_cpu and grad.ndim > 3 and grad.numel() > _WORTH_WIDENING
         if large and grad.stride(2) == 1:

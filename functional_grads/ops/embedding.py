@@ -5,7 +5,6 @@ Their forms have dense gradients, and work under `vmap` and in forward mode.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +13,12 @@ from torch import Tensor
 
 from .. import torch_private
 from ..rows import Lookup, Rows
-from .registry import Context, Operation, other_spellings, rule
-from .taps.tape import Site
+from .registry import Context, Func, Operation, other_spellings, rule
+from .taps import Site
 
 
 class Embedding(NamedTuple):
-    func: Callable[..., Any]
+    func: Func
     input: Tensor
     weight: Tensor
     padding_idx: int | None = None
@@ -30,7 +29,7 @@ class Embedding(NamedTuple):
 
 
 def _kernel(
-    func: Callable[..., Any],
+    func: Func,
     weight: Tensor,
     indices: Tensor,
     padding_idx: int = -1,
@@ -89,7 +88,7 @@ def _form(context: Context, call: Embedding) -> Any:
 
 @rule(F.embedding_bag)
 def embedding_bag(
-    context: Context, func: Callable[..., Any], input: Tensor, weight: Tensor, **options: Any
+    context: Context, func: Func, input: Tensor, weight: Tensor, **options: Any
 ) -> Any:
     options["sparse"] = False
     if options.get("max_norm") is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,15 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
-from .footprints.links import Link, aligned
-from .footprints.step import Step, each
 from .pointwise import is_plain, pointwise
-from .registry import Context, footprint, opened, rule
+from .registry import Context, Func, footprint, opened, rule
+from .steps import Link, Step, aligned, each
 
 
 @rule(F.cross_entropy, F.nll_loss)
 def classification(
-    context: Context, func: Callable[..., Any], input: Tensor, target: Tensor, **options: Any
+    context: Context, func: Func, input: Tensor, target: Tensor, **options: Any
 ) -> Any:
     reduction, weight = options.get("reduction", "mean"), options.get("weight")
     by_index = not target.is_floating_point()
@@ -64,7 +62,7 @@ if (_fused := getattr(F, "linear_cross_entropy", None)) is not None:
     _opened = opened(_fused)
 
     @rule(_fused)
-    def with_its_head(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def with_its_head(context: Context, func: Func, *args: Any, **kwargs: Any) -> Any:
         """Its chunked kernel asks `vmap`'s wrappers whether they need gradients, and hears no."""
         if not (context.vmap_safe or context.create_graph):
             return NotImplemented
@@ -73,9 +71,7 @@ if (_fused := getattr(F, "linear_cross_entropy", None)) is not None:
 
 
 @rule(F.kl_div)
-def kl_div(
-    context: Context, func: Callable[..., Any], input: Tensor, target: Tensor, **options: Any
-) -> Any:
+def kl_div(context: Context, func: Func, input: Tensor, target: Tensor, **options: Any) -> Any:
     reduction = options.get("reduction", "mean")
     plain = (
         not _is_legacy(options) and not torch.is_autocast_enabled(input.device.type) and input.dim()

@@ -15,10 +15,9 @@ from torch import Tensor
 
 from .. import torch_private, trees
 from ..rows import Dense, Rows, widened
-from .footprints.links import aligned
-from .footprints.step import Step, axes_of, folded
-from .registry import Context, Operation, footprint, functions, rule, spellings
-from .taps.tape import Site
+from .registry import Context, Func, Operation, footprint, functions, rule, spellings
+from .steps import Step, aligned, axes_of, folded
+from .taps import Site
 
 _OLD_GROUP_NORM = torch.__version__ < "2.14"
 
@@ -36,11 +35,11 @@ class LastAxes(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     eps: Any
-    func: Callable[..., Any]
+    func: Func
 
 
 def _layer_norm(
-    func: Callable[..., Any],
+    func: Func,
     input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
@@ -57,7 +56,7 @@ def _layer_norm(
 
 
 def _rms_norm(
-    func: Callable[..., Any],
+    func: Func,
     input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
@@ -127,7 +126,7 @@ class _LastAxesStep(Step):
 @rule(*spellings("native_layer_norm"))
 def native_layer_norm(
     context: Context,
-    func: Callable[..., Any],
+    func: Func,
     input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None,
@@ -141,7 +140,7 @@ def native_layer_norm(
 
 
 class GroupNorm(NamedTuple):
-    func: Callable[..., Any]
+    func: Func
     input: Tensor
     num_groups: int
     weight: Tensor | None = None
@@ -183,9 +182,7 @@ def _for_group_norm(context: Context, input: Tensor) -> Tensor:
 
 
 @rule(torch_private.weight_norm)
-def weight_norm(
-    context: Context, func: Callable[..., Any], v: Tensor, g: Tensor, dim: int = 0
-) -> Any:
+def weight_norm(context: Context, func: Func, v: Tensor, g: Tensor, dim: int = 0) -> Any:
     if not (context.vmap_safe or context.create_graph):
         return NotImplemented
     others = [axis for axis in range(v.dim()) if dim == -1 or axis != dim % v.dim()]

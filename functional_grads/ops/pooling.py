@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .footprints.links import Link, Links, Spread, Strided, aligned
-from .footprints.step import Cut, Step, channels_last, each, folded, one_step, per_axis
-from .footprints.windows import along, indices, sizes
 from .reductions import reduction
-from .registry import Context, footprint, rule
+from .registry import Context, Func, footprint, rule
+from .steps import (
+    Cut,
+    Link,
+    Links,
+    Spread,
+    Step,
+    Strided,
+    Tensors,
+    aligned,
+    channels_last,
+    each,
+    folded,
+    one_step,
+    per_axis,
+)
+from .windows import along, indices, sizes
 
 # Before 2.14 the CUDA kernel for channels-last inputs forgets the padding (pytorch#188344).
 # Batching can change a layout, so the fault would come and go with the route.
@@ -50,9 +63,7 @@ class _MaxPool(Step):
     options: tuple[Any, ...]
     fresh = True
 
-    def backward(
-        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
-    ) -> Sequence[Tensor]:
+    def backward(self, grad: Tensor, crops: Tensors, cut: Cut, wanted: list[int]) -> Tensors:
         """Boxes that share a crop share its maxima, and autograd would take longer than this."""
         if len(self.options[1]) != 2 or grad.ndim != 5:
             return super().backward(grad, crops, cut, wanted)
@@ -116,7 +127,7 @@ class _Maxima(Step):
     pooled: list[Strided]
     extents: torch.Size
 
-    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+    def forward(self, crops: Tensors, cut: Cut) -> Tensor:
         local, axes = super().forward(crops, cut), [link.axis for link in self.pooled]
         found, stride = torch.zeros_like(local), 1
         for axis, extent in zip(reversed(axes), reversed(self.extents), strict=True):
@@ -155,16 +166,14 @@ class _Unpool(Step):
     linear_in = (0,)
     axes: int
 
-    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+    def forward(self, crops: Tensors, cut: Cut) -> Tensor:
         places, size = self._places(crops[1], cut), math.prod(sizes(cut.cover)[-self.axes :])
         boxes = max(len(crops[0]), len(places))
         values, places = each(crops[0], boxes).flatten(-self.axes), each(places, boxes)
         out = values.new_zeros(*values.shape[:-1], size + 1).scatter(-1, places, values)
         return out[..., :size].unflatten(-1, sizes(cut.cover)[-self.axes :])
 
-    def backward(
-        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
-    ) -> Sequence[Tensor]:
+    def backward(self, grad: Tensor, crops: Tensors, cut: Cut, wanted: list[int]) -> Tensors:
         places = self._places(crops[1], cut)
         boxes = max(len(grad), len(places))
         grad = each(F.pad(grad.flatten(-self.axes), (0, 1)), boxes)
@@ -215,7 +224,7 @@ class _AveragePool(Step):
 
     counted: dict[Strided, tuple[int, int]]
 
-    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+    def forward(self, crops: Tensors, cut: Cut) -> Tensor:
         mean = super().forward(crops, cut)
         for link, (first, last) in self.counted.items():
             starts, size = cut.cover[link.axis]
@@ -261,9 +270,7 @@ def average_pool(
 
 
 @rule(F.avg_pool2d)
-def contiguous_average(
-    context: Context, func: Callable[..., Any], input: Tensor, *args: Any, **kw: Any
-) -> Any:
+def contiguous_average(context: Context, func: Func, input: Tensor, *args: Any, **kw: Any) -> Any:
     if not (_FORGETS_PADDING and input.is_cuda):
         return NotImplemented
     return func(input.contiguous(), *args, **kw)
@@ -298,7 +305,7 @@ def adaptive_pool(
 
 
 @rule(F.adaptive_avg_pool2d)
-def global_pool(context: Context, func: Callable[..., Any], input: Tensor, output_size: Any) -> Any:
+def global_pool(context: Context, func: Func, input: Tensor, output_size: Any) -> Any:
     """On a channels-last input, the kernel ends by changing its result's strides in place."""
     if context.own_batch() is None or output_size not in (1, (1, 1), [1, 1]) or input.dim() != 4:
         return NotImplemented

@@ -14,9 +14,8 @@ from .. import torch_private
 from ..errors import Unsupported
 from ..rows import Outer, Rows
 from .linear import bias_rows
-from .registry import Context, rule
-from .taps.function import Function
-from .taps.tape import Site
+from .registry import Context, Func, rule
+from .taps import Function, Site
 
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]
@@ -60,7 +59,7 @@ _CELLS: dict[Any, Cell] = {
 @rule(*_CELLS)
 def cell(
     context: Context,
-    func: Callable[..., Any],
+    func: Func,
     input: Tensor,
     hx: Tensor | Sequence[Tensor],
     w_ih: Tensor,
@@ -77,14 +76,14 @@ def cell(
 
 
 @rule(torch_private.pack_sequences)
-def pack(context: Context, func: Callable[..., Any], *_: Any, **__: Any) -> Any:
+def pack(context: Context, func: Func, *_: Any, **__: Any) -> Any:
     if context.batch is not None:
         raise Unsupported("`fn` calls `pack_padded_sequence`")
     return NotImplemented
 
 
 @rule(*_LAYERS)
-def layers(context: Context, func: Callable[..., Any], input: Tensor, *rest: Any) -> Any:
+def layers(context: Context, func: Func, input: Tensor, *rest: Any) -> Any:
     if len(rest) != 8:
         return NotImplemented
     sizes = None

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .footprints.links import Link, aligned
-from .footprints.step import Cut, Step, axes_of, each, one_step
-from .footprints.windows import sizes
 from .pointwise import identity, pointwise
-from .registry import Context, footprint, name_of, rule, spellings
+from .registry import Context, Func, footprint, name_of, rule, spellings
+from .steps import Cut, Link, Step, Tensors, aligned, axes_of, each, one_step
+from .windows import sizes
 
 _TOTALS = (torch.sum, torch.mean, Tensor.sum, Tensor.mean)
 
@@ -25,9 +23,7 @@ class _Total(Step):
     axes: tuple[int, ...]
     divisor: int
 
-    def backward(
-        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
-    ) -> Sequence[Tensor]:
+    def backward(self, grad: Tensor, crops: Tensors, cut: Cut, wanted: list[int]) -> Tensors:
         shape = sizes(cut.needs[0])
         kept = [1 if axis in self.axes else size for axis, size in enumerate(shape)]
         return [(grad / self.divisor).reshape(len(grad), *kept).expand(-1, *shape)]
@@ -128,7 +124,7 @@ def gather(func: Any, input: Tensor, dim: int, index: Tensor) -> Step | None:
 
 
 @rule(*spellings("logcumsumexp pdist"))
-def with_logarithms(context: Context, func: Callable[..., Any], *_: Any, **__: Any) -> Any:
+def with_logarithms(context: Context, func: Func, *_: Any, **__: Any) -> Any:
     """Their backward passes have no finite derivatives at a cotangent of zero."""
     context.require_plain_double_backward(name_of(func))
     return NotImplemented

@@ -14,12 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
-from .footprints.links import Link, Strided, Table, aligned
-from .footprints.step import Cut, Step, axes_of
-from .footprints.windows import along, places, take
 from .pointwise import is_plain
 from .registry import footprint
 from .reshapes import Shift, is_basic, sliced
+from .steps import Cut, Link, Step, Strided, Table, Tensors, aligned, axes_of
+from .windows import along, places, take
 
 _NUMPY_PADDING = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _WIDTH = 2
@@ -37,7 +36,7 @@ class _Resample(Step):
         super().__init__([input], shape, [tuple(links)], linear=True, work=work)
         self.tables = tables
 
-    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+    def forward(self, crops: Tensors, cut: Cut) -> Tensor:
         (data,) = crops
         for table in self.tables:
             axis, outputs = table.axis, cut.cover[table.axis].positions()

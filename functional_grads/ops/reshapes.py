@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,25 @@ import torch
 from torch import Tensor
 
 from .. import rows, torch_private, trees
-from .footprints import windows as w
-from .footprints.links import Link, Links, Spread, Strided, aligned, broadcast
-from .footprints.step import Cut, Step, axes_of, each, lifted, stand_in
-from .footprints.windows import Block, Selection, Span, Window, sizes, whole
-from .registry import Context, footprint, functions, rule_for_weights
-from .taps.tape import Weight, known_weight
+from . import windows as w
+from .registry import Context, Func, footprint, functions, rule_for_weights
+from .steps import (
+    Cut,
+    Link,
+    Links,
+    Spread,
+    Step,
+    Strided,
+    Tensors,
+    aligned,
+    axes_of,
+    broadcast,
+    each,
+    lifted,
+    stand_in,
+)
+from .taps import Weight, known_weight
+from .windows import Block, Selection, Span, Window, sizes, whole
 
 _MOST_POSITIONS = 2**21
 """A window with more positions than this, in axes that are split or merged, takes them whole."""
@@ -29,7 +42,7 @@ _VIEWS = functions(
 
 
 @rule_for_weights(*_VIEWS)
-def view_of_weight(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def view_of_weight(context: Context, func: Func, *args: Any, **kwargs: Any) -> Any:
     """A slice or a transpose of a weight is still that weight, and its uses have factors."""
     weight = known_weight(context, args, kwargs)
     if weight is None or weight.leaf is None:
@@ -52,12 +65,10 @@ def view_of_weight(context: Context, func: Callable[..., Any], *args: Any, **kwa
 class _Permute(Step):
     order: list[int]
 
-    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+    def forward(self, crops: Tensors, cut: Cut) -> Tensor:
         return crops[0].permute(0, *[axis + 1 for axis in self.order])
 
-    def backward(
-        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
-    ) -> Sequence[Tensor]:
+    def backward(self, grad: Tensor, crops: Tensors, cut: Cut, wanted: list[int]) -> Tensors:
         return [grad.permute(0, *[self.order.index(axis) + 1 for axis in range(grad.ndim - 1)])]
 
 
@@ -111,12 +122,10 @@ class Reshape(Step):
         need = _regrouped(tuple(cover), self.shape, self.groups[1], self.source, self.groups[0])
         return Cut(window, (need,), tuple(cover))
 
-    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+    def forward(self, crops: Tensors, cut: Cut) -> Tensor:
         return _moved(crops[0], *self._flat(cut), cut.cover)
 
-    def backward(
-        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
-    ) -> Sequence[Tensor]:
+    def backward(self, grad: Tensor, crops: Tensors, cut: Cut, wanted: list[int]) -> Tensors:
         return [_moved(grad, *reversed(self._flat(cut)), cut.needs[0])]
 
     def _flat(self, cut: Cut) -> list[Window]:
@@ -186,7 +195,7 @@ def as_other(func: Any, input: Tensor, other: Tensor) -> Tensor:
 
 
 class _Expand(Step):
-    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+    def forward(self, crops: Tensors, cut: Cut) -> Tensor:
         return lifted(crops[0], len(self.shape)).expand(len(crops[0]), *sizes(cut.cover))
 
 
@@ -209,7 +218,7 @@ def repeat(func: Any, input: Tensor, *repeats: Any) -> Step | None:
 class Shift(Step):
     """Slices and constant padding: the links do all the work but for skipping positions."""
 
-    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+    def forward(self, crops: Tensors, cut: Cut) -> Tensor:
         steps = [link.stride if isinstance(link, Strided) else 1 for link in self.links[0]]
         return crops[0][(slice(None), *[slice(None, None, step) for step in steps])]
 
@@ -284,15 +293,13 @@ class Join(Step):
         ]
         return cut._replace(needs=tuple(needs))
 
-    def forward(self, crops: Sequence[Tensor], cut: Cut) -> Tensor:
+    def forward(self, crops: Tensors, cut: Cut) -> Tensor:
         if self._is_whole(cut):
             boxes = max(map(len, crops))
             return torch.cat([each(crop, boxes) for crop in crops], self.axis + 1)
         return sum(crops[1:], crops[0])
 
-    def backward(
-        self, grad: Tensor, crops: Sequence[Tensor], cut: Cut, wanted: Sequence[int]
-    ) -> Sequence[Tensor]:
+    def backward(self, grad: Tensor, crops: Tensors, cut: Cut, wanted: list[int]) -> Tensors:
         if not self._is_whole(cut):
             return [grad] * len(wanted)
         parts = grad.split([need[self.axis].size for need in cut.needs], self.axis + 1)

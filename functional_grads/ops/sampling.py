@@ -6,13 +6,14 @@ Any other distribution seeds torch's generator for each sample in turn.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .registry import Context, rule
+from .registry import Context, Func, footprint, rule
 
 _PRECISE = {torch.float32: (torch.int32, 24), torch.float64: (torch.int64, 53)}
 """For each dtype, the integers that it is made from, and the bits of its significand."""
@@ -53,7 +54,7 @@ def _continuous(
 
 
 @rule(torch.rand, torch.randn, torch.rand_like, torch.randn_like)
-def new(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def new(context: Context, func: Func, *args: Any, **kwargs: Any) -> Any:
     if not context.one_sample or kwargs.keys() - {"size", "dtype", "device"}:
         return NotImplemented
     like = (torch.empty if func in (torch.rand, torch.randn) else torch.empty_like)(*args, **kwargs)
@@ -62,9 +63,7 @@ def new(context: Context, func: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 
 @rule(Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_)
-def fill(
-    context: Context, func: Callable[..., Any], target: Tensor, *args: Any, **kwargs: Any
-) -> Any:
+def fill(context: Context, func: Func, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     """As stochastic depth and `rsample` draw."""
     names = {Tensor.bernoulli_: ("p",), Tensor.uniform_: ("from", "to")}.get(func, ("mean", "std"))
     given = dict(zip(names, args, strict=False), **kwargs)
@@ -79,3 +78,57 @@ def fill(
         scale = second if normal else second - first
         found = _continuous(context, target, normal, first, scale) if 0 < scale < math.inf else None
     return NotImplemented if found is None else context.run(Tensor.copy_, target, found)
+
+
+# Dropout with a random stream for each sample, the same under `vmap` as in the loop.
+
+_SELU_LIMIT = 1.7580993408473766
+_BATCHED_DIMS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}
+
+
+@rule(F.dropout, F.alpha_dropout, *_BATCHED_DIMS)
+def dropout(
+    context: Context,
+    func: Func,
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+) -> Any:
+    if func is F.dropout and (not training or p == 0):
+        return input
+    shape = None
+    if func in _BATCHED_DIMS:  # whole channels; torch warns of other inputs, or guesses their axes
+        if input.dim() != _BATCHED_DIMS[func]:
+            return NotImplemented
+        shape = *input.shape[:2], *[1] * (input.dim() - 2)
+    if not (training and 0 < p < 1):
+        return NotImplemented
+    scale = 1 if func is F.alpha_dropout else 1 / (1 - p)
+    if (keep := bernoulli(context, input, 1 - p, scale, shape)) is None:
+        return NotImplemented
+    if func is not F.alpha_dropout:
+        return context.run(Tensor.mul_, input, keep) if inplace else input * keep
+    out = (input * keep + (keep - (1 - p)) * _SELU_LIMIT) * (
+        (_SELU_LIMIT**2 * p + 1) * (1 - p)
+    ) ** -0.5
+    return context.run(Tensor.copy_, input, out) if inplace else out
+
+
+@rule(torch.dropout, torch.dropout_)
+def kernel(context: Context, func: Func, input: Tensor, p: float, train: bool) -> Any:
+    return dropout(context, F.dropout, input, p, train, func is torch.dropout_)
+
+
+@footprint("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
+def _footprint(func: Any, input: Tensor, p: float = 0.5, *args: Any, **kwargs: Any) -> Any:
+    training = args[0] if args else kwargs.get("training", kwargs.get("train"))
+    if training is False or p == 0:
+        return input
+    if func not in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d) or args:
+        return None
+    # The same kernel on the same layout draws the same mask.
+    ones = torch.ones_like(input.detach(), memory_format=torch.preserve_format)
+    in_place = bool(kwargs.get("inplace"))
+    mask = func(ones, p, True, inplace=in_place)
+    return input.mul_(mask) if in_place else input * mask

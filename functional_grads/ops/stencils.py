@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .footprints.links import Spread, Strided, aligned
-from .footprints.step import Step, axes_of, folded, one_step, per_axis, stand_in
 from .registry import footprint
 from .reshapes import is_basic, spelled_out
+from .steps import Spread, Step, Strided, aligned, axes_of, folded, one_step, per_axis, stand_in
 
 
 @footprint("diff")

@@ -5,15 +5,13 @@ reduction as `reduce=`, or a dict of them for a dict of results from one pass.
 """
 
 from .clipping import clipped_sum
-from .curvature import kronecker
 from .diagonal import diagonal, diagonal_estimate
 from .estimate import gram_estimate, norm_estimate
-from .mapped import map
 from .measures import dot, norm, project
 from .pairs import gram
 from .sparse import sparse
-from .totals import moments, outer_sum, sum
-from .whole import flat
+from .totals import kronecker, moments, outer_sum, sum
+from .whole import flat, map
 
 __all__ = [
     "clipped_sum",

@@ -1,4 +1,4 @@
-"""Inner products between rows. The package `gram` holds the rows that they need."""
+"""Inner products between rows. `gram_run.py` holds the rows that they need."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..rows import Dense, Layout, Leaf, Lookup, Rows, Scattered
 from ..rows.combined import Bands
-from ..rows.grouped import Grouped
+from ..rows.mixed import Grouped
 from .reduction import Chunk, Reduction
 from .whole import Flat
 

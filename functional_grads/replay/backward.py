@@ -17,12 +17,9 @@ from torch import Tensor
 from .. import torch_private, trees
 from ..engine.recompute import ending_at
 from ..interpreter import DefaultAutogradMode, ModuleState, restoring
-from .backends import Replay
-from .hidden_reads import can_profile
-from .program import Program, without_dead_steps
-from .recorder import Unrecordable, Value
-from .recording import Recording, Take
-from .request import Request, Trial, alias, difference, digest, tolerance
+from .program import Program, Replay, without_dead_steps
+from .recorder import Unrecordable, Value, can_profile
+from .recording import Recording, Request, Take, Trial, alias, difference, digest, tolerance
 
 Grads = list[Tensor | None]
 

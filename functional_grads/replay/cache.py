@@ -13,9 +13,8 @@ from .. import torch_private
 from ..engine.call import nested
 from ..errors import Unsupported, warn
 from .backward import differentiable
-from .hidden_reads import can_profile
-from .recording import Recording
-from .request import Like, Request
+from .recorder import can_profile
+from .recording import Like, Recording, Request
 
 _MOST_RECORDINGS, _MOST_SHAPES = 32, 1024
 _MOST_MISSES = 8

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import random
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
+from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
 from ..errors import Signal
+from ..interpreter import RNGState, journal, monkeypatches
 
 MOST_STEPS = 100_000
 NO_GUARD: Any = object()
@@ -310,3 +315,253 @@ def _reaches(binding: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, 
     with suppress(Signal, TypeError, RuntimeError), torch_private.OnKernels(stop):
         binding(*args, **kwargs)
     return first == [by_identity((op, args, kwargs))]
+
+
+# What a call's Python takes from tensors with no kernel, so that the recorder would miss it.
+
+_PACKAGE = __name__.partition(".")[0]
+_EXPORTS = {"numpy": "it hands a tensor to NumPy", "data_ptr": "it takes a tensor's address"}
+_DRAWS = frozenset({"urandom", "random", "getrandbits"})
+_PROFILED = frozenset({"tolist", "manual_seed", *_DRAWS, *_EXPORTS})
+# Their C++ reads integers straight from memory, before any kernel runs.
+_READ_INTEGERS = frozenset(
+    "tensor_split tensordot _pad_packed_sequence lstm gru rnn_tanh rnn_relu".split()  # noqa: SIM905
+)
+_READ_LISTS = frozenset("tensor as_tensor asarray new_tensor new __getitem__ __setitem__".split())  # noqa: SIM905
+# `torch.Tensor([t])` calls these with the recorder switched off.
+_CONVERSIONS = frozenset({"__float__", "__int__", "__index__", "__complex__", "__bool__"})
+_SET_DATA, _GET_GRAD = Tensor.data.__set__, Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
+
+
+def can_profile() -> bool:
+    """A profiler that is written in C could not be put back afterwards."""
+    return sys.getprofile() is None or callable(sys.getprofile())
+
+
+class HiddenReads(TorchFunctionMode):
+    """Gives the recorder a guard for each such read, or a refusal.
+
+    A profile function finds the calls that no mode sees, as in a backward pass.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def start_profile(self) -> None:
+        """Until the journal is undone."""
+
+        def on_event(frame: FrameType, event: str, called: Any) -> None:
+            if event == "c_call" and called.__name__ in _PROFILED:
+                self._on_c_call(frame, called.__name__, called.__self__)
+
+        journal.record(sys.setprofile, sys.getprofile())
+        sys.setprofile(on_event)
+
+    def _on_c_call(self, frame: FrameType, name: str, owner: Any) -> None:
+        recorder = self.recorder
+        if not isinstance(owner, Tensor):
+            if name == "manual_seed" and frame.f_globals is vars(torch.random):
+                recorder.refusal = recorder.refusal or "it seeds torch's generator"
+            elif name == "urandom" or isinstance(owner, random.Random):
+                recorder.refusal = recorder.refusal or "it draws random numbers outside torch"
+        elif name == "tolist":
+            self._guard(owner)
+        # We take the address of a generator's state, and modes pass on calls that we have seen.
+        elif name in _EXPORTS and _package_of(frame) != _PACKAGE:
+            recorder.refusal = recorder.refusal or _EXPORTS[name]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs, name = self.recorder, kwargs or {}, getattr(func, "__name__", "")
+        read: list[Tensor] = []
+        if name in _READ_INTEGERS:
+            read = [t for t in trees.operands((args[1:], kwargs)) if not t.is_floating_point()]
+        elif name in _READ_LISTS:
+            read = _in_sequences(args[1] if name.startswith("__") else (*args, *kwargs.values()))
+        elif name == "__repr__":
+            read = [args[0]]
+        elif name in _CONVERSIONS:
+            steps, result = len(recorder.steps), func(*args)
+            if len(recorder.steps) == steps:
+                self._guard(args[0])
+            return result
+        elif name in ("__dlpack__", "__reduce_ex__"):
+            recorder.refuse("it hands a tensor to another library")
+        elif func == _GET_GRAD and _is_given(recorder, args[0]) and func(*args) is not None:
+            recorder.refuse("it reads the `.grad` of a tensor that it closes over")
+        for tensor in read:
+            self._guard(tensor)
+        if func != _SET_DATA or args[0] is args[1] or max(map(torch_private.level_of, args)) >= 0:
+            return func(*args, **kwargs)
+        if _is_given(recorder, args[0]):
+            recorder.refuse("it writes to a tensor that it closes over")
+        value = recorder.value_of(args[1].detach())
+        func(*args)
+        return recorder.rebind(args[0], value)
+
+    def _guard(self, tensor: Tensor) -> None:
+        with torch_private.unobserved():
+            plain = torch_private.innermost(tensor)
+            is_ordinary = type(plain).__torch_dispatch__ is Tensor.__torch_dispatch__
+            if is_ordinary and not self.recorder.paused:
+                self.recorder.guard(_listed, plain)
+
+
+def _is_given(recorder: Recorder, tensor: Tensor) -> bool:
+    with torch_private.unobserved():
+        return torch_private.level_of(tensor) < 0 and recorder.value_of(tensor) in recorder.loose
+
+
+def _listed(tensor: Tensor) -> Any:
+    return tensor.tolist()
+
+
+def _in_sequences(arguments: Any) -> list[Tensor]:
+    """The tensors in those arguments, or indices, that torch makes into a tensor entry by entry."""
+    parts = arguments if isinstance(arguments, tuple) else (arguments,)
+    return trees.operands([part for part in parts if isinstance(part, (list, tuple))])
+
+
+def _package_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+class AsCompiled(journal.Block):
+    """A block in which `torch.compiler.is_compiling()` is true for the model's code, if `active`.
+
+    Libraries ask that before a shortcut that depends on values, such as dropping an attention mask
+    that hides nothing. With the shortcut, a recording would serve only batches padded alike.
+    """
+
+    active, was_asked = True, False
+
+    def start(self) -> None:
+        if self.active:
+            journal.append(_thread.blocks, self)
+            _PATCH.use()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.blocks: list[AsCompiled] = []
+
+
+def _install(undos: monkeypatches.Undos) -> None:
+    original = torch.compiler.is_compiling
+
+    def is_compiling() -> bool:
+        if not _thread.blocks or _package_of(sys._getframe(1)) in ("torch", _PACKAGE):
+            return original()
+        _thread.blocks[-1].was_asked = True
+        return True
+
+    undos.append(partial(setattr, torch.compiler, "is_compiling", original))
+    torch.compiler.is_compiling = is_compiling
+
+
+_thread = _Thread()
+_PATCH = monkeypatches.Shared(_install)
+
+
+# Random draws in a recording. Each gets the generator's state that the eager call would give it.
+# That state is the call's first, or a sample's own stream, or what an earlier draw left. Dropout
+# masks are no draws in this sense: they are computed from `RNGState.counter`, which is an input.
+
+_FIRST = "first"
+
+
+class TrialRNG(RNGState):
+    """The state of `rng`, for a run that leaves the caller's generators where they are."""
+
+    def __init__(self, rng: RNGState) -> None:
+        super().__init__(rng.generators)
+        self.follow(rng.origin(), rng.offset)
+        # A replay must not freeze the seed. The recorder refuses a kernel that reads this copy.
+        self.seed, self.counter = rng.seed.clone(), rng.counter
+        self.recorder: Recorder | None = None
+        self.streams: dict[int, tuple[int, int]] = {}
+        """What each seed that it has given was made from."""
+
+    def stream_seed(self, key: int, sample: int) -> int:
+        if self.recorder is None:
+            return super().stream_seed(key, sample)
+        with self.recorder.pause():
+            seed = super().stream_seed(key, sample)
+        self.streams[seed] = key, sample
+        return seed
+
+    def commit(self) -> None:
+        pass
+
+
+class Left:
+    """The state that a draw left. It is opaque, so that no compiler takes it for a constant."""
+
+    def __init__(self, state: Any) -> None:
+        self.state = state
+
+
+class Draws:
+    """Rewrites the kernels that draw, so that they depend on `self.rng`, a call's `RNGState`."""
+
+    def __init__(self, trial: TrialRNG) -> None:
+        self.rng, self._trial, self._source = Value(), trial, trial.sources["torch"]
+        self._origins: dict[Any, Any] = {trial.start["torch"]: _FIRST}
+
+    def __call__(self, step: Instruction, run: Callable[[], Any]) -> Any:
+        given = [g for g in (*step.args, *step.kwargs.values()) if isinstance(g, torch.Generator)]
+        states, before = [g.get_state() for g in given], self._source.read()
+        origin = self.origin(before)
+        result, op = run(), step.quick or step.op
+        if (after := self._source.read()) != before:
+            step.op, step.args, step.results = draw, [self.rng, origin, op, *step.args], Value()
+            self._origins.setdefault(after, step.results)
+        elif given:  # the call made it, or puts its state back
+            step.op, step.args = draw_again, [given[0].clone_state(), states[0], op, *step.args]
+        else:
+            return result
+        step.quick, step.host = None, True
+        return result
+
+    def origin(self, state: Any) -> Any:
+        """Where a state comes from. A value that no step makes stands for nowhere that we know."""
+        if state in self._origins:
+            return self._origins[state]
+        if (stream := self._trial.streams.pop(torch.initial_seed(), None)) is not None:
+            return stream
+        return Value()
+
+    def end(self, state: Any) -> Value:
+        """The value for the state that the call leaves behind."""
+        return origin if isinstance(origin := self._origins.get(state), Value) else Value()
+
+
+def draw(rng: RNGState, origin: Any, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    source = rng.sources["torch"]
+    if isinstance(origin, Left):
+        source.write(origin.state)
+    elif origin == _FIRST:
+        source.write(rng.start["torch"])
+    else:
+        source.seed(rng.stream_seed(*origin))
+    return op(*args, **kwargs), Left(source.read())
+
+
+def draw_again(like: torch.Generator, state: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    own = like.clone_state().set_state(state)
+
+    def swapped(argument: Any) -> Any:
+        return own if isinstance(argument, torch.Generator) else argument
+
+    return op(*map(swapped, args), **{name: swapped(value) for name, value in kwargs.items()})
+
+
+class lent_generators(journal.Block):
+    """A block in which torch's generators are this thread's, and after which they are as before."""
+
+    def __init__(self, rng: RNGState) -> None:
+        self._source = rng.sources["torch"]
+
+    def start(self) -> None:
+        journal.claim([journal.GENERATORS])
+        journal.record(self._source.write, self._source.read())

@@ -6,13 +6,12 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..engine.call import Call
+from ..engine.call import Call, Route
 from ..engine.chunks import Fold
 from ..engine.passes import Pass
-from ..engine.route import Route
 from ..ops import Listener
 from ..rows import Rows, Window, assemble
-from ..rows.differentiable import differentiable
+from ..rows.combined import differentiable
 
 
 class Vectorised(Route):

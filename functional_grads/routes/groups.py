@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.call import Call, Segment
+from ..engine.call import Call, Route, Segment
 from ..engine.chunks import Fold, Sink, length, numbers_of
 from ..engine.driver import Run
 from ..engine.memory import Cost
-from ..engine.route import Route
 from ..errors import is_out_of_memory
 from ..reduce.reduction import Index
 from ..rows import Rows
-from ..rows.grouped import Grouping, grouped, plus
+from ..rows.mixed import Grouping, grouped, plus
 
 _UNMEASURED = 4
 """Samples in a pass where no size has been asked for, as in `check`."""

@@ -9,10 +9,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ..engine.call import Call, Segment
+from ..engine.call import Call, Route, Segment
 from ..engine.chunks import Sink, index_of
 from ..engine.passes import Pass
-from ..engine.route import Route
 from ..rows import assemble, spans
 
 

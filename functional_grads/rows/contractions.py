@@ -12,9 +12,8 @@ from torch import Tensor
 
 from .combined import as_outer, tokens_of, unfolded_size
 from .dense import Rows, joined, needs_graph, product, spans, total, workspace
-from .lookup import Lookup
 from .mixed import CANCELLATION, Mixed
-from .outer import Outer
+from .outer import Lookup, Outer
 from .whitening import Metric
 
 

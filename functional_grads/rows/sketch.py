@@ -17,8 +17,7 @@ from torch import Tensor
 from .. import torch_private
 from .conv import Convolved
 from .dense import Rows, spans, total
-from .lookup import Lookup
-from .outer import Outer
+from .outer import Lookup, Outer
 
 
 class Hash(NamedTuple):

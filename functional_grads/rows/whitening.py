@@ -15,9 +15,8 @@ from torch import Tensor
 
 from .combined import Bands, Sum, as_outer, tokens_of, unfolded_size
 from .dense import Dense, Rows, needs_graph
-from .lookup import Lookup, Scattered
 from .mixed import Mixed
-from .outer import Outer
+from .outer import Lookup, Outer, Scattered
 
 Change = Callable[[Tensor], Tensor]
 """A symmetric linear map of `(n, height, width)` matrices."""

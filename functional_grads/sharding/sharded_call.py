@@ -25,7 +25,7 @@ from ..reduce.totals import Weighted
 from ..routes.groups import Seen
 from ..rows import Layout
 from ..trees import is_dtensor
-from . import models
+from . import lazy_weights
 from .lazy_weights import LazyWeight, ShardedWeights
 from .scattered_totals import LIKE_THE_WEIGHTS, RankTotal, Scattered, ShardedTotal, like_the_weights
 
@@ -52,12 +52,16 @@ def run(transform: Any, way: str, work: Work, args: Any, kwargs: Any) -> Any:
     argnums = trees.flatten(options["argnums"])[0]
     picked = trees.tensors([args[n] for n in argnums if -len(args) <= n < len(args)])
     with DefaultAutogradMode(torch.is_grad_enabled()):  # DTensors fail in inference mode
-        given = list(map(models.owner_of, _by_container((args, kwargs))))
-        if isinstance(fn, nn.Module) and not models.in_transform.get() and models.blocks_of(fn):
-            models.register(fn)
+        given = list(map(lazy_weights.owner_of, _by_container((args, kwargs))))
+        if (
+            isinstance(fn, nn.Module)
+            and not lazy_weights.in_transform.get()
+            and lazy_weights.blocks_of(fn)
+        ):
+            lazy_weights.register(fn)
             given.append((fn, []))
         call = None
-        if any(model is not None and models.blocks_of(model) for model, _ in given):
+        if any(model is not None and lazy_weights.blocks_of(model) for model, _ in given):
             call = _FullySharded(transform, options, way, given, picked, (args, kwargs))
         elif given and "reduce" in options:
             transform = transform._with(reduce=_replaced(options["reduce"], _whole))
@@ -211,12 +215,12 @@ def _plain(result: Any) -> Any:
     return trees.map_tensors(lambda t: t.clone() if isinstance(t, LazyWeight) else t, result)
 
 
-def _by_container(tree: Any) -> list[models.Named]:
+def _by_container(tree: Any) -> list[lazy_weights.Named]:
     """The DTensors with their keys, for each container that holds any."""
     leaves, spec = trees.flatten(tree)
     if not any(map(is_dtensor, leaves)):
         return []
-    found: dict[Any, models.Named] = defaultdict(list)
+    found: dict[Any, lazy_weights.Named] = defaultdict(list)
     for path, leaf in zip(spec.paths(), leaves, strict=True):
         if is_dtensor(leaf):
             found[path[:-1]].append((str(path[-1]), leaf))
@@ -246,8 +250,8 @@ def _each_result(fn: Callable[[Any, Any], Any], reduce: Any, options: Any, resul
 
 @contextmanager
 def _in_transform() -> Iterator[None]:
-    token = models.in_transform.set(True)
+    token = lazy_weights.in_transform.set(True)
     try:
         yield
     finally:
-        models.in_transform.reset(token)
+        lazy_weights.in_transform.reset(token)

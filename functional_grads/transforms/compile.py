@@ -12,10 +12,10 @@ from ..engine import driver
 from ..engine.call import Call
 from ..errors import Unsupported
 from ..reduce.totals import Weighted
-from ..replay import padding
+from ..replay import replay_route
 from ..replay.cache import Replays
+from ..replay.recording import Request
 from ..replay.replay_route import Bound, result_of
-from ..replay.request import Request
 from ..sharding import sharded_call
 from .over_batches import OverBatches
 from .per_sample_grad import Losses
@@ -74,7 +74,7 @@ def _is_listed(backend: Any) -> bool:
 class Compiled(Transform[P, R]):
     def __init__(self, eager: Transform[P, R], replays: Replays) -> None:
         super().__init__(eager._made_by, eager._fn, eager._settings, **eager._options)
-        self.eager, self._replays, self._families = eager, replays, padding.Families()
+        self.eager, self._replays, self._families = eager, replays, replay_route.Families()
 
     def __repr__(self) -> str:
         options = {"backend": self._replays.backend, "frozen": self._replays.frozen}
@@ -122,7 +122,7 @@ class Compiled(Transform[P, R]):
         if type(call) is Losses and call.arguments.obstacle() is None and not weighted:
             sizes = self._families.sizes_of(call.arguments)
             capacity = sizes.capacity(call.layout.count)
-            if capacity and not padding.fits_the_budget(call, capacity):
+            if capacity and not replay_route.fits_the_budget(call, capacity):
                 capacity = None
         bound = Bound(self._replays, self.eager, args, kwargs, shared, sizes, capacity)
         return replace(call, settings=replace(call.settings, shortcut=bound))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..datasets.inner_products import products
+from ..datasets.accumulate import products
 from ..engine.call import Call
 from ..reduce.pairs import Gram
 from .compile import Compiled

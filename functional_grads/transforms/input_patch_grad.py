@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,16 +13,15 @@ from torch import Tensor
 from .. import trees
 from ..cones.patch_route import RUNS_WHOLE, PatchCall, PatchCones
 from ..engine.arguments import Argnums, checked_argnums, flattened, refuse_parameters
-from ..engine.call import Call
+from ..engine.call import Call, Reductions, Route, Routes
 from ..engine.chunks import Sink
 from ..engine.driver import Run
 from ..engine.memory import Cost, measure
 from ..engine.options import ChunkSize, Memory, Settings
 from ..engine.passes import Pass, Result
 from ..engine.recompute import has_derivatives
-from ..engine.route import Route
 from ..indexing import is_several, locate
-from ..ops.footprints import windows as w
+from ..ops import windows as w
 from ..reduce.reduction import Reduction
 from ..reduce.whole import Ragged
 from ..rows import Layout
@@ -182,7 +181,7 @@ class Patches(PatchCall):
     def reference(self) -> Route:
         return PatchVjp(self, plain=True)
 
-    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
+    def routes(self, reductions: Reductions, create_graph: bool) -> Routes:
         general = PatchVjp(self, plain=create_graph, create_graph=create_graph)
         for accelerator in () if create_graph else ACCELERATORS:
             yield (route := accelerator(self))

@@ -21,7 +21,7 @@ from ..interpreter import Context, KeyWatch, RetryFlags, current, journal, resto
 from ..interpreter.batch_norm import warn_if_left_behind
 from ..interpreter.modules import Scope, members_of
 from ..parameter_names import remember
-from ..sharding import models, sharded_call
+from ..sharding import lazy_weights, sharded_call
 from ..torch_private import shares_storage, storage_id
 
 Select = str | Sequence[str] | Callable[[str], bool] | None
@@ -77,7 +77,7 @@ def make_pure(
             journal.claim(map(id, module.modules()))
         wrappers.require_usable(module)
         if sharded_call.is_possible():
-            models.register(module)
+            lazy_weights.register(module)
         trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
         names = _selected(module, trainable, select)
         params = {name: trainable[name].detach() if detach else trainable[name] for name in names}

@@ -12,17 +12,15 @@ from torch import Tensor
 
 from ..engine import coupling
 from ..engine.arguments import Argnums, checked_argnums, flattened
-from ..engine.call import Call, Segment, nested
+from ..engine.call import Call, Reductions, Route, Routes, Segment, nested
 from ..engine.chunks import Sink, index_of
 from ..engine.memory import Cost
 from ..engine.options import ChunkSize, Memory, Reduce, Settings, unpack
 from ..engine.passes import Evaluation, Pass, Result
-from ..engine.route import Route
 from ..errors import Disagreement, Unsupported
-from ..gram.gram_run import GramRun
+from ..gram_run import GramRun
 from ..interpreter import Batch
 from ..reduce.measures import Dot, Norm
-from ..reduce.reduction import Reduction
 from ..reduce.totals import Sum
 from ..routes.factored import Vectorised, fold_rows
 from ..routes.groups import InGroups, Picked, checked_ids
@@ -229,13 +227,13 @@ class AcrossSamples(Vectorised):
                 yield found.pop()
 
 
-def factors(call: Call, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
+def factors(call: Call, reductions: Reductions, create_graph: bool) -> Routes:
     """A weight's rows stay the two factors that its operation saw, and are not multiplied out."""
     if not create_graph or _factors_keep_graph(call, reductions):
         yield AcrossSamples(call, taps=True, create_graph=create_graph)
 
 
-def _factors_keep_graph(call: Call, reductions: Sequence[Reduction]) -> bool:
+def _factors_keep_graph(call: Call, reductions: Reductions) -> bool:
     plain = (
         isinstance(r, (Dot, Sum)) or (type(r) is Norm and r.metric is None) for r in reductions
     )
@@ -257,7 +255,7 @@ class Losses(Call):
     def reference(self) -> Route:
         return Loop(self)
 
-    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
+    def routes(self, reductions: Reductions, create_graph: bool) -> Routes:
         if (obstacle := self.arguments.obstacle()) is None:
             for accelerator in ACCELERATORS:
                 yield from accelerator(self, reductions, create_graph)
@@ -344,7 +342,7 @@ class GroupLosses(Losses):
         samples = self._ungrouped()
         return InGroups(samples.reference(), samples, self.members)
 
-    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> Iterator[Route]:
+    def routes(self, reductions: Reductions, create_graph: bool) -> Routes:
         samples = self._ungrouped()
         return (
             InGroups(r, samples, self.members) for r in samples.routes(reductions, create_graph)

@@ -5,7 +5,7 @@ Top to bottom: the options, the order of the routes, the two general routes, and
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -16,29 +16,26 @@ from torch import Tensor
 from .. import trees
 from ..cones import cone_routes, structure_routes
 from ..engine.arguments import Argnums, checked_argnums, flattened
-from ..engine.call import Call, nested
+from ..engine.call import Call, Reductions, Route, Routes, nested
 from ..engine.chunks import Sink, chunks
 from ..engine.driver import Run
 from ..engine.memory import Cost
 from ..engine.options import ChunkSize, Memory, Reduce, Settings, unpack
 from ..engine.passes import Evaluation, Pass, Result
-from ..engine.route import Route
 from ..errors import Disagreement, NeedsStatistics, Unsupported, refusable
 from ..forward.adjoints import Tangent
 from ..forward.batched_columns import batched_routes
 from ..forward.columns import Forward
 from ..forward.dual import dual_routes
-from ..forward.jacfwd_guard import GuardedEvaluation, forward_level
+from ..forward.guards import GuardedEvaluation, forward_level
 from ..forward.summed import summed_routes
 from ..forward.tangent_basis import as_tangents, basis, columns_needed, size_of
 from ..forward.transposed import Transposed
 from ..interpreter import DefaultAutogradMode, innermost
 from ..narrow import narrow_routes
 from ..ops import mend_distances
-from ..reduce.reduction import Reduction
 from ..routes.loop import Loop
-from ..routes.pixel_choice import Choice
-from ..routes.pixels import AcrossPixels, PixelCall, joined
+from ..routes.pixels import AcrossPixels, Choice, PixelCall, joined
 from ..rows.layout import PixelLayout
 from .per_sample_grad import AcrossSamples, SamplesEvaluation, SamplesPass
 from .transform import Args, Kwargs, P, Transform
@@ -46,8 +43,6 @@ from .transform import Args, Kwargs, P, Transform
 _NAME = "pixel_jacobian"
 _ONE_JACREV = 2**27  # bytes; more rows than fill this are faster in chunks that stay in the cache
 _FEW_CHUNKS = 3  # each chunk of `jacfwd` evaluates `fn` again
-
-Reductions = Sequence[Reduction]
 
 
 def pixel_jacobian(
@@ -125,10 +120,10 @@ class Pixels(PixelCall):
     def reference(self) -> Route:
         return Loop(self)
 
-    def routes(self, reductions: Reductions, create_graph: bool) -> Iterator[Route]:
+    def routes(self, reductions: Reductions, create_graph: bool) -> Routes:
         """Forward mode, reverse mode and the loop, each after the accelerators that precede it."""
 
-        def before(general: type[Route]) -> Iterator[Route]:
+        def before(general: type[Route]) -> Routes:
             for accelerator, precedes in ACCELERATORS:
                 if precedes is general:
                     yield from accelerator(self, reductions, create_graph)
@@ -356,22 +351,20 @@ def _why_not_jacfwd(call: PixelCall, reductions: Reductions) -> str | None:
 # The accelerators
 
 
-def _dual_numbers(call: Pixels, reductions: Reductions, create_graph: bool) -> Iterator[Route]:
+def _dual_numbers(call: Pixels, reductions: Reductions, create_graph: bool) -> Routes:
     """One column takes 2.6 evaluations on dual numbers, and 3.5 under `jacfwd`."""
     if len(call.samples) == 1:
         yield from dual_routes(call, reductions, create_graph)
 
 
-def _transposed_pass(call: Pixels, reductions: Reductions, create_graph: bool) -> Iterator[Route]:
+def _transposed_pass(call: Pixels, reductions: Reductions, create_graph: bool) -> Routes:
     """Columns of any function whose backward pass is linear."""
     if Transposed not in call.offered and _may_go_forward(call, reductions):
         call.offered.add(Transposed)
         yield Transposed(call, reductions, create_graph)
 
 
-def _transposed_for_many_chunks(
-    call: Pixels, reductions: Reductions, create_graph: bool
-) -> Iterator[Route]:
+def _transposed_for_many_chunks(call: Pixels, reductions: Reductions, create_graph: bool) -> Routes:
     """One graph serves every chunk of columns, if it fits: a long simulation's may not."""
     if create_graph or not _may_go_forward(call, reductions) or _why_not_jacfwd(call, reductions):
         return
@@ -381,9 +374,7 @@ def _transposed_for_many_chunks(
         yield from _transposed_pass(call, reductions, create_graph)
 
 
-def _shared_forward_pass(
-    call: Pixels, reductions: Reductions, create_graph: bool
-) -> Iterator[Route]:
+def _shared_forward_pass(call: Pixels, reductions: Reductions, create_graph: bool) -> Routes:
     """Backward passes under `vmap` from one graph of plain autograd, with weights as factors."""
     if AcrossPixels in call.offered:
         return
@@ -401,14 +392,14 @@ def _shared_forward_pass(
 
 def _shared_for_weights_or_many_chunks(
     call: Pixels, reductions: Reductions, create_graph: bool
-) -> Iterator[Route]:
+) -> Routes:
     """`jacrev` makes dense rows, and evaluates `fn` again for each chunk."""
     one_chunk = call.settings.chunk_size is None and not (call.warnings or call.is_ragged)
     if (call.of_weights and not create_graph) or not (one_chunk or _fits_one_jacrev(call)):
         yield from _shared_forward_pass(call, reductions, create_graph)
 
 
-ACCELERATORS: list[tuple[Callable[..., Iterator[Route]], type[Route]]] = [
+ACCELERATORS: list[tuple[Callable[..., Routes], type[Route]]] = [
     (structure_routes, Jacfwd),  # `diagonal` and `sparse`, by colouring or probes
     (batched_routes, Jacfwd),  # columns and sums of many samples, side by side
     (summed_routes, Jacfwd),  # `sum`, by one backward pass

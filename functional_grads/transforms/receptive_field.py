@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..cones.axes import Cause
 from ..cones.field_route import trace_fields
-from ..cones.geometry import AxisField, ReceptiveField
+from ..cones.geometry import AxisField, Cause, ReceptiveField
 from ..engine.options import Settings
 from ..errors import warn
 from ..interpreter import DefaultAutogradMode, restoring

@@ -12,7 +12,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ..cones.axes import Cause
 from ..cones.field_route import (
     PASSES_IN_A_GRAPH,
     WHOLE_PASS,
@@ -22,20 +21,18 @@ from ..cones.field_route import (
     Grid,
     trace_fields,
 )
-from ..cones.geometry import AxisField
+from ..cones.geometry import AxisField, Cause
 from ..cones.tiler import Position
 from ..engine.arguments import flattened, refuse_parameters
-from ..engine.call import Call
+from ..engine.call import Call, Reductions, Route
 from ..engine.chunks import Sink
 from ..engine.driver import Run
 from ..engine.memory import measure
 from ..engine.options import ChunkSize, Memory, Settings
 from ..engine.passes import Pass
 from ..engine.recompute import Part, pairing
-from ..engine.route import Route
 from ..interpreter import DefaultAutogradMode
-from ..ops.footprints.windows import dense, indices
-from ..reduce.reduction import Reduction
+from ..ops.windows import dense, indices
 from ..rows import Layout, Leaf
 from .transform import Args, Kwargs, P, Transform
 
@@ -190,7 +187,7 @@ class Fields(Call):
     def reference(self) -> Route:
         return FieldVjp(self, shared=False, plain=True)
 
-    def routes(self, reductions: Sequence[Reduction], create_graph: bool) -> list[Route]:
+    def routes(self, reductions: Reductions, create_graph: bool) -> list[Route]:
         traced, grid = self.findings.outputs
         faster = [] if create_graph else [route(self, grid, traced) for route in ACCELERATORS]
         return [*faster, self._general(create_graph)]

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+from ..engine.check import Check, Plan
 from ..engine.check import check as check_call
 from ..engine.check import explain as explain_call
-from ..engine.reports import Check, Plan
 from .transform import Applied, P, Transform, budgeted, entered
 
 

@@ -14,7 +14,7 @@ import torch
 from .. import torch_private
 from ..engine import driver
 from ..engine.call import Call
-from ..engine.heap import trimmed
+from ..engine.memory import trimmed
 from ..engine.options import Settings
 from ..interpreter import restoring
 from ..replay import transcript

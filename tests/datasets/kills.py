@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import functional_grads as fg
-from functional_grads.datasets.store.part import Part
+from functional_grads.datasets.store.folder import Part
 from tests.datasets.common import assert_identical, batches_of
 from tests.support.classifier import classifier
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import functional_grads as fg
-from functional_grads.gram import gram_run
+from functional_grads import gram_run
 from tests.support import assert_matches, flat_rows, loop_jacobian, loop_rows
 from tests.support.classifier import classifier, reductions
 

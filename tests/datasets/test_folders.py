@@ -17,8 +17,7 @@ import torch
 
 import functional_grads as fg
 from functional_grads.datasets.store import files
-from functional_grads.datasets.store.folder import Finishing
-from functional_grads.datasets.store.part import Part
+from functional_grads.datasets.store.folder import Finishing, Part
 
 from .common import assert_identical, contents, interrupt
 

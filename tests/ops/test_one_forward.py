@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import functional_grads as fg
-from functional_grads.ops.taps import one_forward
+from functional_grads.ops import taps as one_forward
 from tests.pixels.common import norms_of
 from tests.support import assert_matches, loop_jacobian
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from functional_grads.forward import native
+from functional_grads.forward import guards as native
 
 
 def kinked(device: torch.device) -> Tensor:

@@ -13,7 +13,7 @@ from torch import nn
 
 import functional_grads as fg
 from functional_grads.errors import FaultWarning
-from functional_grads.ops.taps.tape import Site
+from functional_grads.ops.taps import Site
 from functional_grads.rows import Outer
 from functional_grads.transforms import per_sample_grad
 from functional_grads.transforms.per_sample_grad import AcrossSamples

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...indexing import Interval
+from ..indexing import Interval
 
 _DENSE_ENOUGH = 1.5
 """Positions are taken as one interval if that is no more than this many times as long."""

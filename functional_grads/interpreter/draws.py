@@ -11,6 +11,7 @@ and so not on the chunk or the route that the sample falls in.
 from __future__ import annotations
 
 import ctypes
+import math
 import pickle
 import random
 import sys
@@ -18,16 +19,15 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache, partial
 from hashlib import blake2b
+from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from ... import torch_private
-from ...errors import Retry, Unsupported
-from .. import journal
-from . import counter_bits
-from .audit import audit
+from .. import torch_private
+from ..errors import Retry, Unsupported
+from . import journal
 
 T = TypeVar("T")
 
@@ -85,12 +85,12 @@ class RNGState:
     def counter(self) -> Tensor:
         """Where this call's first sample starts in the stream of `counter_bits`."""
         with torch_private.unobserved():
-            return self.seed + counter_bits.stretches(self.offset)
+            return self.seed + stretches(self.offset)
 
     def stream_seed(self, key: int, sample: int) -> int:
         """The seed of torch's generators for one draw of one sample."""
         with torch_private.unobserved():
-            return counter_bits.mix(int(self.seed) + key) + self.offset + sample
+            return mix(int(self.seed) + key) + self.offset + sample
 
     def read(self) -> dict[str, Any]:
         return {name: source.read() for name, source in self.sources.items()}
@@ -142,7 +142,7 @@ class PassDraws:
         """The number of the draw that is being made, and of the last one inside it."""
         self._strayed = self._in_turn = self._untouched = False
         self._audit: set[str] = set()
-        self._streams: counter_bits.Streams | None = None
+        self._streams: Streams | None = None
         self._began_alone = threading.active_count() == 1
         if batched and self._separate and rng.sets_torch:
             raise Unsupported("`fn` seeds torch's generator")
@@ -196,7 +196,7 @@ class PassDraws:
             with torch_private.unobserved():
                 own = self._streams
                 if own is None or (own.samples, own.device) != (samples, device):
-                    own = self._streams = counter_bits.Streams(self.rng.counter, samples, device)
+                    own = self._streams = Streams(self.rng.counter, samples, device)
                 return shaped(own.bits(self._key(), shape, bits))
 
         if self._under_way is None:
@@ -294,7 +294,7 @@ class PassDraws:
 
     def _key(self) -> int:
         assert self._under_way is not None
-        return counter_bits.mix((self._under_way[0] << 32) + self._under_way[1]) >> 1
+        return mix((self._under_way[0] << 32) + self._under_way[1]) >> 1
 
     def _from_stream(self, operation: Callable[[], T]) -> T:
         """Run an operation with torch's generators seeded for this sample and this draw."""
@@ -424,3 +424,109 @@ def _bytes_of(state: Tensor) -> bytes:
 
 def _tensor_of(state: bytes) -> Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+# Random bits from a counter (SplitMix64), so that all samples get theirs in a few operations.
+
+_STEP = 0x9E3779B97F4A7C15
+_STRETCH = _STEP << 32
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+
+
+@lru_cache(maxsize=4096)
+def mix(number: int) -> int:
+    """63 bits that tell nothing of those of a nearby number."""
+    word = (number + 1) * _STEP % 2**64
+    for shift, factor in _ROUNDS:
+        word = (word ^ word >> shift) * factor % 2**64
+    return word >> 1
+
+
+def stretches(samples: int) -> int:
+    """How far these many samples move the counter."""
+    return _signed(samples * _STRETCH)
+
+
+class Streams:
+    """Some samples' own stretches of the stream that `counter` starts.
+
+    They are made once, as far as they are read. Each draw scrambles them with a key of its own.
+    """
+
+    def __init__(self, counter: Tensor, samples: Sequence[int], device: torch.device) -> None:
+        self.samples, self.device = samples, device
+        if isinstance(samples, range):  # a list would be copied to the device, which is a wait
+            numbers = torch.arange(samples.start, samples.stop, samples.step, device=device)
+        else:
+            numbers = torch.tensor(samples, device=device)
+        self._starts = (numbers * _signed(_STRETCH) + counter).unsqueeze(1)
+        self._words = self._starts[:, :0]
+
+    def bits(self, key: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """`(samples, *shape)`: uniform over all of int32 or int64."""
+        count = math.prod(shape)
+        length = -(-count * dtype.itemsize // 8)
+        if length > self._words.shape[1]:
+            self._words = self._made(length)
+        words = self._words if length == self._words.shape[1] else self._words[:, :length]
+        bits = (words ^ mix(key)).mul_(mix(~key) | 1).view(dtype)
+        return (bits if bits.shape[1] == count else bits[:, :count]).view(-1, *shape)
+
+    def _made(self, length: int) -> Tensor:
+        words = self._starts + torch.arange(length, device=self.device) * _signed(_STEP)
+        for shift, factor in _ROUNDS:
+            words ^= (words >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # `>>` copies the sign
+            if factor != 1:
+                words *= _signed(factor)
+        return words
+
+
+def _signed(word: int) -> int:
+    return (word + 2**63) % 2**64 - 2**63
+
+
+# Telling this thread's draws from another's, when a generator has moved among threads.
+
+
+def audit(used: set[str]) -> None:
+    """Until the journal is undone, add to `used` the sources that this thread's code calls on.
+
+    This is slow. It is for a state that moved while another thread could have moved it.
+    """
+    if sys.getprofile() is not None:  # not ours to replace
+        used.update(("torch", "python", "numpy"))
+        return
+
+    def on_event(frame: FrameType, event: str, called: Any) -> None:
+        if event == "c_call":
+            owner = getattr(called, "__self__", None)
+            if owner is _PYTHON_GENERATOR and called.__name__ != "getstate":
+                used.add("python")
+        if event == "call" and frame.f_globals is vars(random):
+            if frame.f_locals.get("self") is _PYTHON_GENERATOR and frame.f_code.co_name == "seed":
+                used.add("python")
+        elif frame.f_globals is globals():
+            return
+        elif event == "c_call":
+            if isinstance(owner, torch.Generator) and called.__name__ in ("manual_seed", "seed"):
+                used.add("torch")
+        elif event == "call" and _may_call_numpy_random(frame):
+            used.add("numpy")
+
+    journal.record(sys.setprofile, None)
+    sys.setprofile(on_event)
+
+
+_PYTHON_GENERATOR = random.getstate.__self__  # type: ignore[attr-defined]
+
+
+def _may_call_numpy_random(frame: FrameType) -> bool:
+    """No event shows a call of Cython code, so we go by the names that a function uses."""
+    code, scope = frame.f_code, frame.f_globals
+    if str(scope.get("__name__")).partition(".")[0] in ("torch", "functional_grads"):
+        return False
+    if any("random" in name for name in (*code.co_names, *code.co_varnames, *code.co_freevars)):
+        return True
+    numpy = sys.modules.get("numpy.random")
+    own = [] if numpy is None else [numpy, *filter(callable, vars(numpy).values())]
+    return not set(map(id, own)).isdisjoint(id(scope.get(name)) for name in code.co_names)

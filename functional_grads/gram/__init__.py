@@ -1,1 +1,0 @@
-"""The Gram matrix: rows are held until they have met those that they are multiplied with."""

@@ -1,1 +1,0 @@
-"""Footprints: which window of its input a window of an operation's output needs."""

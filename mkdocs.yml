@@ -9,6 +9,7 @@ nav:
   - Reductions: reductions.md
   - Private training: private.md
   - Training loops: training.md
+  - Operators: operators.md
   - Uncertainty: uncertainty.md
   - The diagonal and the sparse form: structure.md
   - Composition: composition.md

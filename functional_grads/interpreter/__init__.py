@@ -4,7 +4,6 @@ Start at `context`, which runs the function, and `mode`, which sees each of its 
 """
 
 from . import autograd
-from . import journal as locks
 from .batch import Batch
 from .cautions import KeyWatch
 from .context import AutogradState, Context, DefaultAutogradMode, RetryFlags, current, innermost

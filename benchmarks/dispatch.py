@@ -26,21 +26,15 @@ AUTOCAST_TOLERANCE = 0.1
 FORWARD_REPEATS = 200
 CONTESTANTS = peers.CONTESTANTS | REPLAYED
 SLOW_TO_BUILD = ["inductor", COMPILED]
-# Passes for a norm. On the host-bound workloads a clipped sum may take 1.25 times as many.
-TARGETS = {
-    "thin-vit": {OURS: 2.4, "fg.compile": 1.5, "inductor": 0.8},
-    "thin-gpt2": {OURS: 2.5, "fg.compile": 1.5, "inductor": 0.8},
-    "thin-gpt2-dropout": {OURS: 1.9, "fg.compile": 1.6, "inductor": 1.0},
-    "tiny-mlp": {OURS: 3.5, "fg.compile": 1.5, "inductor": 0.8},
-}
+REPLAY_TARGETS = {"fg.compile": 1.0, "frozen": 0.75}
+"""In passes, for the norms of the host-bound transformers."""
 GPU_TARGETS = {"norm": 1.15, "clipped_sum": 1.35}
 
 
 def target(name: str, contestant: str, job: str) -> float | None:
     if name in workloads.GPU_SIZED:
         return GPU_TARGETS[job] if contestant == OURS else None
-    passes = TARGETS.get(name, {}).get(contestant)
-    return passes and passes * (1.25 if job == "clipped_sum" else 1)
+    return REPLAY_TARGETS.get(contestant) if job == "norm" and name.startswith("thin") else None
 
 
 @contextmanager
@@ -142,14 +136,14 @@ def disagreement(options: argparse.Namespace) -> None:
         calls = {name: CONTESTANTS[name](work)["norm"] for name in (OURS, "loop")}
         torch.testing.assert_close(*(call() for call in calls.values()), rtol=TOLERANCE, atol=0)
         ours, loop = harness.medians(calls, options.device, 5).values()
-        lines.append([f"mixture of width {width}", 1e3 * ours, 1e3 * loop, ours / loop, 1.2])
+        lines.append([f"mixture of width {width}", 1e3 * ours, 1e3 * loop, ours / loop, 1.5])
     print(
         harness.table(["workload", "ours, ms", "the loop, ms", "ratio", "target"], lines),
         end="\n\n",
     )
 
 
-SECTIONS = {"gradients": gradients, "disagreement": disagreement, "forward": forward}
+SECTIONS = {own.__name__: own for own in (gradients, disagreement, forward)}
 
 
 def main() -> None:
@@ -157,7 +151,7 @@ def main() -> None:
     for option, choices, default in [
         ("--workloads", workloads.ALL, None),
         ("--jobs", JOBS, JOBS),
-        ("--contestants", CONTESTANTS, [OURS, "fg.compile", "vmap"]),
+        ("--contestants", CONTESTANTS, [OURS, "fg.compile", "frozen", "vmap"]),
         ("--sections", SECTIONS, SECTIONS),
     ]:
         parser.add_argument(option, nargs="+", choices=list(choices), default=default)

@@ -46,11 +46,11 @@ def ours(work: Workload, wrap: Callable[[Any], Any] = lambda transform: transfor
     }
 
 
-def replayed(work: Workload, backend: str | None = None) -> Jobs:
+def replayed(work: Workload, **options: Any) -> Jobs:
     """The same through `fg.compile`. A job's first call records it."""
     import functional_grads as fg
 
-    return ours(work, partial(fg.compile, backend=backend))
+    return ours(work, partial(fg.compile, **options))
 
 
 def loop(work: Workload) -> Jobs:
@@ -245,7 +245,11 @@ def _for_opacus(model: nn.Module) -> nn.Module:
 
 
 OURS, COMPILED = "ours", "vmap-compiled"
-REPLAYED = {"fg.compile": replayed, "inductor": partial(replayed, backend="inductor")}
+REPLAYED = {
+    "fg.compile": replayed,
+    "frozen": partial(replayed, frozen=True),
+    "inductor": partial(replayed, backend="inductor", frozen=True),
+}
 CONTESTANTS: dict[str, Callable[[Workload], Jobs]] = {
     OURS: ours,
     "loop": loop,

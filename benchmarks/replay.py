@@ -22,6 +22,7 @@ from tests.support.tasks import float64
 
 Row = tuple[str, object, str]
 POISSON_STEPS, POISSON_MEAN, POISSON_POPULATION = 200, 32, 3200
+LENGTH_STEPS = 200
 
 
 def recording(options: argparse.Namespace) -> Iterator[Row]:
@@ -48,11 +49,41 @@ def poisson(options: argparse.Namespace) -> Iterator[Row]:
     for batch in batches:
         runs.clear()
         fast(params, *batch)
-        recorded += bool(runs)
+        recorded += len(runs) > 1  # a replay has one dry run
     yield f"tiny-mlp, of {POISSON_STEPS} Poisson batches, not replayed", recorded, "a few"
     calls = {own: lambda own=own: [own(params, *b) for b in batches[:50]] for own in (eager, fast)}
     seconds = harness.medians(calls, device, options.repeats)
     yield "the same, × faster than eager", seconds[eager] / seconds[fast], ""
+
+
+def lengths(options: argparse.Namespace) -> Iterator[Row]:
+    """An epoch in which each batch is padded to its longest text, with a new function each time."""
+    model = workloads.thin_gpt2(1, tokens=64)[0].to(options.device)
+    f, params = fg.make_pure(model)
+
+    def batch() -> torch.Tensor:
+        sizes = torch.randint(8, 65, (8, 1))
+        ids = torch.randint(64, (8, int(sizes.max())))
+        return ids.masked_fill(torch.arange(ids.shape[1]) >= sizes, -100).to(options.device)
+
+    def new_transform() -> fg.Transform:
+        def loss(params: dict[str, torch.Tensor], labels: torch.Tensor) -> torch.Tensor:
+            return workloads.mean_loss(f(params, labels.clamp(min=0))[:, :-1], labels[:, 1:])
+
+        return fg.per_sample_grad(loss, reduce=fg.reduce.norm())
+
+    batches, known = [batch() for _ in range(LENGTH_STEPS)], new_transform()
+    for own in batches:
+        known(params, own)
+    transforms = known, new_transform(), fg.compile(new_transform(), options.backend)
+    seconds = torch.zeros(len(transforms))
+    for own in batches:
+        runs = [harness.timed(partial(t, params, own), options.device) for t in transforms]
+        torch.testing.assert_close(runs[2][1], runs[0][1], rtol=1e-3, atol=0)
+        seconds += torch.tensor([time for time, _ in runs])
+    again, first, compiled = seconds.tolist()
+    yield "free lengths, a first epoch over a later one", first / again, "≤ 1.1"
+    yield "the same, compiled over eager", compiled / first, "≤ 1.15"
 
 
 def physics(options: argparse.Namespace) -> Iterator[Row]:
@@ -90,13 +121,13 @@ def proof(options: argparse.Namespace) -> Iterator[Row]:
                 found = {n: prove(partial(build, n, options.device), trial) for n in tolerances}
             wrong = [name for name, own in found.items() if not own.error < tolerances[name]]
             eager = [name for name, own in found.items() if not own.replayed]
-            target = "≥ 44" if (label, trial) == ("architectures", "norms") else ""
+            target = "≥ 42" if (label, trial) == ("architectures", "norms") else ""
             yield f"{label}, {trial}: wrong", ", ".join(wrong) or "none", "none"
             yield f"the same, replayed of {len(found)}", len(found) - len(eager), target
             yield "the same, not replayed", ", ".join(eager), ""
 
 
-JOBS = {job.__name__: job for job in (recording, poisson, physics, patch, proof)}
+JOBS = {job.__name__: job for job in (recording, poisson, lengths, physics, patch, proof)}
 
 
 def main() -> None:

@@ -153,7 +153,7 @@ def _lstm(n: int) -> Parts:
     return Recurrent(), torch.randint(5000, (n, 32)), torch.randint(10, (n,))
 
 
-_thin_gpt2 = partial(_gpt2, layers=12, width=16, heads=2, words=64, tokens=8)
+thin_gpt2 = partial(_gpt2, layers=12, width=16, heads=2, words=64, tokens=8)
 _gpt2_small = partial(_gpt2, layers=12, width=768, heads=12, words=50257, tokens=512, dropout=0.1)
 
 # name: (builder, batch on a CPU, batch on CUDA)
@@ -169,8 +169,8 @@ PER_SAMPLE: Table = {
 # So narrow that their time is Python's and the dispatcher's, as any model's is on a fast GPU.
 HOST_BOUND: Table = {
     "thin-vit": (partial(_vit, "tiny", 32, embed_dim=16, num_heads=2), 4, 4),
-    "thin-gpt2": (_thin_gpt2, 4, 4),
-    "thin-gpt2-dropout": (partial(_thin_gpt2, dropout=0.1), 32, 32),
+    "thin-gpt2": (thin_gpt2, 4, 4),
+    "thin-gpt2-dropout": (partial(thin_gpt2, dropout=0.1), 32, 32),
     "tiny-mlp": (_tiny_mlp, 32, 32),
 }
 GPU_SIZED: Table = {

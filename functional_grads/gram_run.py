@@ -285,7 +285,7 @@ def attached_products(products: Tensor, left: Sides, right: Sides | None) -> Ten
         for run, _ in chain(*runs):
             run.crosses = True
         with runs[0][0][0].working():
-            return [inner_products(*runs)]
+            return [inner_products(runs[0], runs[1] if right else None)]
 
     return recomputed([products], inputs, closed, parts, states, Witness([products], remake))[0]
 
@@ -463,7 +463,7 @@ Paired = Sequence[tuple["GramRun", Gram]]
 """Calls, each with the reduction bound to it."""
 
 
-def first_members(sides: Paired) -> list[int]:
+def first_members(sides: Sides) -> list[int]:
     """Where each call's rows start among a group's members, and where the last one's end."""
     return [0, *accumulate(gram.extent(side.layout)[1] for side, gram in sides)]
 

@@ -223,7 +223,7 @@ def _widened(digits: Digits, shape: Sequence[int]) -> tuple[Digits, Chain]:
 
 def _leading(digits: Digits, total: int) -> Digits:
     """The highest part of a position that tells `total` positions apart, if there is one."""
-    kept = []
+    kept: list[Digit] = []
     for axis, stride, extent in digits:
         if extent % total == 0:
             return (*kept, Digit(axis, stride * extent // total, total))
@@ -316,8 +316,9 @@ def fields_of(trace: Trace, output: Tensor) -> list[AxisField | Cause] | None:
     """The field along each axis of a traced function's input; None if no gradient reaches it."""
     end = trace.resolved(output)
     if isinstance(end, Node):
-        ends = ends_of(trace.nodes, trace.root, end) if end.live else None
-        return ends and [own if isinstance(own, Cause) else field_along(own, end) for own in ends]
+        if not end.live or (ends := ends_of(trace.nodes, trace.root, end)) is None:
+            return None
+        return [own if isinstance(own, Cause) else field_along(own, end) for own in ends]
     if not (crossings := trace.crossings([end])):
         return None
     node, _, operation, is_known = crossings[0]

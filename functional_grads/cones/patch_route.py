@@ -223,17 +223,17 @@ class PatchCones(Route):
         if memory is not None and tiler.largest.peak_bytes > memory:
             what = "the cone of a single element, with the forward pass that it reads,"
             call.budget.require(tiler.largest.least_bytes(), what)
-        # A head that needs one pass without a graph leaves the cone half of the work.
-        windows = tiler.largest.cone.windows.items()
-        whole = sum(
-            n.shape.numel() for n, own in windows if n.step and w.volume(own) == n.shape.numel()
-        )
-        traced = sum(node.shape.numel() for node in trace.nodes if node.live)
-        if whole + self._real > (traced + self._real) * (
-            0.33 if trace.cause or self._real else 0.75
-        ):
-            self.name = "crop"
+        self.name = "crop" if self.runs_whole(trace, tiler) else "cone"
         self.tiler = tiler
+
+    def runs_whole(self, trace: PatchTrace, tiler: PatchTiler) -> bool:
+        """Whether most of the gradients are of full size. Behind a global operation a third is
+        enough, since the forward pass is whole too."""
+        windows = tiler.largest.cone.windows.items()
+        whole = [n for n, own in windows if n.step and w.volume(own) == n.shape.numel()]
+        live = [node for node in trace.nodes if node.live]
+        some, every = (self._real + sum(n.shape.numel() for n in own) for own in (whole, live))
+        return some > every * (0.33 if trace.cause or self._real else 0.75)
 
     def _seeds(self, trace: PatchTrace) -> tuple[dict[Node, Tensor], set[Node]]:
         """Run `fn`. The gradients on the nodes where its trace ends, and which may hold zeros."""

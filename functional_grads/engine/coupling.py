@@ -109,7 +109,7 @@ def _depends_on_order(losses: Tensor, swapped: Tensor) -> bool:
     one sample, and reads only one slot, gives two of the batches the same loss."""
     rounding = max(1e-4, 4 * torch.finfo(losses.dtype).eps) * losses.abs().max()
     least = rounding + _UNEXPLAINED * (losses.max() - losses.min())
-    return len(losses.unique()) == len(losses) and abs(swapped.item() - losses[0]) > least
+    return len(losses.unique()) == len(losses) and bool(abs(swapped - losses[0]) > least)
 
 
 def _takes_only_all(call: Call, few: int) -> bool:

@@ -213,7 +213,7 @@ class _Block:
 
     def close(self) -> None:
         assert self._checkpoints is not None
-        self._checkpoints.open = self._checkpoints = None
+        self._checkpoints.open, self._checkpoints = None, None
         with torch_private.unobserved():
             for held in self._versions:  # a later write does no harm: the values are made again
                 held.tensor, held.version = None, held.version - _version(held.tensor)

@@ -311,7 +311,7 @@ def _install_patches(undos: Undos) -> None:
             undos.append(partial(setattr, owner, name, original))
             setattr(owner, name, replacement)
     variables: Any = type(torch.autograd.Variable)
-    undos.append(lambda: "__call__" in vars(variables) and delattr(variables, "__call__"))
+    undos.append(lambda: delattr(variables, "__call__") if "__call__" in vars(variables) else None)
     variables.__call__ = _variable
 
 

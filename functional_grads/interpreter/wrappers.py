@@ -14,10 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import torch_private, trees
 from ..errors import Unsupported
 from .batch_norm import refusal
-from .modules import Modules
 
 if TYPE_CHECKING:
     from .context import Context
+    from .modules import Modules
 
 
 ADAPTERS: dict[str, Callable[[nn.Module], list[tuple[str, Any]]]] = {}

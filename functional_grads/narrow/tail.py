@@ -161,7 +161,7 @@ def _norms_by_cones(call: PixelCall, sample: int, cut: Cut) -> dict[int, Entries
     local = replace(local, autograd_state=call.autograd_state)
     run = Run.of(local, [norm(per_leaf=True)], False)
     try:
-        found = _DecoderCones(local, run.asked).compute_all(run)
+        found = _DecoderCones(local, run.asked, math.inf).compute_all(run)
     except Unsupported as refusal:
         return f"the decoder has no cones: {refusal}"
     assert found is not None

@@ -200,7 +200,7 @@ def _product_and_sum(
 
 @footprint("einsum")
 def _einsum_footprint(func: Any, equation: str, *operands: Any) -> Step | None:
-    operands = operands[0] if isinstance(operands[0], (list, tuple)) else operands
+    operands = tuple(operands[0]) if isinstance(operands[0], (list, tuple)) else operands
     given, arrow, result = equation.replace(" ", "").partition("->")
 
     def labelled(term: str, ndim: int) -> list[Hashable]:

@@ -104,7 +104,7 @@ def probe(tensor: Tensor, ndim: int) -> Tensor:
     return torch.empty((0,) + (1,) * ndim, dtype=tensor.dtype, device=tensor.device)
 
 
-def broadcast_shape(shapes: Sequence[torch.Size]) -> torch.Size:
+def broadcast_shape(shapes: Sequence[Any]) -> torch.Size:
     if shapes.count(shapes[0]) == len(shapes):
         return shapes[0]
     scalar = torch.empty((), device="cpu")

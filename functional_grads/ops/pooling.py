@@ -307,6 +307,6 @@ def adaptive_pool(
 @rule(F.adaptive_avg_pool2d)
 def global_pool(context: Context, func: Func, input: Tensor, output_size: Any) -> Any:
     """On a channels-last input, the kernel ends by changing its result's strides in place."""
-    if context.own_batch() is None or output_size not in (1, (1, 1), [1, 1]) or input.dim() != 4:
+    if not context.vmap_safe or output_size not in (1, (1, 1), [1, 1]) or input.dim() != 4:
         return NotImplemented
     return input.mean((-2, -1), keepdim=True)

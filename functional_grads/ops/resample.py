@@ -136,13 +136,13 @@ def index(func: Any, input: Tensor, key: Any) -> Step | Tensor | None:
     if len(parts) == axis + 1 and parts[:axis] == [slice(None)] * axis and given[0].ndim == 1:
         return _picked(input, axis, flat)
     chosen = torch.tensor(flat.ravel(), device="cpu")
-    lines = input.flatten(axis, axis + len(arrays) - 1)[(*[slice(None)] * axis, chosen)]
+    lines = input.flatten(axis, axis + len(arrays) - 1)[(slice(None),) * axis + (chosen,)]
     return lines.unflatten(axis, flat.shape)
 
 
 @footprint("index_select")
 def index_select(func: Any, input: Tensor, dim: int, index: Tensor) -> Step:
-    return _picked(input, *axes_of(dim, input.ndim), _constant(index.view(-1)))
+    return _picked(input, axes_of(dim, input.ndim)[0], _constant(index.view(-1)))
 
 
 @footprint("repeat_interleave")

@@ -123,10 +123,10 @@ class Reshape(Step):
         return Cut(window, (need,), tuple(cover))
 
     def forward(self, crops: Tensors, cut: Cut) -> Tensor:
-        return _moved(crops[0], *self._flat(cut), cut.cover)
+        return _moved(crops[0], self._flat(cut), cut.cover)
 
     def backward(self, grad: Tensor, crops: Tensors, cut: Cut, wanted: list[int]) -> Tensors:
-        return [_moved(grad, *reversed(self._flat(cut)), cut.needs[0])]
+        return [_moved(grad, self._flat(cut)[::-1], cut.needs[0])]
 
     def _flat(self, cut: Cut) -> list[Window]:
         """The operand's window and the output's, each with one span for each group."""
@@ -134,8 +134,9 @@ class Reshape(Step):
         return [tuple(_merged(own, shape, axes) for axes in groups) for own, shape, groups in sides]
 
 
-def _moved(data: Tensor, old: Window, new: Window, window: Window) -> Tensor:
-    """From a block over the flat window `old`, one over `new`, in the shape of `window`."""
+def _moved(data: Tensor, flat: Sequence[Window], window: Window) -> Tensor:
+    """From a block over the first flat window, one over the second, in the shape of `window`."""
+    old, new = flat
     if old != new:
         data = w.move(Block(data.reshape(len(data), *sizes(old)), old), new)
     return data.reshape(len(data), *sizes(window))

@@ -278,7 +278,7 @@ def take(data: Tensor, axis: int, places: np.ndarray) -> Tensor:
     """Along one axis of a block's data, each box's `places`."""
     index = along(places, axis, data)
     if len(places) == 1:  # `index_select` would first copy an expanded tensor whole
-        return data[(*[slice(None)] * (axis + 1), index.flatten())]
+        return data[(slice(None),) * (axis + 1) + (index.flatten(),)]
     data = data.expand(len(places), *data.shape[1:])
     shape = (*data.shape[: axis + 1], -1, *data.shape[axis + 2 :])
     return data.gather(axis + 1, index.expand(shape))

@@ -285,7 +285,7 @@ class Curvature(Total):
         return leaf.height <= self.max_side, leaf.width <= self.max_side
 
     def result_bytes(self, layout: Layout) -> int:
-        return sum(
+        return builtins.sum(
             side ** (1 + whole) * leaf.wide.itemsize
             for leaf in layout.leaves
             for side, whole in zip((leaf.height, leaf.width), self._whole(leaf), strict=True)

@@ -237,7 +237,7 @@ class Take:
     def outputs(self, result: Any) -> list[Value]:
         """The values of a result's tensors, and of the state that it leaves torch's generator."""
         values, after = map(self.recorder.value_of, trees.tensors(result)), self.trial.rng.after
-        return [*values, *([self.draws.end(after["torch"])] if "torch" in (after or {}) else [])]
+        return [*values, *([self.draws.end(after["torch"])] if after and "torch" in after else [])]
 
     def survivors(self) -> dict[Value, Tensor]:
         """At its end: the other tensors that it read. One that has died was made unseen."""

@@ -81,7 +81,7 @@ class Placeholder(Tensor):
     def dim(self) -> int:
         return self.ndim
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"<a placeholder of fg.compile, of shape {tuple(self.shape)}>"
 
     @classmethod
@@ -93,7 +93,7 @@ class Placeholder(Tensor):
         )
 
 
-def spelled(value: Any, name: Callable[[Any], Hashable]) -> Hashable:
+def spelled(value: Any, name: Callable[[Any], Hashable]) -> Any:
     """A value as it is now, in a form for `==` that tells 1 from 1.0 and finds NaN equal to itself.
 
     `name` spells tensors, and objects of other classes than those known here.
@@ -145,7 +145,7 @@ class Invocation:
         self.tensors: list[Tensor] = []
         self.objects: dict[int, Any] = {}
         self.functions: list[Any] = []
-        rest: list[Hashable] = [self.spec, self._options_spec]
+        rest: list[Any] = [self.spec, self._options_spec]
         for leaf in self._arguments:
             if isinstance(leaf, Tensor):
                 self.tensors.append(leaf)
@@ -173,7 +173,7 @@ class Invocation:
         """The transform, `args` and `kwargs`, with other tensors and functions in their places."""
         tensors, functions = iter(tensors), iter(functions)
         arguments = [next(tensors) if isinstance(x, Tensor) else x for x in self._arguments]
-        options = [
+        options: list[Any] = [
             next(tensors) if isinstance(x, Tensor) else next(functions) if callable(x) else x
             for x in self._options
         ]

@@ -66,8 +66,8 @@ class Loop(Route):
                 if (like := next((grad for grad in column if grad is not None), None)) is None:
                     fold.add(leaf, assemble([], spec.zeros(len(found))))
                 else:
-                    column = [torch.zeros_like(like) if grad is None else grad for grad in column]
-                    fold.add(leaf, spec.rows(torch.stack(column) if found[1:] else like[None]))
+                    grads = [torch.zeros_like(like) if grad is None else grad for grad in column]
+                    fold.add(leaf, spec.rows(torch.stack(grads) if found[1:] else like[None]))
             fold.close()
 
     def _row(self, output: int, sample: int, pixel: int) -> dict[int, Tensor]:

@@ -102,7 +102,7 @@ class Compiled(Transform[P, R]):
         return self.eager._run(args, kwargs)
 
     def _with(self, **options: Any) -> Transform[..., Any]:
-        twin = copy.copy(self)
+        twin: Compiled[..., Any] = copy.copy(self)
         twin.eager = self.eager._with(**options)
         twin._options = twin.eager._options
         return twin

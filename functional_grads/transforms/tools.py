@@ -71,6 +71,7 @@ def stream(transform: Transform[P, Any]) -> Callable[P, Iterator[tuple[slice, An
     """
 
     def entering(parts: Iterator[tuple[slice, Any]]) -> Iterator[tuple[slice, Any]]:
+        found: list[tuple[slice, Any]]
         while found := entered(budgeted(transform, list), islice(parts, 1)):
             yield found.pop()  # no name holds it while the next chunk is made
 

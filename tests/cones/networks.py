@@ -16,6 +16,7 @@ def prefer_cones(monkeypatch):
     for chooser in (patch_route.PatchTrace, pixel_route.PixelCones, tiler.PatchTiler):
         monkeypatch.setattr(chooser, "pays", lambda *_, **__: True)
     monkeypatch.setattr(patch_route.PatchTrace, "is_large", lambda *_: False)
+    monkeypatch.setattr(patch_route.PatchCones, "runs_whole", lambda *_: False)
 
 
 class Convolutions(torch_private.DispatchMode):

@@ -31,7 +31,7 @@ def test_sizes(given, nbytes):
     ("folder", "files"),
     [
         ("job", {"max": "3000", "current": "2500", "stat": "inactive_file 300\nactive_file 200"}),
-        ("memory", {"limit_in_bytes": "3000", "usage_in_bytes": "2000"}),
+        ("memory", {"limit_in_bytes": "3000", "usage_in_bytes": "2000", "stat": "active_file 9"}),
     ],
 )
 def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, folder, files):

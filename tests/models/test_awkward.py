@@ -5,11 +5,13 @@ import io
 import warnings
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import functional_grads as fg
+from functional_grads.cones.patch_route import PatchCones
 from functional_grads.ops.recurrent import Steps
 from tests.models.awkward import AWKWARD, build
 from tests.models.routes import expected_routes
@@ -40,7 +42,9 @@ def run(trial, name, device):
     make = partial(build, name, device)
     task = make()
     before = snapshot(task)
-    with warnings.catch_warnings(record=True) as caught:
+    # On inputs so small, a cone fills its tensors and would be reported as a crop.
+    as_cone = mock.patch.object(PatchCones, "runs_whole", return_value=False)
+    with warnings.catch_warnings(record=True) as caught, as_cone:
         warnings.simplefilter("always")
         outcome = TRIALS[trial](make, task)
     assert name in RARE_KERNELS or not any("performance drop" in str(w.message) for w in caught)

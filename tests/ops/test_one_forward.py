@@ -50,7 +50,7 @@ def test_rows_and_norms(activation, options, chunk_size, device):
     assert fg.explain(transform)(params, x).route == "factored"
 
 
-def test_they_run(monkeypatch):
+def test_the_activations_slope_is_shared(monkeypatch):
     pulls, backward = set(), one_forward.WithBackward.backward
 
     def noting(ctx, grad):
@@ -60,4 +60,4 @@ def test_they_run(monkeypatch):
     monkeypatch.setattr(one_forward.WithBackward, "backward", staticmethod(noting))
     f, params = fg.make_pure(Attends(nn.GELU()))
     fg.pixel_jacobian(f)(params, torch.randn(2, 5, 4))
-    assert pulls == {"activation", "with_shared_forward"}
+    assert pulls == {"activation"}

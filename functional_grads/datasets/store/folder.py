@@ -35,7 +35,7 @@ class Part:
         self.log, self.progress = folder / f"{self.name}.jsonl", folder / f"{self.name}.json"
         with suppress(FileNotFoundError):
             state = state or files.read_json(self.progress)
-        empty = {"batches": 0, "rows": 0, "of": None, "files": {}, "checksums": {}}
+        empty: Record = {"batches": 0, "rows": 0, "of": None, "files": {}, "checksums": {}}
         self.state: dict[str, Any] = {**empty, **(state or {})}
         self._last: Record = {}
 

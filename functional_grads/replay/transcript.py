@@ -81,7 +81,7 @@ class Placeholder(Tensor):
     def dim(self) -> int:
         return self.ndim
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<a placeholder of fg.compile, of shape {tuple(self.shape)}>"
 
     @classmethod

@@ -4,18 +4,13 @@ from tests.conformance.zoo import ARCHITECTURES
 
 PER_SAMPLE = ("rows", "norms")
 CONES = {
-    "EfficientNet, train mode",
     "LR-ASPP",
-    "LeViT",
     "MobileNetV3, same padding",
     "NFNet",
-    "R(2+1)D video ResNet",
-    "RetinaNet",
     "ShuffleNetV2",
-    "Swin",
-    "SwinV2",
-    "wav2vec2",
-    "wav2vec2 with CTC",
+    "ViT",
+    "ViT (transformers)",
+    "ViT, checkpointed",
 }
 # The most leaves that may need dense rows, in the trials `norms` and `pixel_norms`. Otherwise none.
 DENSE_LEAVES = {

@@ -33,22 +33,23 @@ NO_FORWARD_MODE = _names("""
 CONES = _names("""
     attention_with_fully_masked_rows attribute_on_a_parameter bound_method branch_in_a_thread
     branch_where_samples_agree branch_where_samples_differ buffer_reassigned builtin_spellings
-    cache_filled_at_first_call cached_parametrization checks_its_parameters
-    input_in_place seeded_in_forward
-    comparisons_that_return_bool compiled compiled_in_place cond counter_buffer data_parallel
-    detached embedding_bag_max embedding_bag_mean embedding_bag_sparse_sum
+    cache_filled_at_first_call cached_parametrization checks_for_parameter_class
+    checks_its_parameters comparisons_that_return_bool compiled compiled_in_place counter_buffer
+    data_parallel detached embedding_bag_max embedding_bag_mean embedding_bag_sparse_sum
     embedding_bags_that_are_ragged_or_empty embedding_max_norm embedding_max_norm_tied
     embedding_padding_idx embedding_scaled_by_frequency embedding_sparse flattened_recurrent_weights
-    frozen frozen_for_a_moment inference_mode_block initialised_from_data item_of_a_parameter
+    forward_hooks frozen frozen_for_a_moment generator_of_its_own index_fill_with_a_learnt_value
+    inference_mode_block initialised_from_data input_in_place item_of_a_parameter
     kernels_as_an_exported_program_calls_them layer_in_a_list layer_made_in_forward
     layer_moved_to_where_it_is layer_under_two_names mode_switched_in_forward
     model_that_catches_errors no_grad_block numpy_behind_a_fallback numpy_on_a_weight one_hot
-    orthogonal out_argument parameter_in_a_closure parameters_that_share_storage parametrized
-    plain_tensor_state pruned python_state repeat_by_tensor saved_tensor_hooks scatter_and_fill
+    orthogonal out_argument parameter_containers parameter_in_a_closure parameter_in_a_list
+    parameter_in_an_object parameters_that_share_storage parametrized plain_tensor_state pruned
+    python_state repeat_by_tensor reused saved_tensor_hooks scatter_and_fill seeded_in_forward
     size_from_tensor sliced_and_transposed spectral_norm spectral_norm_called_twice
     spectral_norm_hook standardised_weight state_in_nested_objects state_of_other_kinds
     strided_view_of_a_weight thawed_in_forward tied tied_in_forward transformer
-    transformer_encoder_eval unique_and_bincount view_as_its_own_dtype
+    transformer_encoder_eval unique_and_bincount view_as_its_own_dtype view_of_a_buffer
     view_of_a_parameter_kept_as_attribute weight_clamped_in_no_grad weight_data_replaced
     weight_decay_over_parameters weight_masked_through_data weight_norm weight_norm_hook while_loop
 """)

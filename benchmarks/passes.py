@@ -73,9 +73,11 @@ def passes(name: str, options: argparse.Namespace) -> list[Any]:
     require_close(*totals, per_sample.TOLERANCE)
     calls = {job: calls[job] for job in ("norm", "clipped_sum")}
     calls["pass"], calls["training"] = training(work, half=False)
-    calls["half"], calls["training, bfloat16"] = training(work, half=True)
+    if options.bfloat16:
+        calls["half"], calls["training, bfloat16"] = training(work, half=True)
     seconds = harness.medians(calls, options.device, options.repeats, warm_up=False)
-    return [name, *(seconds[job] / seconds["half" if "16" in job else "pass"] for job in TARGETS)]
+    jobs = [job for job in TARGETS if job in seconds]
+    return [name, *(seconds[job] / seconds["half" if "16" in job else "pass"] for job in jobs)]
 
 
 def lora_task(options: argparse.Namespace) -> tuple[Any, Tensor, Callable[..., Tensor]]:
@@ -138,6 +140,7 @@ def main() -> None:
     parser.add_argument(
         "--workloads", nargs="+", choices=[*MODELS, "lora"], default=[*MODELS, "lora"]
     )
+    parser.add_argument("--bfloat16", action="store_true", help="very slow if it is emulated")
     parser.add_argument("--texts", type=int, default=16, help="lora's batch")
     modes = ["hooks", "ew", "functorch"]  # its ghost clipping takes a second backward pass
     parser.add_argument("--modes", nargs="+", choices=modes, default=["hooks"], help="Opacus'")

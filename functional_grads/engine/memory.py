@@ -345,15 +345,18 @@ class _Sink:
         self.chunks = [Chunk(self.layout, index, length(index)) for _ in self.reductions]
         self.dense = [r.allocate(self.layout, 0) is not None for r in self.reductions]
         self.held: list[Rows] = []
+        self.copies: list[Tensor] = []
         self.held_per_row = 0
         return self
 
     def add(self, leaf: int, rows: Rows) -> None:
-        if len(self.reductions) > 1:
+        holds, given = any(reduction.holds for reduction in self.reductions), rows
+        if holds or len(self.reductions) > 1:
             with self.meter.aside():
                 rows = rows.compact()
-        if any(reduction.holds for reduction in self.reductions):
-            self.held.append(rows := rows.compact())
+        if holds:  # compact rows are a cost for each row, unlike the work of making them
+            self.held.append(rows)
+            self.copies += [] if rows is given else [t.clone() for t in rows.tensors()]
         for reduction, chunk, dense in zip(self.reductions, self.chunks, self.dense, strict=True):
             with self.meter.aside(counted=False):
                 out = self.layout.leaves[leaf].zeros(rows.count).clone() if dense else None
@@ -378,7 +381,7 @@ class _Sink:
                 elif reduction.holds and reduction.kind == "rows":  # a dense row at a time
                     self.held += [rows[:1].densified() for rows in self.held for _ in range(2)]
         self.share = sum(value.nbytes for value in kept)
-        self.chunks, self.held = [], []
+        self.chunks, self.held, self.copies = [], [], []
 
 
 _FORWARD = torch.ops.aten.convolution.default

@@ -88,7 +88,7 @@ class Convolved(Rows):
     def _by_kernel(self) -> bool:
         """Whether dense rows come from an ordinary backward pass's kernel, with no unfolding."""
         large = self.tokens >= 256 and self.input.shape[2] >= 32 and max(self.geometry.kernel) > 1
-        fast = large and not self.shares and onednn.is_faster(self.grad, self.input)
+        fast = large and not self.shares and onednn.takes(self.grad, self.input)
         return fast or self.geometry.groups > 1
 
     def _few_tokens(self) -> bool:

@@ -35,16 +35,21 @@ def convolves_exactly(tensor: Tensor) -> bool:
     return tensor.is_cpu and precision in ("none", "ieee")
 
 
-def is_faster(*tensors: Tensor) -> bool:
-    """Whether oneDNN multiplies these faster than MKL, and as exactly."""
-    cpu, switches = _processor(), torch.backends.mkldnn
+def takes(*tensors: Tensor) -> bool:
+    """Whether oneDNN's kernels compute with these in float32, and keep all its digits."""
+    switches = torch.backends.mkldnn
     return (
-        bool(cpu.get("avx512_f") and "AMD" in cpu.get("cpu_name", "") and switches.enabled)
+        bool(_processor() and switches.enabled and not torch.is_autocast_enabled("cpu"))
         and all(t.dtype == torch.float32 and convolves_exactly(t) for t in tensors)
         and all(type(t) in _PLAIN and t.layout == torch.strided for t in tensors)
         and switches.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
-        and not torch.is_autocast_enabled("cpu")
     )
+
+
+def is_faster(*tensors: Tensor) -> bool:
+    """Whether oneDNN multiplies these faster than MKL, and as exactly."""
+    cpu = _processor()
+    return bool(cpu.get("avx512_f") and "AMD" in cpu.get("cpu_name", "") and takes(*tensors))
 
 
 def suits(x: Tensor, matrix: Tensor, room: int) -> bool:

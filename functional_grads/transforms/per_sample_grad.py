@@ -14,7 +14,7 @@ from ..engine import coupling
 from ..engine.arguments import Argnums, checked_argnums, flattened
 from ..engine.call import Call, Reductions, Route, Routes, Segment, nested
 from ..engine.chunks import Sink, index_of
-from ..engine.memory import Cost
+from ..engine.memory import Cost, keep_freed_pages
 from ..engine.options import ChunkSize, Memory, Reduce, Settings, unpack
 from ..engine.passes import Evaluation, Pass, Result
 from ..errors import Disagreement, Unsupported
@@ -163,6 +163,8 @@ class AcrossSamples(Vectorised):
         return bool(self.looped)
 
     def prepare(self) -> None:
+        if self.call.settings.memory is None:
+            keep_freed_pages()
         shapes = self.call.layout.shapes
         self.rows_per_pass = max(1, min((shape[1:].numel() for shape in shapes), default=1))
 

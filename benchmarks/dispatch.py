@@ -52,10 +52,17 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
 
 def build(name: str, contestant: str, job: str, options: argparse.Namespace) -> tuple[Call, Tensor]:
     """A contestant's call on a workload of its own, and the digest of its answer."""
-    work = workloads.per_sample(name, options.device, options.batch)
-    call = with_precision(CONTESTANTS[contestant](work)[job], options)
-    with without_dropout(work.model):
-        return call, digest(job, call()).float()
+
+    def made() -> tuple[nn.Module, Call]:
+        work = workloads.per_sample(name, options.device, options.batch)
+        return work.model, with_precision(CONTESTANTS[contestant](work)[job], options)
+
+    model, call = made()
+    with without_dropout(model):
+        answer = digest(job, call()).float()
+    # A frozen recording would keep the rates of zero.
+    drops = any(module.p for module in model.modules() if isinstance(module, nn.Dropout))
+    return made()[1] if drops else call, answer
 
 
 def with_precision(call: Call, options: argparse.Namespace) -> Call:

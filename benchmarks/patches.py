@@ -242,8 +242,9 @@ def main() -> None:
     options.scale = options.scale or (2 if options.device.type == "cuda" else 1)
     print(harness.setup(options.device))
     print(harness.table(["job", "measured", ""], []))
-    for name in options.jobs or JOBS:  # each takes a while, so its lines come when it ends
-        print(harness.table([], JOBS[name](options)).split("\n", 2)[2], flush=True)
+    for name in options.jobs or JOBS:
+        for row in JOBS[name](options):
+            print(harness.row(row), flush=True)
 
 
 if __name__ == "__main__":

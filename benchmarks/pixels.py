@@ -236,8 +236,10 @@ def main() -> None:
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"no such job: {', '.join(sorted(unknown))}")
     print(harness.setup(options.device))
-    lines = [line for job in options.jobs or JOBS for line in JOBS[job](options)]
-    print(harness.table(["job", "route", "measure", "value", "target"], lines))
+    print(harness.table(["job", "route", "measure", "value", "target"], []))
+    for job in options.jobs or JOBS:
+        for line in JOBS[job](options):
+            print(harness.row(line), flush=True)
 
 
 if __name__ == "__main__":

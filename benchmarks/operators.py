@@ -110,23 +110,27 @@ def render(scene: Tensor) -> Tensor:
     return image
 
 
-def jacobian_job(summed: bool, device: torch.device) -> Call:
-    """The renderer's Jacobian, or its JᵀJ under a budget of half the Jacobian's size."""
+def jacobian_job(kind: str, device: torch.device) -> Call:
+    """The renderer's Jacobian; its JᵀJ; or that under a budget of half the Jacobian's size."""
     scene = torch.rand(5 * DISCS, generator=torch.Generator().manual_seed(0)).to(device)
-    options = {"reduce": fg.reduce.outer_sum(), "memory": 2 * SIDE**2 * len(scene)}
-    transform = fg.pixel_jacobian(render, progress=False, **(options if summed else {}))
+    reduce = None if kind == "jacobian" else fg.reduce.outer_sum()
+    memory = SIDE**2 * scene.nbytes // 2 if kind == "budget" else None
+    transform = fg.pixel_jacobian(render, reduce=reduce, memory=memory, progress=False)
     return lambda: transform(scene)
 
 
 def renderer(options: Namespace) -> Lines:
     device = options.device
-    calls = {summed: jacobian_job(summed, device) for summed in (False, True)}
-    rows = calls[False]().flatten(0, 1).double()
-    assert (calls[True]() - rows.T @ rows).norm() < 1e-3 * (rows.T @ rows).norm()
+    calls = {kind: jacobian_job(kind, device) for kind in ("jacobian", "sum")}
+    rows, found = (call() for call in calls.values())
+    expected = (flat := rows.flatten(0, 1).double()).T @ flat
     seconds = harness.medians(calls, device, options.repeats, warm_up=False)
-    peak = harness.peak_memory(jacobian_job, True, device, device=device)
-    yield ["time over the Jacobian's", seconds[True] / seconds[False], "≤ 1.2"]
-    yield ["peak memory over the Jacobian's size", peak / (4 * rows.numel()), "≤ 0.5"]
+    yield ["time over the Jacobian's", seconds["sum"] / seconds["jacobian"], "≤ 1.2"]
+    with harness.HighWater(device) as water:
+        slow, within = harness.timed(jacobian_job("budget", device), device)
+    assert all((own - expected).norm() < 1e-3 * expected.norm() for own in (found, within))
+    yield ["the same in half its size, timed once", slow / seconds["jacobian"], "≤ 1.2"]
+    yield ["that call's peak over the Jacobian's size", water.peak / rows.nbytes, "≤ 0.5"]
 
 
 def main() -> None:

@@ -208,20 +208,6 @@ def renderer(
     return render, torch.tensor(0.3, device=device, dtype=dtype)
 
 
-def blobs(device: Device = "cpu", size: int = 1024) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-    """Six Gaussian blobs and a tone curve. Each blob has a centre, two widths and a brightness."""
-    axis = torch.linspace(-1, 1, size, device=device)
-
-    def render(pose: Tensor) -> Tensor:
-        x, y, width, height, brightness = pose.T.unsqueeze(-1)
-        across, down = (-(((axis - x) / width) ** 2)).exp(), (-(((axis - y) / height) ** 2)).exp()
-        return torch.tanh((brightness * down).T @ across)
-
-    pose = torch.rand(6, 5, generator=torch.Generator().manual_seed(0))
-    pose = torch.cat([pose[:, :2] - 0.5, 0.1 + 0.3 * pose[:, 2:4], 0.5 + pose[:, 4:]], 1)
-    return render, pose.to(device)
-
-
 def simulator(
     device: Device = "cpu", steps: int = 300, size: int = 96, dtype: torch.dtype = torch.float32
 ) -> tuple[Callable[[Tensor], Tensor], Tensor]:

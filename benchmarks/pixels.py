@@ -117,32 +117,6 @@ def long_norms(name: str, options: argparse.Namespace) -> Iterator[Line]:
         yield name, "narrow", "over the loop of its 392 narrow elements", passes / 392, "≤ 1"
 
 
-def outer_sum_call(device: torch.device, size: int, memory: int | None) -> Callable[[], Any]:
-    render, pose = pixel_workloads.blobs(device, size)
-    return partial(fg.pixel_jacobian(render, reduce=fg.reduce.outer_sum(), memory=memory), pose)
-
-
-def outer_sum(options: argparse.Namespace) -> Iterator[Line]:
-    device, size = options.device, options.size or 1024
-    render, pose = pixel_workloads.blobs(device, size)
-    half = size**2 * pose.nbytes // 2
-    calls = {"jacobian": partial(fg.pixel_jacobian(render), pose)}
-    calls |= {"": outer_sum_call(device, size, None)}
-    calls |= {" in half its size": outer_sum_call(device, size, half)}
-    rows = calls["jacobian"]().flatten(0, 1).double()
-    expected = rows.T @ rows
-    for name in list(calls)[1:]:
-        assert (calls[name]() - expected).norm() < 1e-4 * expected.norm()
-    del rows
-    seconds = harness.medians(calls, device, options.repeats, warm_up=False)
-    for name in list(calls)[1:]:
-        ratio = seconds[name] / seconds["jacobian"]
-        yield f"outer_sum{name}", "forward", "over its Jacobian's time", ratio, "≤ 1.2"
-    if options.memory:
-        peak = harness.peak_memory(outer_sum_call, device, size, half, device=device)
-        yield "outer_sum in half its size", "forward", "peak over the budget", peak / half, "≤ 1"
-
-
 def estimate_call(device: torch.device, size: int) -> Callable[[], Any]:
     model, x = pixel_workloads.segformer(device, size)
     f, params = fg.make_pure(model)
@@ -219,7 +193,6 @@ JOBS = {
     "segvit-wide": partial(exact_norms, "segvit-wide", "≥ 40"),
     "segvit-decoder": partial(long_norms, "segvit-decoder"),
     "segvit-real": partial(long_norms, "segvit-real"),
-    "outer-sum": outer_sum,
     "unet": partial(exact_norms, "unet", "≥ 40"),
     "segformer": segformer,
     "tokens": tokens,

@@ -99,12 +99,14 @@ class Budget:
         if self.memory is None and self.peak(cost, count) <= SURELY_FREE:
             return count
         self.require(self.peak(cost, 1, alone=count == 1), "one row")
-        low, high, aim = 1, count, self.total() * self._aim
+        high, aim = count, self.total() * self._aim
         if self.device.type == "cpu":
             reused = max(16, _CPU_TENSOR // max(1, cost.largest_per_row))
             high = min(count, reused, max(4, _CPU_WORKING_SET // max(1, cost.per_row)))
         if high == count and self.peak(cost, count, alone=True) <= aim:
             return count
+        # Rows that together fill one temporary cost nothing beside what all chunks share.
+        low = max(1, min(high, self.workspace // max(1, cost.per_row + cost.scratch_per_row)))
         while low < high:
             middle = (low + high + 1) // 2
             fits = self.peak(cost, middle) <= aim * share

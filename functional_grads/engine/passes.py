@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import GradientEdge
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
@@ -19,10 +19,13 @@ from ..interpreter import Batch, Context, DefaultAutogradMode
 from ..interpreter.graph import GraphDependencies, nodes_behind, survey
 from ..ops import Tape, Weight, name_of
 from ..ops.taps import SmallTap, SmallTaps
+from ..torch_private import innermost, level_of
 from .arguments import Aux
 from .call import Call, nested, under_transform
 from .memory import SURELY_FREE
 
+T = TypeVar("T")
+SEEN = "_seen_by_a_guard"
 Result = tuple[list[Tensor], list[Tensor]]
 """The outputs, and the tensors among the aux values."""
 
@@ -53,7 +56,7 @@ class Evaluation:
         self.tape: Tape | None = None
         self.small: list[SmallTap] = []
         self.ordinary: list[Tensor] = []
-        self._outside: set[Node] = set()
+        self._ungraphed = False
         self.values = call.arguments.of_samples(samples, not create_graph, self._unseen())
         self.primals = [self.primal(place) for place in call.arguments.wrt]
         if taps:
@@ -73,13 +76,17 @@ class Evaluation:
             t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in self.primals
         ]
 
-    def primals_for_func(self) -> list[Tensor]:
-        """For `vjp` or `jacrev` where they stand in for plain autograd, and must give its answer.
+    def under_func(self, transformed: Callable[..., T]) -> T:
+        """`transformed(*primals)`, for `vjp` or `jacrev` where they stand in for plain autograd.
 
-        A transform belongs to its thread. Plain autograd beneath it shows another thread's work.
+        Autograd beneath them would keep every activation twice, so it is on only where needed.
         """
+        self._ungraphed = not (self.create_graph or under_transform())
+        if self._ungraphed:
+            self.primals = [primal.detach() for primal in self.primals]
         self.ordinary = self.primals if under_transform() else self.leaves_for_autograd()
-        return self.ordinary
+        with torch.no_grad() if self._ungraphed else nullcontext():
+            return transformed(*self.ordinary)
 
     def __call__(self, *leaves: Tensor) -> Result:
         sample = self.samples[0] if self.call.split else None
@@ -111,7 +118,7 @@ class Evaluation:
         if not self.ordinary:
             return self.call.evaluate(self.context, given)
         try:
-            return self.evaluate_under(partial(VjpGuard, self.context, self._outside), given)
+            return self.evaluate_under(partial(VjpGuard, self.context, self._ungraphed), given)
         except UsesAutograd as use:
             if use.context is not self.context:
                 raise
@@ -157,24 +164,30 @@ class Evaluation:
         context = self.context
         foreign = any(not getattr(function, "is_ours", False) for function in found.functions)
         unseen = foreign or context.functions or context.hooks or context.scripted
-        if self.ordinary and (unseen or context.failed_at):
+        if self.ordinary and (unseen or context.failed_at or context.missed_nodes):
             raise Unsupported("`fn` has hooks, custom Functions or scripts, or catches errors")
-        if self.ordinary and self._ran_elsewhere(outputs):
-            raise Unsupported("`fn` does part of its work in another thread")
+        if self.ordinary:
+            self.note_constants([*outputs, *trees.tensors(self.aux)])
         self.small, found.nodes = [t for t in self.small if t.node in found.nodes], set()
         self.call.findings.reached |= bool(found.reached or self.small)
         return found
 
-    def _ran_elsewhere(self, outputs: list[Tensor]) -> bool:
-        behind = nodes_behind([*self._outside, *nodes_outside(outputs)])
-        self._outside.clear()
-        own = {t.grad_fn or id(t) for t in self.ordinary}
-        return any(node in own or id(getattr(node, "variable", None)) in own for node in behind)
+    def note_constants(self, results: Iterable[Tensor]) -> None:
+        """After a run under a guard: what its constants close over. A transform belongs to its
+        thread, so another thread's work would pass for a constant, and is refused."""
+        note_ungraphed(self.context, results)
+        constants, own = self.context.ungraphed.values(), {t.grad_fn for t in self.ordinary}
+        for node in nodes_behind(tensor.grad_fn for tensor in constants):
+            leaf = getattr(node, "variable", None)
+            if node in own or hasattr(leaf, SEEN) or any(leaf is t for t in self.ordinary):
+                raise Unsupported("`fn` does part of its work in another thread")
+        if self.notes_closed:
+            self.call.findings.close_over(self.context.survey(constants, []).closed)
 
     def note(self, outputs: list[Tensor], aux: list[Tensor], own: Sequence[Tensor] = ()) -> None:
         """Keep the aux values, and the tensors besides `own` that the result depends on."""
         findings = self.call.findings
-        if self.notes_closed and (outputs or aux):
+        if self.notes_closed and (outputs or aux) and not self._ungraphed:
             found = self.context.survey([*outputs, *aux], [*own, *self.ordinary])
             findings.close_over(found.closed)
         if self.call.has_aux:
@@ -218,22 +231,22 @@ class Pass(Evaluation):
 
     def _forward(self, vjp: Callable[..., Any] | None) -> None:
         if under_transform():  # there, only `torch.func` may differentiate
-            return self._by(torch.func.vjp, self.primals)
+            return self._by(torch.func.vjp, *self.primals)
         plain = self.call.flags.plain_autograd or torch_private.saved_tensors_packer() is not None
         if vjp is not None and not plain:
             try:
-                return self._by(vjp, self.primals_for_func())
+                return self.under_func(partial(self._by, vjp))
             except (Exception, Unsupported) as error:
                 if why_not(error) is None:
                     raise
-            self.ordinary, self.call.flags.plain_autograd = [], True
+            self.ordinary, self._ungraphed, self.call.flags.plain_autograd = [], False, True
         self.leaves = self.leaves_for_autograd()
         self.outputs, aux = self._surveyed(*self.leaves)
         if self.notes_closed:
             self.call.findings.close_over(self.found.closed)
         self.note([], aux, self.leaves)
 
-    def _by(self, vjp: Callable[..., Any], primals: list[Tensor]) -> None:
+    def _by(self, vjp: Callable[..., Any], *primals: Tensor) -> None:
         self.outputs, self.pullback, aux = vjp(self._surveyed, *primals, has_aux=True)
         self.note(self.outputs, aux)
 
@@ -420,21 +433,32 @@ class UsesAutograd(Signal):
         self.context, self.operation = context, operation
 
 
-def nodes_outside(tensors: Iterable[Tensor]) -> list[Node]:
-    plain = (tensor.grad_fn for tensor in tensors if torch_private.level_of(tensor) == -1)
-    return [node for node in plain if node is not None]
+def mark(varying: list[Tensor]) -> list[Tensor]:
+    """Note tensors as made in a guard's sight, as those of TorchScript or an extension are not.
+
+    Another thread drops a transform's wrapper. So the value beneath requires grad, and what such a
+    thread makes of it has a graph that leads there.
+    """
+    for tensor in varying:
+        value = innermost(tensor)
+        vars(tensor)[SEEN] = vars(value)[SEEN] = value.requires_grad = True
+    return varying
+
+
+def note_ungraphed(context: Context, tensors: Iterable[Tensor]) -> None:
+    context.ungraphed.update({id(t): t for t in tensors if level_of(t) == -1 and t.requires_grad})
 
 
 class VjpGuard(TorchFunctionMode):
     """Refuses a function that uses autograd itself, and keeps constants out of the transform.
 
     The transform would wrap every result, and a wrapper that a cache or a hook keeps can be
-    neither saved nor copied. `outside` gets the autograd nodes of operands that it does not wrap.
+    neither saved nor copied. `ungraphed` says that autograd is off beneath the transform.
     """
 
-    def __init__(self, context: Context, outside: set[Node]) -> None:
+    def __init__(self, context: Context, ungraphed: bool) -> None:
         super().__init__()
-        self.context, self.outside = context, outside
+        self.context, self._ungraphed = context, ungraphed
         self._used: str | None = None
 
     def __exit__(self, kind: Any, *details: Any) -> None:  # type: ignore[override]
@@ -446,16 +470,18 @@ class VjpGuard(TorchFunctionMode):
         if (name := name_of(func)) in _OF_AUTOGRAD:
             self._used = name
             raise UsesAutograd(self.context, name)
-        kwargs = kwargs or {}
+        kwargs, alone = kwargs or {}, torch_private.transform_level() == 1
         with torch_private.without_function_modes():
             operands = self.context.resolve(trees.operands((args, kwargs)))
-            self.outside.update(nodes_outside(operands))
-        if torch_private.transform_level() != 1:  # other transforms are at work
-            return func(*args, **kwargs)
-        if all(torch_private.level_of(tensor) == -1 for tensor in operands):
+        if alone and all(level_of(tensor) == -1 for tensor in operands):
             with torch_private.OneLevelDown():
                 return func(*args, **kwargs)
         result = func(*args, **kwargs)
         with torch_private.without_function_modes():
+            made = [t for t in trees.operands(result) if t.is_floating_point() or t.is_complex()]
+            if torch.is_grad_enabled() and name != "detach" and (made or name == "__setitem__"):
+                note_ungraphed(self.context, operands)
+            if self._ungraphed:
+                mark([t for t in made if t.requires_grad and level_of(t) != -1])
             new = type(result) is Tensor and all(result is not tensor for tensor in operands)
-            return torch_private.innermost(result) if new and not result.requires_grad else result
+            return innermost(result) if alone and new and not result.requires_grad else result

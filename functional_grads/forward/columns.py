@@ -249,6 +249,10 @@ class Forward(ByColumns):
             self._plan()
             self._rows(0, slice(0, 0))
 
+    def fastest_rows(self, cost: Cost) -> int:
+        """Rows are views of the table, so no measurement shows that a larger chunk enlarges it."""
+        return max(1, self._held // max(1, self.call.layout.row_bytes))
+
     def fill(self, rows: slice, sink: Sink) -> None:
         self.prepare()
         for segment in self.call.segments(rows):

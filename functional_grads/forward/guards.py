@@ -20,10 +20,9 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private, trees
-from ..engine.passes import Evaluation
+from ..engine.passes import SEEN, Evaluation, mark, note_ungraphed
 from ..errors import Retry, Unsupported, is_out_of_memory
 from ..interpreter import Context, forward_ad_lock
-from ..interpreter.graph import nodes_behind
 from ..ops import name_of, writes
 from ..ops.pointwise import autocasts
 from ..torch_private import OneLevelDown, innermost, level_of, without_function_modes
@@ -128,7 +127,6 @@ _CANVASES = _NO_TANGENT - {"detach"} | frozenset("zeros ones empty full eye clon
 _WITH_SCALAR = {
     name: getattr(torch.ops.aten, name).Scalar for name in "add sub rsub mul div".split()
 }
-_SEEN = "_seen_by_jacfwd_guard"
 
 
 class GuardedEvaluation(Evaluation):
@@ -143,10 +141,7 @@ class GuardedEvaluation(Evaluation):
         for place, leaf in enumerate(trees.flatten(aux)[0]):
             if isinstance(leaf, Tensor) and (guard.varies([leaf]) or leaf.requires_grad):
                 findings.aux.differentiable.add(place)
-        behind = nodes_behind(tensor.grad_fn for tensor in context.ungraphed.values())
-        if any(hasattr(getattr(node, "variable", None), _SEEN) for node in behind):
-            raise Unsupported("`fn` does part of its work in another thread")
-        findings.close_over(context.survey(context.ungraphed.values(), []).closed)
+        self.note_constants(trees.tensors((result, aux)))
         return result, trees.map_tensors(Tensor.detach, aux)
 
     def outputs_of(self, result: Any) -> list[Tensor]:
@@ -167,17 +162,15 @@ class JacfwdGuard(TorchFunctionMode):
 
     def starting_from(self, arguments: list[Any]) -> JacfwdGuard:
         with without_function_modes():
-            _mark([t for t in self.context.resolve(trees.operands(arguments)) if level_of(t) != -1])
+            mark([t for t in self.context.resolve(trees.operands(arguments)) if level_of(t) != -1])
         return self
 
     def varies(self, tensors: list[Tensor]) -> bool:
-        """Whether any of these does. It notes the constants that require grad."""
         found = False
         for tensor in tensors:
             if level_of(tensor) == -1:
-                if tensor.requires_grad and torch.is_grad_enabled():
-                    self.context.ungraphed[id(tensor)] = tensor
-            elif _SEEN in vars(tensor):
+                continue
+            if SEEN in vars(tensor):
                 found = True
             elif innermost(tensor).requires_grad or unpack_dual(tensor).tangent is not None:
                 self._refuse("`fn` computes where no mode sees it")
@@ -193,8 +186,9 @@ class JacfwdGuard(TorchFunctionMode):
             args = self.context.resolve(args)
             if kwargs:
                 kwargs = dict(zip(kwargs, self.context.resolve([*kwargs.values()]), strict=True))
-            varies = self.varies(trees.operands((args, kwargs) if kwargs else args))
-            flows = varies and name not in _NO_TANGENT and torch.is_grad_enabled()
+            varies = self.varies(operands := trees.operands((args, kwargs) if kwargs else args))
+            if flows := varies and name not in _NO_TANGENT and torch.is_grad_enabled():
+                note_ungraphed(self.context, operands)
             targets = writes(func, args, kwargs)
             if flows and not targets and is_native(name, args, kwargs):  # the context has no say
                 own = func if kwargs else _with_scalar(name, func, args)
@@ -230,9 +224,9 @@ class JacfwdGuard(TorchFunctionMode):
             ordinary = all(map(_is_ordinary, made)) and kwargs.get("out") is None
             if not ordinary or (inexact and not jacfwd_agrees(name, args, kwargs)):
                 self._refuse(f"torch's forward rule for `{name}` may differ from reverse mode")
-            if len(_mark(inexact)) == len(made):
+            if len(mark(inexact)) == len(made):
                 return result
-            return trees.map_operands(lambda t: t if _SEEN in vars(t) else innermost(t), result)
+            return trees.map_operands(lambda t: t if SEEN in vars(t) else innermost(t), result)
 
     def _constant(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operation on plain values. One that returns its argument keeps that tangent."""
@@ -251,24 +245,12 @@ class JacfwdGuard(TorchFunctionMode):
         if self._fills_canvases and name in _CANVASES and torch.is_grad_enabled():
             with without_function_modes(), torch.no_grad():
                 if result.is_floating_point() and not result.requires_grad:
-                    return _mark([result.clone()])[0]
+                    return mark([result.clone()])[0]
         return trees.map_operands(lambda tensor: originals.get(id(tensor), tensor), result)
 
     def _refuse(self, reason: str) -> NoReturn:
         self.context.passing(signal := Unsupported(reason))
         raise signal from None
-
-
-def _mark(varying: list[Tensor]) -> list[Tensor]:
-    """Note tensors as made in the guard's sight, as those of TorchScript or an extension are not.
-
-    Another thread drops the wrapper and its tangent. So the value beneath requires grad, and what
-    such a thread makes of it has a graph that leads there.
-    """
-    for tensor in varying:
-        value = innermost(tensor)
-        vars(tensor)[_SEEN] = vars(value)[_SEEN] = value.requires_grad = True
-    return varying
 
 
 def _with_scalar(name: str, func: Any, args: Any) -> Any:

@@ -199,7 +199,7 @@ class Jacrev(Route):
         jacobian = torch.func.jacrev(pixels, every_leaf, has_aux=True, chunk_size=chunk_size)
         try:
             with refusable():
-                parts, (outputs, aux) = jacobian(*evaluation.primals_for_func())
+                parts, (outputs, aux) = evaluation.under_func(jacobian)
         except (Disagreement, NeedsStatistics):
             raise Unsupported("the samples take different branches, or share statistics") from None
         evaluation.note(outputs, aux)
@@ -240,65 +240,77 @@ class Jacrev(Route):
 
 class Jacfwd(Forward):
     """Forward mode: `jacfwd` of a chunk of the inputs, under guards that keep it to reverse mode's
-    meaning. The reductions take their columns from the Jacobian that it gives."""
+    meaning. The reductions take their columns from the Jacobian, if that fits the budget."""
 
     def __init__(self, call: Pixels, reductions: Reductions) -> None:
         super().__init__(call, reductions, create_graph=False)
         self._open: tuple[int, Tensor] | None = None
+        self._first: tuple[int, Tensor] | None = None
 
-    def jacfwd(self, sample: int, inputs: slice) -> tuple[Tensor, Tensor]:
-        """A sample's `(inputs, pixels)` columns for some elements of the leaves, and its pixels."""
-        call, leaves = self.call, self.call.leaves
-        like = torch.empty((), dtype=call.layout_of([]).wide, device=call.device)
-        tangents = as_tangents(basis(inputs, size_of(leaves), like), leaves, range(len(leaves)))
+    def jacfwd(self, sample: int, tangents: Sequence[Tangent]) -> Tensor:
+        """A sample's `(k, pixels)` columns, along each leaf's `(k, *leaf.shape)` tangents."""
+        call, count = self.call, max(len(v) for v in tangents if v is not None)
         call.findings.aux.forget([sample])
         evaluation = GuardedEvaluation(call, [sample], vmap_safe=True)
 
         def pixels(step: Tensor) -> tuple[Tensor, Result]:
-            pairs: Any = zip(evaluation.primals, tangents, strict=True)
-            outputs, aux = evaluation(*(x + torch.tensordot(step.to(v), v, 1) for x, v in pairs))
+            pairs = zip(evaluation.primals, tangents, strict=True)
+            given = ((x, x.new_zeros(count, *x.shape) if v is None else v) for x, v in pairs)
+            outputs, aux = evaluation(*(x + torch.tensordot(step.to(v), v, 1) for x, v in given))
             call.require_as_previewed(len(own := joined(outputs)))
             return own, (outputs, aux)
 
+        start = torch.zeros(count, dtype=call.layout_of([]).wide, device=call.device)
         jacobian = torch.func.jacfwd(pixels, has_aux=True, randomness="same")
         with forward_level(), refusable():
-            columns, (outputs, aux) = jacobian(like.new_zeros(inputs.stop - inputs.start))
+            columns, (outputs, aux) = jacobian(start)
         evaluation.note([], aux)
         if not columns.sum().isfinite():
             raise Unsupported("a tangent meets a slope that reverse mode may mask")
-        return columns.detach().T, joined(outputs).detach()
+        if self._first is None or self._first[0] != sample:
+            self._first = sample, joined(outputs).detach()
+        elif not torch.equal(joined(outputs), self._first[1]):
+            raise Unsupported("`fn` gives another result each time")
+        return columns.detach().T
 
     def jacobian(self, sample: int) -> Tensor:
         """All of a sample's columns."""
+        call, leaves = self.call, self.call.leaves
+        like = torch.empty((), dtype=call.layout_of([]).wide, device=call.device)
+
+        def work(inputs: slice) -> Tensor:
+            units = basis(inputs, size_of(leaves), like)
+            return self.jacfwd(sample, as_tangents(units, leaves, range(len(leaves))))
+
         if self._open is None or self._open[0] != sample:
-            call, self._open, parts = self.call, None, list[tuple[Tensor, Tensor]]()
-            work, size = partial(self.jacfwd, sample), _columns_at_once(call)
+            self._open, size = None, _columns_at_once(call)
             try:
-                for _, part in chunks(range(self.columns), size, work, call.settings, "column"):
-                    if parts and not torch.equal(part[1], parts[0][1]):
-                        raise Unsupported("`fn` gives another result each time")
-                    parts.append(part)
+                parts = chunks(range(self.columns), size, work, call.settings, "column")
+                self._open = sample, joined([columns.T for _, columns in parts]).T
             except Unsupported as refusal:
                 call.memo[Jacfwd] = str(refusal)
                 raise
-            self._open = sample, joined([columns.T for columns, _ in parts]).T
         return self._open[1]
 
     def begin(self) -> None:
         super().begin()
         if reason := _why_not_jacfwd(self.call, self.asked):
             raise Unsupported(reason)
-        if self.call.findings.outputs is None:  # this evaluation shows the layout too
-            self.jacobian(0)
+        if self.call.findings.outputs is None and _holds_jacobian(self.call):
+            self.jacobian(0)  # this evaluation shows the layout too
 
     def push(self, sample: int, tangents: Sequence[Tangent]) -> Tensor:
+        if not _holds_jacobian(self.call):
+            return self.jacfwd(sample, tangents)
         leaves, jacobian = self.call.leaves, self.jacobian(sample)
         parts = zip(leaves, tangents, jacobian.split([size_of([x]) for x in leaves]), strict=True)
         terms = [x.matrices(v).flatten(1).to(own) @ own for x, v, own in parts if v is not None]
         return sum(terms[1:], terms[0])
 
     def column_cost(self, afresh: bool) -> Cost:
-        cost = _cost_of_jacfwd(self.call)
+        cost = _cost_of_jacfwd(self.call, holds := _holds_jacobian(self.call))
+        if not holds:
+            return cost
         fixed = cost.fixed + _columns_at_once(self.call) * cost.per_row
         return Cost(fixed, 2 * self.call.layout.wide.itemsize * self.rows)
 
@@ -325,16 +337,24 @@ def _may_go_forward(call: PixelCall, reductions: Reductions) -> bool:
     return call.columns_pay(columns_needed(reductions, call.leaves)[0], call.preview.rows)
 
 
-def _cost_of_jacfwd(call: PixelCall) -> Cost:
-    """The memory for the evaluation and the whole Jacobian, and for each column of a chunk."""
+def _cost_of_jacfwd(call: PixelCall, with_jacobian: bool) -> Cost:
+    """The memory for the evaluation, and for each column of a chunk."""
     assert call.preview is not None
     rows, live, largest, _ = call.preview
     jacobian = rows * sum(leaf.nbytes for leaf in call.leaves)
-    return Cost(live + 2 * jacobian, live + 3 * largest)
+    return Cost(live + 2 * jacobian * with_jacobian, live + 3 * largest)
+
+
+def _jacfwd_fits(call: PixelCall, with_jacobian: bool) -> bool:
+    peak = call.budget.peak(_cost_of_jacfwd(call, with_jacobian), 1)
+    return peak <= call.budget.room_for(peak)
+
+
+_holds_jacobian = partial(_jacfwd_fits, with_jacobian=True)
 
 
 def _columns_at_once(call: PixelCall) -> int:
-    return call.budget.size(size_of(call.leaves), _cost_of_jacfwd(call))
+    return call.budget.size(size_of(call.leaves), _cost_of_jacfwd(call, _holds_jacobian(call)))
 
 
 def _why_not_jacfwd(call: PixelCall, reductions: Reductions) -> str | None:
@@ -342,10 +362,7 @@ def _why_not_jacfwd(call: PixelCall, reductions: Reductions) -> str | None:
         return "the reductions need only some directions"
     if call.preview is None or any(leaf.dtype.is_complex for leaf in call.leaves):
         return "`jacfwd` takes a few real inputs, of a function that needs no graph"
-    peak = call.budget.peak(_cost_of_jacfwd(call), 1)
-    return (
-        "the Jacobian is too large" if peak > call.budget.room_for(peak) else call.memo.get(Jacfwd)
-    )
+    return call.memo.get(Jacfwd) if _jacfwd_fits(call, False) else "a column does not fit"
 
 
 # The accelerators

@@ -234,6 +234,69 @@ def test_closed_over_weights_and_aux_keep_their_gradients(mode):
     assert type(route_of(transform, x)).__name__ == ("Jacfwd" if mode == "forward" else "Jacrev")
 
 
+def unseen(fn):
+    """As a compiled extension runs: with no mode to see its operations."""
+
+    def run(*args):
+        with torch._C.DisableTorchFunction():
+            return fn(*args)
+
+    return run
+
+
+USES = {
+    "as it is": lambda x, w: x * w,
+    "computed": lambda x, w: x * w.exp(),
+    "cast like the input": lambda x, w: x * w.float().type_as(x),
+    "beside a constant of the input": lambda x, w: x * (x.detach() * w),
+    "written in": lambda x, w: x * x.sin().index_put_((torch.tensor([1]),), w[:1]),
+    "in an inner transform": lambda x, w: torch.vmap(lambda own: own * w.exp().sum())(x),
+    "in another thread": lambda x, w: in_a_thread(x * w),
+    "in an extension": unseen(torch.mul),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+@pytest.mark.parametrize("transform", ["reverse", "forward", "patch"])
+def test_a_closed_over_weight_is_found_however_it_is_used(name, transform, monkeypatch):
+    monkeypatch.setattr(sys.modules[fg.input_patch_grad.__module__], "ACCELERATORS", [])
+    x, w = torch.rand(3).double(), torch.rand(3).double().requires_grad_()
+
+    def fn(x):
+        return USES[name](x, w).sin()
+
+    expected = jacobian(fn, x, create_graph=True)
+    if transform == "patch":
+        found, expected = fg.input_patch_grad(fn, fg.at[:2])(x), expected.sum(0)[:2]
+    else:
+        found = fg.pixel_jacobian(fn, mode=transform)(x)
+    assert_matches(found, expected)
+    assert_matches(*(torch.autograd.grad(own.square().sum(), w) for own in (found, expected)))
+
+
+def test_a_detached_weight_leaves_no_graph():
+    x, w = torch.rand(3), torch.rand(3, requires_grad=True)
+    for mode in ("forward", "reverse"):
+        assert not fg.pixel_jacobian(lambda x: x * w.detach(), mode=mode)(x).requires_grad
+
+
+def test_jacfwd_goes_column_by_column_where_the_jacobian_does_not_fit(entered):
+    x, times = torch.rand(24, dtype=torch.float64), torch.rand(20_000, dtype=torch.float64)
+
+    def fn(x):
+        wave = times
+        for rate in x:
+            wave = (wave + rate).sin()
+        return wave
+
+    rows = torch.func.jacfwd(fn)(x)
+    entered.clear()
+    transform = fg.pixel_jacobian(fn, reduce=fg.reduce.outer_sum(), memory=rows.nbytes * 3 // 4)
+    assert_matches(transform(x), rows.T @ rows)
+    assert_matches(rows[7], torch.autograd.grad(fn(x.requires_grad_())[7], x)[0])
+    assert len(entered) > len(x) and {name for name, *_ in entered} == {"jacfwd"}
+
+
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
 def test_a_function_whose_output_grows_between_calls(mode):
     x, sizes = torch.rand(3, dtype=torch.float64), [4]

@@ -272,7 +272,8 @@ class unobserved(without_function_modes):
 
 def autocasting() -> list[str]:
     """The types of device on which autocast is on."""
-    return list(filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")))
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu", "privateuseone"))
+    return [torch.device(kind).type for kind in kinds]  # a backend renames the last
 
 
 class ThreadState:

@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -311,14 +312,18 @@ class Join(Step):
 
 
 @footprint("cat concat concatenate")
-def cat(func: Any, tensors: Sequence[Tensor], dim: int = 0, *, axis: Any = None) -> Step | None:
-    first = tensors[0]
+def cat(func: Any, tensors: Sequence[Tensor], dim: int = 0, *, axis: Any = None) -> Any:
+    first, dtypes = tensors[0], {tensor.dtype for tensor in tensors}
     (axis,) = axes_of(dim if axis is None else axis, first.ndim)
+    if len(dtypes) > 1:  # as under CUDA's autocast, where resizing gives float32
+        return torch.cat(
+            [tensor.to(reduce(torch.promote_types, dtypes)) for tensor in tensors], axis
+        )
     links: list[Links] = []
     start, same = 0, aligned(first.ndim)
     for tensor in tensors:
         others = [n for place, n in enumerate(tensor.shape) if place != axis]
-        if others != [*first.shape[:axis], *first.shape[axis + 1 :]] or tensor.dtype != first.dtype:
+        if others != [*first.shape[:axis], *first.shape[axis + 1 :]]:
             return None
         links.append((*same[:axis], Strided(axis, pad=start), *same[axis + 1 :]))
         start += tensor.shape[axis]

@@ -106,8 +106,9 @@ OPERATIONS = {
     "unpool a signal": lambda x: unpooled(x.flatten(1, 2), F.max_pool1d, F.max_unpool1d, 2, 3),
     "pooling's indices": lambda x: torch.mul(*F.max_pool2d(x, 3, 2, 1, 2, True, True)) / 300,
     "repeat_interleave": lambda x: x.repeat_interleave(2, 2).repeat_interleave(
-        torch.arange(21) % 3, -1
+        torch.arange(21, device=x.device) % 3, -1
     ),
+    "cat of two dtypes": lambda x: torch.cat([x, x > 0], 1),
     "index the channels": lambda x: x[:, [2, 1, 0, -1, 1]],
     "index with slices": lambda x: x[1, None, 1:, torch.arange(18).flip(0).view(6, 3), ::2],
     "index two axes": lambda x: x[..., torch.arange(17)[:, None], torch.tensor([20, 0, 8, 9, -1])],

@@ -81,6 +81,7 @@ class Evaluation:
 
         Autograd beneath them would keep every activation twice, so it is on only where needed.
         """
+        torch_private.require_watchers()
         self._ungraphed = not (self.create_graph or under_transform())
         if self._ungraphed:
             self.primals = [primal.detach() for primal in self.primals]

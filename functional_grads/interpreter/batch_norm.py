@@ -98,6 +98,16 @@ def refusal(module: nn.Module | None, modules: Modules, has_running: bool) -> Va
     )
 
 
+def use_running_statistics(module: Any, modules: Modules) -> None:
+    """Put a scripted BatchNorm in eval mode, if the user chose its running statistics."""
+    has_running = getattr(module, "running_mean", None) is not None
+    if getattr(module, "training", False) or not has_running:
+        if modules.batch_norm != "running" or not has_running:
+            raise refusal(module, modules, has_running)
+        modules.scopes[-1].swaps.later(setattr, module, "training", module.training)
+        module.training = False
+
+
 _STEPS = 3
 _histories: WeakKeyDictionary[nn.Module, tuple[Any, Any, int]] = WeakKeyDictionary()
 """Each model's running means and weights at its last call, and how many steps moved no mean."""

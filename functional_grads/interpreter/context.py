@@ -248,7 +248,7 @@ class Context:
             self.scripted = self.flags.patches = True
             self.flags.require("writes_anywhere")  # its writes cannot be seen
             if self.statistics and "BatchNorm" in script.original_name:
-                wrappers.use_running_statistics(script, self.modules)
+                batch_norm.use_running_statistics(script, self.modules)
             if self.flags.independent and "BatchNorm" in script.original_name and script.training:
                 raise batch_norm.unbounded(script, self.modules)
             wrappers.check_calls(self, script, script.original_name)

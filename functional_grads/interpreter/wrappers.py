@@ -13,11 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_private, trees
 from ..errors import Unsupported
-from .batch_norm import refusal
 
 if TYPE_CHECKING:
     from .context import Context
-    from .modules import Modules
 
 
 ADAPTERS: dict[str, Callable[[nn.Module], list[tuple[str, Any]]]] = {}
@@ -154,13 +152,3 @@ def check_calls(context: Context, script: Any, name: str) -> None:
                 f"{name} was traced with a BatchNorm in training mode, so each sample's "
                 "result depends on the others. Call model.eval() and then trace it."
             )
-
-
-def use_running_statistics(module: Any, modules: Modules) -> None:
-    """Put a scripted BatchNorm in eval mode, if the user chose its running statistics."""
-    has_running = getattr(module, "running_mean", None) is not None
-    if getattr(module, "training", False) or not has_running:
-        if modules.batch_norm != "running" or not has_running:
-            raise refusal(module, modules, has_running)
-        modules.scopes[-1].swaps.later(setattr, module, "training", module.training)
-        module.training = False

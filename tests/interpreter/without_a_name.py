@@ -15,6 +15,7 @@ from functools import reduce
 import torch
 from torch import nn
 
+torch.set_num_threads(1)  # a child of a process that has started OpenMP would hang in it
 model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Tanh(), nn.Conv2d(2, 1, 3)).double()
 x, scale = torch.randn(2, 1, 9, 9).double(), torch.ones(()).double()
 jacobian = torch.autograd.functional.jacobian

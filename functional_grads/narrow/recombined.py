@@ -33,7 +33,7 @@ from ..routes.pixels import PixelCall
 from ..rows import Metric, Partition, Rows, block_products
 from ..rows.mixed import Mixed
 from .tail import Entries, NumberedPass, Tail, read_tail
-from .tiles import Each, Grams, HeldGrams, Tiles, pull
+from .tiles import ROOT_WORKSPACES, Each, Grams, HeldGrams, Tiles, pull
 
 _FEWEST_ROWS = 256
 _LEAST_GAIN = 1.5
@@ -255,7 +255,7 @@ def _measured(
 
     found = measure(lambda: made.append(_up_to(call, tail, sample)), lambda: [(2, two_rows)], meter)
     # Inner products take one leaf of the whole tile, or a band of it that fills the workspace.
-    scales = max(leaf.nbytes for leaf in call.leaves) * 2
+    scales = max(leaf.nbytes for leaf in call.leaves) * 2 + ROOT_WORKSPACES * call.budget.workspace
     fixed = found.fixed + 2 * call.budget.workspace + scales * bool(metrics)
     per_row = 3 * found.per_row // 2 + max(whitened)
     holds = mixes_rows and any(reduction.holds for reduction in reductions)

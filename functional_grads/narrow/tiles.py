@@ -14,12 +14,16 @@ from torch import Tensor
 from ..engine.passes import Pass
 from ..reduce.reduction import Reduction
 from ..routes.pixels import pull_rows
-from ..rows import Dense, Rows, workspace
+from ..rows import Dense, Outer, Rows, spans, workspace
 from ..rows.mixed import CANCELLATION
+from ..rows.whitening import Scaled
 
 Key = tuple[int, int]
 """A leaf, and the id of a metric."""
 Cell = tuple[int, int]
+
+ROOT_WORKSPACES = 6
+"""The room for the roots of a metric that weighs each element in its own way."""
 
 
 class Tiles:
@@ -138,6 +142,8 @@ class Grams:
 
     def __init__(self, forward: Pass, reductions: Sequence[Any], skipped: Container[int]) -> None:
         self.forward, self.reductions, self.skipped = forward, reductions, skipped
+        self.roots: dict[Key, Tensor] = {}
+        """What `_shortened` keeps for the pass's later tiles."""
 
     @staticmethod
     def layers(reductions: Sequence[Reduction], leaves: int) -> list[range]:
@@ -152,7 +158,12 @@ class Grams:
         """The products of some elements' rows, or of the combinations `mixes` of them."""
         side = len(elements if mixes is None else mixes)
         out = self._zeros(side, side)
-        self._pull(elements, lambda key, rows: self._add(out, key, rows.inner(rows)), mixes)
+
+        def add(key: Key, rows: Rows) -> None:
+            rows = self._shortened(rows, key)
+            self._add(out, key, rows.inner(rows))
+
+        self._pull(elements, add, mixes)
         return out
 
     def most_mixes(self, elements: Tensor) -> int:
@@ -180,6 +191,29 @@ class Grams:
         for reduction, own in zip(self.reductions, layers, strict=True):
             if id(reduction.metric) == key[1]:
                 out[own[key[0] % len(own)]] += products.to(out)
+
+    def _shortened(self, rows: Rows, key: Key) -> Rows:
+        """Rows with the same inner products: `Gᵀ A = Gᵀ Rᵀ Qᵀ`, and the shared `Q` drops out.
+
+        Under a scale for each element, each line of the leaf has an `A` of its own.
+        """
+        outer = rows.rows if isinstance(rows, Scaled) else rows
+        if not (isinstance(outer, Outer) and outer.shares and outer.tokens < outer.width):
+            return rows
+        left, right = outer.factors()[0], outer.factors()[1][0]
+        if not isinstance(rows, Scaled):
+            if key not in self.roots:
+                self.roots[key] = _root(right)
+            return Dense(self.roots[key] @ left)
+        if key not in self.roots:
+            kept = sum(root.nbytes for root in self.roots.values() if root.dim() == 3)
+            nbytes = outer.height * outer.tokens**2 * left.element_size()
+            if 2 * outer.tokens > outer.width or kept + nbytes > ROOT_WORKSPACES * workspace.get():
+                return rows
+            bands = spans(outer.height, 2 * right.numel())
+            self.roots[key] = torch.cat([_root(right * rows.scale[b, None]) for b in bands])
+        lines = torch.bmm(left.permute(2, 0, 1).contiguous(), self.roots[key].mT)
+        return Dense(lines.transpose(0, 1).contiguous())
 
 
 class HeldGrams(Grams):
@@ -249,3 +283,8 @@ class HeldGrams(Grams):
                 self._pull(elements[start : start + self.size], partial(write, start))
             self._held[cell] = held
         return self._held[cell]
+
+
+def _root(tokens: Tensor) -> Tensor:
+    """`R` with `Rᵀ R = tokens @ tokensᵀ`."""
+    return torch.linalg.qr(tokens.mT, mode="r").R

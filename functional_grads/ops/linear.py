@@ -48,17 +48,27 @@ def factors(context: Context, call: Linear, flipped: bool = False) -> Any:
 
     with site:
         x = site.enter(input)
-        linear = F.linear if site.batch is None else _linear
-        out = linear(x, matrix.t() if flipped else matrix, shift)
+        own = matrix.t() if flipped else matrix
+        if site.batch is not None:
+            out = _linear(x, own, shift)
+        elif shares_forward(context, x) and _are_constant(own, shift) and onednn.is_faster(x, own):
+            out = F.linear(x.detach(), own, shift)
+            out = WithBackward.apply([out], lambda grads: [_linear(grads, own.T, None)], x)
+        else:
+            out = F.linear(x, own, shift)
         saved = [] if site.weights[0].leaf is None else [x]
         if saved and x.dtype != out.dtype:  # under autocast
             saved = [x.to(out.dtype)]
         return site.leave(out, (of_weight, bias_rows), *saved, kind=("linear", flipped))
 
 
+def _are_constant(matrix: Tensor, bias: Tensor | None) -> bool:
+    return not matrix.requires_grad and (bias is None or not bias.requires_grad)
+
+
 def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, through oneDNN where that is faster and only `x` is differentiated."""
-    constant = not matrix.requires_grad and (bias is None or not bias.requires_grad)
+    constant = _are_constant(matrix, bias)
     alike = bias is None or (bias.dtype == x.dtype and bias.is_cpu)
     if constant and alike and onednn.suits(x, matrix, workspace.get()):
         return _ThroughOneDnn.apply(x, matrix, bias)

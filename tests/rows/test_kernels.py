@@ -95,6 +95,21 @@ def test_products_through_onednn(monkeypatch):
     assert_reductions_match(nn.Conv2d(32, 8, 3, padding=1), torch.randn(3, 32, 16, 16), 1e-5)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+def test_many_cotangents_through_onednn(monkeypatch):
+    monkeypatch.setattr(onednn, "_processor", lambda: {"cpu_name": "AMD EPYC", "avx512_f": True})
+    calls, model, x = calls_of(onednn, "linear", monkeypatch), Tokens(), torch.randn(16, 256)
+    f, params = fg.make_pure(model, select=["first.*", "flipped"])
+    found = fg.pixel_jacobian(lambda p: f(p, x).cumsum(0)[:, :4], reduce=fg.reduce.norm())(params)
+    wide = copy.deepcopy(model).double()
+    weights = [wide.get_parameter(name) for name in params]
+    outputs = wide(x.double()).cumsum(0)[:, :4].flatten()
+    rows = (torch.autograd.grad(y, weights, retain_graph=True) for y in outputs)
+    norms = torch.stack([torch.cat([g.flatten() for g in row]).norm() for row in rows])
+    assert_matches(found, norms.view(16, 4), 1e-5)
+    assert calls
+
+
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [(lambda: nn.Linear(256, 256), (40, 256)), (lambda: nn.Conv2d(32, 32, 3), (32, 12, 12))],

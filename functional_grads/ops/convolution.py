@@ -242,9 +242,27 @@ class Convolution(Step):
         options = None, self.stride, margins, self.dilation, not self.transposed, self.unpadded
 
         def adjoint(images: Tensor) -> Tensor:
+            # The phases' kernel is padded with zeros, which would carry a NaN too far.
+            if not any(margins) and self._is_thin(images) and images.sum().isfinite():
+                return self._by_phases(images)
             return torch.convolution(channels_last(images), self.kernel, *options, self.groups)
 
         return [folded(adjoint, grad, axes + 2)]
+
+    def _is_thin(self, grad: Tensor) -> bool:
+        """Whether this strides over an image's few channels, which fill a vector register badly."""
+        plain = not self.transposed and self.groups == max(self.dilation) == 1
+        square = len(self.stride) == 2 and self.stride[0] == self.stride[1] > 1
+        large = grad.is_cpu and grad.numel() > 2**17
+        return plain and square and large and self.weight.shape[1] <= 4
+
+    def _by_phases(self, grad: Tensor) -> Tensor:
+        """The adjoint with no stride, and with a channel for each place within a stride."""
+        step, (height, width) = self.stride[0], self.weight.shape[2:]
+        below, beside = -height % step, -width % step
+        kernel = F.pixel_unshuffle(F.pad(self.kernel, (0, beside, 0, below)), step)
+        image = F.pixel_shuffle(F.conv_transpose2d(channels_last(grad), kernel), step)
+        return image[..., : image.shape[2] - below, : image.shape[3] - beside]
 
     def weights(self) -> Sequence[Tensor | None]:
         return self.weight, self.bias

@@ -335,7 +335,17 @@ def _gather(data: Tensor, scattered: dict[int, Span]) -> Tensor:
     # Axes go in memory order, so that the copy moves the longest runs and keeps the format.
     order = sorted(range(1, data.ndim), key=strides.__getitem__, reverse=True)
     lengths, steps = [shape[axis] for axis in order], [strides[axis] for axis in order]
-    picked = data.as_strided((max(firsts) + 1, *lengths), (1, *steps))[offsets]
+    outer, run = [axis for axis in order if shape[axis] > 1], 1
+    while outer and strides[outer[-1]] == run:
+        run *= shape[outer.pop()]
+    if data.is_cpu and run >= 16:  # `index_select` copies whole runs; indexing goes one by one
+        last = max(firsts) + sum((shape[axis] - 1) * strides[axis] for axis in outer)
+        for axis in outer:
+            offsets = offsets[..., None] + torch.arange(shape[axis], device="cpu") * strides[axis]
+        runs = data.as_strided((last + 1, run), (1, 1))
+        picked = runs.index_select(0, offsets.flatten()).view(boxes, *lengths)
+    else:
+        picked = data.as_strided((max(firsts) + 1, *lengths), (1, *steps))[offsets]
     return picked.permute(0, *[order.index(axis) + 1 for axis in range(1, data.ndim)])
 
 

@@ -232,11 +232,16 @@ def test_random_networks_sizes_and_patches(seed, device, always_cone):
     assert fg.explain(transform)(x).route == "cone"
 
 
-def test_thin_strided_convolution_in_a_large_batch(device, always_cone):
-    conv = torch.nn.Conv2d(3, 32, (7, 4), (2, 3), 2).double().to(device)
+@pytest.mark.parametrize("stride", [2, 3, (2, 3)], ids=str)
+def test_thin_strided_convolution_in_a_large_batch(stride, device, always_cone, monkeypatch):
+    shuffles, shuffle = [], F.pixel_shuffle
+    monkeypatch.setattr(F, "pixel_shuffle", lambda *args: shuffles.append(0) or shuffle(*args))
+    conv = torch.nn.Conv2d(3, 32, (7, 4), stride, 2).double().to(device)
     x = torch.randn(2, 3, 150, 150, dtype=torch.float64, device=device)
-    patch, cotangent = fg.at[:, :, 2:140, 5:145], torch.randn_like(conv(x))
+    patch = [fg.at[:, :, i : i + 30, i : i + 30] for i in range(0, 120, 2)]
+    cotangent = torch.randn_like(conv(x))
     for poison in (1.0, torch.nan):
         cotangent[0, 0, 20, 20] = poison
         got = fg.input_patch_grad(conv, patch, cotangent=cotangent)(x)
         torch.testing.assert_close(got, cropped(conv, x, patch, cotangent), equal_nan=True)
+    assert bool(shuffles) == (device.type == "cpu" and stride != (2, 3))

@@ -149,7 +149,9 @@ def main() -> None:
             for line in products(name, options):
                 print(harness.row(line), flush=True)
     if "renderer" in chosen:
-        print("\n" + harness.table(["`outer_sum()`", "value", "target"], renderer(options)))
+        print("\n" + harness.table(["`outer_sum()`", "value", "target"], []))
+        for line in renderer(options):  # the budget's lines take minutes
+            print(harness.row(line), flush=True)
 
 
 if __name__ == "__main__":

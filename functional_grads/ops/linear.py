@@ -51,7 +51,7 @@ def factors(context: Context, call: Linear, flipped: bool = False) -> Any:
         own = matrix.t() if flipped else matrix
         if site.batch is not None:
             out = _linear(x, own, shift)
-        elif shares_forward(context, x) and _are_constant(own, shift) and onednn.is_faster(x, own):
+        elif shares_forward(context, x) and _are_constant(own, shift) and _pulls_faster(x, own):
             out = F.linear(x.detach(), own, shift)
             out = WithBackward.apply([out], lambda grads: [_linear(grads, own.T, None)], x)
         else:
@@ -60,6 +60,11 @@ def factors(context: Context, call: Linear, flipped: bool = False) -> Any:
         if saved and x.dtype != out.dtype:  # under autocast
             saved = [x.to(out.dtype)]
         return site.leave(out, (of_weight, bias_rows), *saved, kind=("linear", flipped))
+
+
+def _pulls_faster(x: Tensor, matrix: Tensor) -> bool:
+    """Whether oneDNN's products of many cotangents repay a backward pass in Python."""
+    return matrix.numel() >= 2**12 and onednn.is_faster(x, matrix)
 
 
 def _are_constant(matrix: Tensor, bias: Tensor | None) -> bool:

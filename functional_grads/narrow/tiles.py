@@ -200,7 +200,7 @@ class Grams:
         outer = rows.rows if isinstance(rows, Scaled) else rows
         if not (isinstance(outer, Outer) and outer.shares and outer.tokens < outer.width):
             return rows
-        left, right = outer.factors()[0], outer.factors()[1][0]
+        left, (right,) = outer.wide()
         if not isinstance(rows, Scaled):
             if key not in self.roots:
                 self.roots[key] = _root(right)

@@ -238,10 +238,11 @@ def test_thin_strided_convolution_in_a_large_batch(stride, device, always_cone, 
     monkeypatch.setattr(F, "pixel_shuffle", lambda *args: shuffles.append(0) or shuffle(*args))
     conv = torch.nn.Conv2d(3, 32, (7, 4), stride, 2).double().to(device)
     x = torch.randn(2, 3, 150, 150, dtype=torch.float64, device=device)
-    patch = [fg.at[:, :, i : i + 30, i : i + 30] for i in range(0, 120, 2)]
+    many = [fg.at[:, :, i : i + 30, i : i + 30] for i in range(0, 120, 2)]
     cotangent = torch.randn_like(conv(x))
     for poison in (1.0, torch.nan):
         cotangent[0, 0, 20, 20] = poison
-        got = fg.input_patch_grad(conv, patch, cotangent=cotangent)(x)
-        torch.testing.assert_close(got, cropped(conv, x, patch, cotangent), equal_nan=True)
+        for patch in (fg.at[:, :, 2:140, 5:145], many):
+            got = fg.input_patch_grad(conv, patch, cotangent=cotangent)(x)
+            torch.testing.assert_close(got, cropped(conv, x, patch, cotangent), equal_nan=True)
     assert bool(shuffles) == (device.type == "cpu" and stride != (2, 3))
